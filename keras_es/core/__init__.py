@@ -1,0 +1,1 @@
+"""Private: the seams, the noise and the shaping. Imports no sibling package."""

@@ -1,0 +1,28 @@
+"""Checks on the arguments that users pass."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+
+def integer(name: str, value: Any, *, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(
+            f"`{name}` must be an integer of at least {minimum}. Received: {name}={value!r}"
+        )
+    return int(value)
+
+
+def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and (value > 0 or (or_zero and value == 0))):
+        kind = "zero or a positive number" if or_zero else "a positive number, greater than 0"
+        raise ValueError(f"`{name}` must be {kind}. Received: {name}={value!r}")
+    return float(value)
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> None:
+    if value not in list(options):
+        listed = ", ".join(repr(option) for option in options)
+        raise ValueError(f"Unknown `{name}`. Use one of {listed}. Received: {name}={value!r}")

@@ -1,0 +1,78 @@
+"""Counter-based noise: each number is a hash of a 64-bit key and of its place in the stream.
+
+Everything is uint32, which wraps alike on every backend and stays on the GPU; TensorFlow keeps
+int32 on the host. Constants are `np.uint32` because a Python int would turn the result into int32.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from keras import ops
+
+from keras_es.core.types import Key, Tensor
+
+DISTRIBUTIONS = ("rademacher", "gaussian")
+_BITS = 32
+_GOLDEN = np.uint32(0x9E3779B9)
+
+
+def fold_in(key: Key, value: int | Tensor) -> Key:
+    """The key of sub-stream `value`; a vector of values gives a vector of keys.
+
+    Three Feistel rounds, so two values under one key, or two keys under one value, never collide.
+    """
+    value = np.uint32(value) if isinstance(value, int) else ops.cast(value, "uint32")
+    high, low = key.high, key.low + value * _GOLDEN
+    for round_constant in np.array([0x243F6A88, 0x85A308D3, 0x13198A2E], "uint32"):
+        high, low = low, ops.bitwise_xor(high, _mix(low + round_constant))
+    return Key(high, low)
+
+
+def draw(keys: Key, shapes: Sequence[tuple[int, ...]], distribution: str) -> list[Tensor]:
+    """For each shape, float32 noise of `(len(keys), *shape)`, with mean 0 and variance 1.
+
+    The shapes take consecutive stretches of each key's stream. A hashed word gives one Gaussian
+    number, or 32 signs.
+    """
+    per_word, decode = (1, _gaussian) if distribution == "gaussian" else (_BITS, _signs)
+    sizes = [math.prod(shape) for shape in shapes]
+    ends = list(itertools.accumulate(math.ceil(size / per_word) for size in sizes))
+    words = _words(keys, ends[-1])
+    return [
+        ops.reshape(decode(words[:, start:end])[:, :size], (words.shape[0], *shape))
+        for shape, size, start, end in zip(shapes, sizes, [0, *ends[:-1]], ends, strict=True)
+    ]
+
+
+def _mix(word: Tensor) -> Tensor:
+    """A bijection on uint32 in which every input bit reaches every output bit ("lowbias32")."""
+    word = _xorshift(word, 16) * np.uint32(0x7FEB352D)
+    word = _xorshift(word, 15) * np.uint32(0x846CA68B)
+    return _xorshift(word, 16)
+
+
+def _xorshift(word: Tensor, bits: int) -> Tensor:
+    return ops.bitwise_xor(word, ops.right_shift(word, np.uint32(bits)))
+
+
+def _words(keys: Key, count: int) -> Tensor:
+    # Dtype "int" is int64 on TensorFlow and int32 on JAX: the one that each keeps on the device.
+    index = ops.cast(ops.arange(count, dtype="int"), "uint32")
+    high, low = keys.high[:, None], keys.low[:, None]
+    # The stride depends on the key, so no stream is a shift of another.
+    word = _mix(index * ops.bitwise_or(high, np.uint32(1)) + low)
+    return _mix(ops.bitwise_xor(word, high))
+
+
+def _signs(words: Tensor) -> Tensor:
+    shifted = ops.right_shift(words[..., None], np.arange(_BITS, dtype="uint32"))
+    bits = ops.cast(ops.bitwise_and(shifted, np.uint32(1)), "float32")
+    return ops.reshape(bits, (words.shape[0], -1)) * 2.0 - 1.0
+
+
+def _gaussian(words: Tensor) -> Tensor:
+    # The midpoints of 2^23 equal cells of (-1, 1): exact in float32, and never an end point.
+    cell = ops.cast(ops.right_shift(words, np.uint32(9)), "float32")
+    return math.sqrt(2) * ops.erfinv((cell + 0.5) * 2.0**-22 - 1.0)

@@ -1,0 +1,134 @@
+"""The candidates of one step, regenerated from their seeds a chunk at a time."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_es.core import noise
+from keras_es.core.directions import Direction, Full, LowRank
+from keras_es.core.types import Key, Tensor, Tree
+
+
+class Sampling(NamedTuple):
+    """How a strategy draws its candidates."""
+
+    size: int
+    mirrored: bool
+    distribution: str
+    rank: int | None
+
+    @property
+    def signs(self) -> tuple[float, ...]:
+        return (1.0, -1.0) if self.mirrored else (1.0,)
+
+    @property
+    def directions(self) -> int:
+        return self.size // len(self.signs)
+
+
+class Layout(NamedTuple):
+    """What an evaluator decides about a population."""
+
+    chunk_size: int  # the most candidates that are in memory at once
+    factorable: frozenset[int]  # the weights whose noise it can apply as two factors
+
+
+class Chunk(NamedTuple):
+    """Some consecutive directions, stacked on a new first axis."""
+
+    position: Tensor  # 0 for the first chunk
+    directions: Direction
+    live: Tensor  # False for the directions that only pad the last chunk
+
+    def map(self, function: Callable[[Direction], Tree]) -> Tree:
+        """The stacked results of `function` on each direction."""
+        if self.live.shape[0] > 1:
+            return ops.vectorized_map(function, self.directions)
+        result = function(keras.tree.map_structure(lambda x: ops.squeeze(x, 0), self.directions))
+        return keras.tree.map_structure(lambda x: ops.expand_dims(x, 0), result)
+
+
+class Population:
+    """The candidates `weights + sign * sigma * E_p`, for each direction p and each sign.
+
+    E_p depends on the key, on p and on the weights' shapes, and not on the chunk that it falls in.
+    """
+
+    def __init__(
+        self,
+        weights: list[Tensor],
+        sigmas: list[Tensor],
+        key: Key,
+        sampling: Sampling,
+        layout: Layout,
+    ) -> None:
+        self.weights = weights
+        self.sigmas = [ops.cast(s, w.dtype) for s, w in zip(sigmas, weights, strict=True)]
+        self.sampling = sampling
+        self._key = key
+        self._factored = layout.factorable if sampling.rank else frozenset()
+        most = max(1, layout.chunk_size // len(sampling.signs))
+        self._chunks = math.ceil(sampling.directions / most)
+        self._width = math.ceil(sampling.directions / self._chunks)
+
+    def scan(
+        self, function: Callable[[Chunk], tuple[Tensor, Tree]], zeros: Tree
+    ) -> tuple[Tensor, Tree]:
+        """Run `function` on each chunk in turn, holding only one.
+
+        It returns the chunk's scores, (directions, signs), and a tree shaped like `zeros`.
+        The result is the scores of all candidates, and the sum of the trees.
+        """
+
+        def visit(chunk: Chunk, carry: Tree) -> Tree:
+            scores, part = function(chunk)
+            place = ops.reshape(chunk.position, (1, 1))
+            table = ops.scatter_update(carry[0], place, ops.cast(scores, carry[0].dtype)[None])
+            return table, keras.tree.map_structure(ops.add, carry[1], part)
+
+        blank = ops.zeros((self._chunks, self._width, len(self.sampling.signs)))
+        table, total = self._fold(visit, (blank, zeros))
+        return ops.reshape(table, (-1, table.shape[-1]))[: self.sampling.directions], total
+
+    def map(self, function: Callable[[Direction], Tensor]) -> Tensor:
+        """`function` gives a number for each sign; returns them all, as (directions, signs)."""
+        return self.scan(lambda chunk: (chunk.map(function), []), [])[0]
+
+    def combine(self, coefficients: Tensor) -> list[Tensor]:
+        """sum_p coefficients[p] * E_p, for each weight."""
+        padding = self._chunks * self._width - self.sampling.directions
+        rows = ops.reshape(ops.pad(coefficients, [[0, padding]]), (self._chunks, self._width))
+
+        def visit(chunk: Chunk, totals: list[Tensor]) -> list[Tensor]:
+            row = ops.take(rows, chunk.position, axis=0)
+            return [t + e.weighted_sum(row) for t, e in zip(totals, chunk.directions, strict=True)]
+
+        return self._fold(visit, [ops.zeros_like(weight) for weight in self.weights])
+
+    def _fold(self, visit: Callable[[Chunk, Tree], Tree], start: Tree) -> Tree:
+        if self._chunks == 1:
+            return visit(self._chunk(0), start)
+        return ops.fori_loop(0, self._chunks, lambda i, carry: visit(self._chunk(i), carry), start)
+
+    def _chunk(self, position: int | Tensor) -> Chunk:
+        position = ops.convert_to_tensor(position, "int32")
+        indices = position * self._width + np.arange(self._width, dtype="int32")
+        rank = self.sampling.rank or 0
+        shapes: list[tuple[int, ...]] = []
+        for index, weight in enumerate(self.weights):
+            factored = index in self._factored
+            shapes += [(rank, side) for side in weight.shape] if factored else [tuple(weight.shape)]
+        keys = noise.fold_in(self._key, indices)
+        drawn = iter(noise.draw(keys, shapes, self.sampling.distribution))
+        directions: Direction = []
+        for index, weight in enumerate(self.weights):
+            first = ops.cast(next(drawn), weight.dtype)
+            if index in self._factored:
+                directions.append(LowRank(first, ops.cast(next(drawn), weight.dtype) / rank**0.5))
+            else:
+                directions.append(Full(first))
+        return Chunk(position, directions, indices < self.sampling.directions)

@@ -1,0 +1,37 @@
+"""Names for the values that pass between the parts of a step."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import keras
+from keras import ops
+
+Tensor: TypeAlias = Any  # a tensor of whichever backend Keras runs on
+Tree: TypeAlias = Any  # tensors nested in lists, tuples and dicts
+
+
+class Batch(NamedTuple):
+    """One minibatch, as `fit` passes it."""
+
+    x: Tree
+    y: Tree = None
+    sample_weight: Tree = None
+
+    @property
+    def size(self) -> Tensor:
+        """The number of examples: a tensor where the trace does not know it."""
+        return ops.shape(next(x for x in keras.tree.flatten(self.x) if x is not None))[0]
+
+
+class State(NamedTuple):
+    """All that a step changes in one network: lists of variables, or of their values."""
+
+    weights: list[Tensor]  # trainable, so perturbed
+    buffers: list[Tensor]  # not trainable: BatchNorm statistics, frozen weights
+    slots: list[Tensor]  # the optimizer's own
+
+
+class Key(NamedTuple):
+    """The 64 bits that name a stream of noise: two uint32 tensors of one shape."""
+
+    high: Tensor
+    low: Tensor

@@ -1,0 +1,3 @@
+"""What scores a candidate."""
+
+__all__: list[str] = []

@@ -1,0 +1,66 @@
+"""The compiled loss as an objective."""
+
+import functools
+
+import keras
+from keras import ops
+from keras.src.backend.common import get_keras_mask, set_keras_mask
+
+from keras_es.core.overriding import overriding
+from keras_es.core.types import Batch, Tensor, Tree
+from keras_es.fitness.objective import NotPerExample
+
+
+class LossObjective:
+    """Minus the loss, exactly as Keras would compute it for backprop."""
+
+    sign = -1.0
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+
+    def total(self, batch: Batch, predictions: Tree) -> Tensor:
+        loss = self._model._compute_loss(batch.x, batch.y, predictions, batch.sample_weight)
+        return -ops.sum(loss)
+
+    def per_example(self, batch: Batch, predictions: Tree) -> Tensor:
+        compiled = self._model._compile_loss
+        if type(self._model).compute_loss is not keras.Model.compute_loss:
+            raise NotPerExample("`compute_loss` is overridden, and gives one number for the batch")
+        if compiled is None:
+            raise NotPerExample("`compile` was given no `loss`")
+        # Keras matches outputs, labels and weights as ever; only each reduction is replaced.
+        parts = [
+            part._replace(loss=functools.partial(_unreduced, part.loss))
+            for part in compiled._flat_losses
+        ]
+        with overriding(compiled, _flat_losses=parts):
+            return -compiled(batch.y, predictions, batch.sample_weight)
+
+
+def _unreduced(loss: keras.Loss, y_true: Tree, y_pred: Tree, sample_weight: Tensor) -> Tensor:
+    """A value for each example, whose mean is `loss(y_true, y_pred, sample_weight)`."""
+    if type(loss).__call__ is not keras.Loss.__call__:
+        raise NotPerExample(f"the loss {loss.name!r} overrides `__call__`")
+    call, raw = loss.call, []
+
+    def record(*args: Tree) -> Tensor:
+        raw.append(ops.convert_to_tensor(call(*args)))
+        return raw[0]
+
+    def reduced(reduction: str | None, call: object) -> Tensor:
+        with overriding(loss, reduction=reduction, call=call):
+            return loss(y_true, y_pred, sample_weight)
+
+    values = reduced(None, record)
+    if ops.ndim(raw[0]) == 0:
+        raise NotPerExample(f"the loss {loss.name!r} gives one number for the whole batch")
+    # Every reduction is the sum times a factor, set by the shape, the masks and the weights.
+    # Reducing ones finds that factor, whatever the candidate's own values are.
+    ones = ops.ones_like(raw[0])
+    set_keras_mask(ones, get_keras_mask(raw[0]))
+    factor = ops.divide_no_nan(
+        ops.sum(reduced(loss.reduction, lambda *_: ones)), reduced("sum", lambda *_: ones)
+    )
+    sums = ops.sum(values, axis=tuple(range(1, ops.ndim(values))))
+    return sums * (factor * ops.cast(ops.shape(sums)[0], sums.dtype))

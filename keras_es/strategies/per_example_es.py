@@ -1,0 +1,126 @@
+"""Whole-model candidates, with each example's score credited apart."""
+
+import dataclasses
+import functools
+from typing import ClassVar
+
+import keras
+from keras import ops
+
+from keras_es.core.population import Chunk, Population
+from keras_es.core.seams import Estimate, ExampleEvaluator
+from keras_es.core.shaping import demote_non_finite
+from keras_es.core.types import Key, Tensor, Tree
+from keras_es.strategies.base import Sigma, Strategy
+
+# Each layer's noise blurs the estimates of all the others, so two kinds get a share of sigma only.
+# The last projected layer has few units to search. A variable that is not projected learns one
+# number from a whole batch, so it gains less from its noise than the others lose.
+_LAST_SHARE = 0.3
+_UNPROJECTED_SHARE = 0.15
+# The size assumed for a variable that is still zero, such as a new bias.
+_LEAST_SIZE = 0.05
+# Noise shrinks with a pre-activation that is small, or it would swamp targets near 0.001.
+_LEAST_SPREAD, _MOST_SPREAD = 1e-4, 1.0
+
+
+@keras.saving.register_keras_serializable("keras_es")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PerExampleES(Strategy):
+    """The candidates of `OpenES`, but far more is learnt from each of them.
+
+    Example i, with input `x_i` to a Dense layer, feels that layer's noise `E` only through
+    `x_i E`, so it is credited with that part alone. With P mirrored pairs, B examples and `d_pi`
+    half the difference in example i's loss across pair p, the layer's estimate is
+
+        1 / (P B) * sum_i x_i^T [sum_p d_pi * x_i E_p] / (sigma_layer * |x_i|^2)
+
+    Every other variable gets `1 / (P sigma_layer) * sum_p mean_i(d_pi) * E_p`. Each example's
+    score must depend on its own prediction alone.
+
+    Args:
+        population_size: The number of candidates in a step; even. Defaults to `64`.
+        sigma: How far the noise moves a unit's pre-activation: a number, or a Keras
+            `LearningRateSchedule` over steps. A layer's weights get this, divided by the norm of
+            the layer's input. Defaults to `0.3`.
+        noise_rank: If set, the noise on Dense kernels has this rank, which is much faster for
+            wide layers. Defaults to `None`, full rank.
+        distribution: `"rademacher"` (the default: +1 or -1) or `"gaussian"`.
+        chunk_size: The most candidates that are scored at once. It changes the result by rounding
+            only. Defaults to `None`, a fixed rule on the network and the batch.
+    """
+
+    population_size: int = 64
+    sigma: Sigma = 0.3
+
+    _per_example: ClassVar[bool] = True
+
+    def _estimate(
+        self, weights: list[Tensor], evaluator: ExampleEvaluator, key: Key, sigma: Tensor
+    ) -> Estimate:
+        sigmas = [ops.cast(sigma, scale.dtype) * scale for scale in _scales(weights, evaluator)]
+        population = Population(weights, sigmas, key, self._sampling, evaluator.layout)
+        sites = evaluator.projected
+        zeros = (
+            list(map(ops.zeros_like, weights)),
+            [s.blank_credit() for s in sites],
+            ops.zeros(()),
+        )
+        scores, (gains, credits, finite) = population.scan(
+            functools.partial(_credit, population, evaluator), zeros
+        )
+        batch_size = ops.shape(evaluator.clean_examples)[0]
+        for site, credit in zip(sites, credits, strict=True):
+            for index, gain in zip(site.indices, site.project(credit), strict=True):
+                gains[index] += gain / (ops.cast(batch_size, gain.dtype) * sigmas[index])
+        slopes = evaluator.separable_slopes(population)
+        gradients = [
+            slope - gain / (self._sampling.directions * sigma)
+            for gain, sigma, slope in zip(gains, sigmas, slopes, strict=True)
+        ]
+        return Estimate(gradients, ops.reshape(scores, (-1,)), finite > 0)
+
+
+def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
+    """Each variable's sigma, over the strategy's: a share of 1/|x|, or else of its own size."""
+    units = [ops.sqrt(ops.mean(ops.square(weight)) + _LEAST_SIZE**2) for weight in weights]
+    shares = [_UNPROJECTED_SHARE] * len(weights)
+    for site in evaluator.sites:
+        unit = ops.clip(site.spread(), _LEAST_SPREAD, _MOST_SPREAD) / site.input_norm()
+        for index in site.indices:
+            units[index] = unit
+            if site in evaluator.projected:
+                shares[index] = _LAST_SHARE if site is evaluator.sites[-1] else 1.0
+    return [share * unit for share, unit in zip(shares, units, strict=True)]
+
+
+def _credit(
+    population: Population, evaluator: ExampleEvaluator, chunk: Chunk
+) -> tuple[Tensor, Tree]:
+    """One chunk's scores, and its part of the sums over pairs."""
+    trials = chunk.map(functools.partial(evaluator.trial, population))
+    # A candidate is weighed only against its mirror, so that and the clean pass say what is worst.
+    clean = ops.zeros_like(trials.examples[:, :1], keras.config.floatx()) + evaluator.clean_examples
+    examples = demote_non_finite(ops.concatenate([trials.examples, clean], 1), axis=1)
+    gain = ops.where(chunk.live[:, None], (examples[:, 0] - examples[:, 1]) / 2, 0.0)
+
+    scores, mean_gain, shared_gain = ops.mean(trials.examples, -1), ops.mean(gain, -1), None
+    for terms in trials.shared:
+        shared = demote_non_finite(terms, axis=1)
+        shared_gain = ops.where(chunk.live, (shared[:, 0] - shared[:, 1]) / 2, 0.0)
+        scores, mean_gain = scores + terms, mean_gain + shared_gain
+
+    projected = {index for site in evaluator.projected for index in site.indices}
+    gains = []
+    for index, noise in enumerate(chunk.directions):
+        coefficients = shared_gain if index in projected else mean_gain
+        weight = population.weights[index]
+        gains.append(
+            ops.zeros_like(weight) if coefficients is None else noise.weighted_sum(coefficients)
+        )
+    credits = []
+    for site, movement in zip(evaluator.projected, trials.movements, strict=True):
+        spread = ops.expand_dims(gain, tuple(range(2, ops.ndim(movement))))
+        credits.append(ops.sum(ops.cast(spread, movement.dtype) * site.felt(movement), 0))
+    finite = ops.any(ops.logical_and(ops.isfinite(trials.examples), chunk.live[:, None, None]))
+    return scores, (gains, credits, ops.cast(finite, keras.config.floatx()))

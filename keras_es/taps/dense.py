@@ -1,0 +1,45 @@
+"""The tap for Dense."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_es.core.directions import Direction, LowRank
+from keras_es.core.types import Tensor
+from keras_es.taps.tap import Tap, fan_in_norm, finite_part
+
+
+class DenseTap(Tap):
+    layer_types = (keras.layers.Dense,)
+
+    def input_norm(self, x: Tensor) -> Tensor:
+        return fan_in_norm(x, x.shape[-1])
+
+    def response(self, x: Tensor, direction: Direction, sigma: Tensor) -> Tensor:
+        kernel, *bias = (direction[index] for index in self.indices)
+        return sigma * (kernel.times(x) + bias[0].formed() if bias else kernel.times(x))
+
+    def low_rank_call(self, kernel: Tensor, noise: LowRank, step: Tensor) -> Callable[..., Tensor]:
+        """The layer's `call` with `kernel + step * noise`, which is never formed."""
+
+        def call(inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            dtype = self.layer.compute_dtype
+            x = ops.cast(ops.convert_to_tensor(inputs, sparse=False), dtype)
+            scaled = LowRank(ops.cast(noise.left, dtype), ops.cast(step * noise.right, dtype))
+            z = ops.matmul(x, ops.cast(kernel, dtype)) + scaled.times(x)
+            return self.activate(z if self.bias is None else ops.add(z, self.bias))
+
+        return call
+
+    def can_project(self, x: Tensor) -> bool:
+        # On a sequence, an example feels the noise through many rows that are not orthogonal.
+        return bool(ops.ndim(x) == 2)
+
+    def project(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        x, biased = finite_part(x), len(self.indices) == 2
+        squared_norms = ops.sum(ops.square(x), -1, keepdims=True) + float(biased)
+        credit = ops.divide_no_nan(finite_part(credit), squared_norms)
+        kernel = ops.matmul(ops.transpose(x), credit)
+        return [kernel, ops.sum(credit, 0)] if biased else [kernel]

@@ -1,0 +1,29 @@
+"""The tap for Embedding. An example feels the noise on the rows of its own tokens only."""
+
+import keras
+from keras import ops
+
+from keras_es.core.types import Tensor
+from keras_es.taps.tap import Tap, finite_part
+
+
+class EmbeddingTap(Tap):
+    layer_types = (keras.layers.Embedding,)
+    kernel_name = "embeddings"
+
+    def record(self, x: Tensor) -> Tensor:
+        return ops.cast(x, "int32")
+
+    def input_norm(self, x: Tensor) -> Tensor:
+        return ops.ones((), self.layer.variable_dtype)
+
+    def can_project(self, x: Tensor) -> bool:
+        return True
+
+    def project(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        rows, width = self.variables[0].shape
+        tokens = ops.reshape(x, (ops.shape(x)[0], -1))
+        # A token that an example repeats has one row of noise, which must count once.
+        repeats = ops.sum(ops.cast(tokens[:, :, None] == tokens[:, None, :], credit.dtype), -1)
+        credit = ops.reshape(finite_part(credit), (-1, width)) / ops.reshape(repeats, (-1, 1))
+        return [ops.segment_sum(credit, ops.reshape(tokens, (-1,)), num_segments=rows)]
