@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-jax lint
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --strategy open_es --out runs/open_es
@@ -10,6 +10,9 @@ demo: $(VENV)/.examples
 
 test: $(VENV)/.examples $(VENV)/.test
 	$(BIN)/python -m pytest -n 2
+
+test-jax: $(VENV)/.examples $(VENV)/.test $(VENV)/.jax
+	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -1,34 +1,22 @@
 """`ESModel`: the shell that Keras sees. The mathematics is elsewhere."""
 
-import warnings
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections.abc import Callable, MutableMapping
+from typing import Any, Self
 
 import keras
-import numpy as np
 from keras import ops
+from keras.saving import deserialize_keras_object, serialize_keras_object
+from keras.src.trainers.trainer import model_supports_jit
+from keras.src.utils.io_utils import print_msg
 
-from keras_es import assembly, planning, summary
+from keras_es import assembly, planning, saving, summary
 from keras_es.backends import backend
-from keras_es.core import checks
+from keras_es.core.overriding import overriding
 from keras_es.core.types import Batch, Tensor, Tree
-from keras_es.progress import PopulationLog, Progress
-from keras_es.strategies import PerExampleES
+from keras_es.run import TRAINING_LOGS, Run
 from keras_es.strategies.base import Strategy
-from keras_es.taps.passes import Scope, call_network
-
-_TRAINING_LOGS = ("sigma", "evaluations", *PopulationLog.KEYS)
-
-
-class _Run:
-    """What a model keeps out of sight of Keras, which would track and save its attributes."""
-
-    def __init__(self, model: keras.Model, strategy: Strategy | None, seed: int | None) -> None:
-        self.asked = strategy
-        self.progress = Progress(model, seed)
-        self.log = PopulationLog()
-        self.training: assembly.Training | None = None
-        self.estimate: Callable[..., list[Tensor]] | None = None
+from keras_es.taps.passes import call_network
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -49,6 +37,9 @@ class ESModel(backend.Trainer):
         strategy: An object from `keras_es.strategies`, or its name: `"open_es"` or
             `"per_example_es"`. Defaults to `"auto"`: `PerExampleES` where each example's score
             depends on its own prediction alone, else `OpenES`.
+        fitness: A score to maximise in place of the loss: a `keras.ops` function
+            `(y_true, y_pred)`, a Keras metric or its name, or a wrapper from `keras_es.fitness`.
+            Defaults to `None`, which minimises the compiled loss.
         seed: The integer that all noise comes from. Defaults to `None`, which follows
             `keras.utils.set_random_seed`.
         name: The model's name.
@@ -59,6 +50,7 @@ class ESModel(backend.Trainer):
         network: keras.Model,
         strategy: Strategy | str = "auto",
         *,
+        fitness: Any = None,
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
@@ -73,9 +65,10 @@ class ESModel(backend.Trainer):
         self._allow_non_tensor_positional_args = True
         self.supports_masking = True
         self._network = network
-        self._run = _Run(self, assembly.get_strategy(strategy), seed)
         self._jit_is_automatic = True
-        self.built = network.built
+        automatic = isinstance(strategy, str) and strategy.lower() == "auto"
+        self._run = Run(self, None if automatic else assembly.get_strategy(strategy), seed)
+        self._run.set_fitness(fitness)
 
     @property
     def network(self) -> keras.Model:
@@ -85,26 +78,56 @@ class ESModel(backend.Trainer):
     @property
     def strategy(self) -> Strategy:
         """The strategy in use. `"auto"` reads as `PerExampleES` until the first batch decides."""
-        run = self._run
-        return run.training.strategy if run.training else run.asked or PerExampleES()
+        return self._run.strategy
 
     @property
-    def output_names(self) -> list[str] | None:
-        return getattr(self.network, "output_names", None)
+    def fitness(self) -> Any:
+        """The score that is maximised, or None. It may be set between two calls of `fit`."""
+        return self._run.fitness
+
+    @fitness.setter
+    def fitness(self, fitness: Any) -> None:
+        self._run.set_fitness(fitness)
+        self.train_function = self.test_function = None
+        if self.compiled and self._jit_is_automatic:
+            self.jit_compile = self._resolve_auto_jit_compile()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Keras would take a metric that is given as the fitness for a new part of the model.
+        (object.__setattr__ if name == "fitness" else backend.Trainer.__setattr__)(
+            self, name, value
+        )
+
+    @property
+    def built(self) -> bool:
+        return "_network" in vars(self) and bool(self.network.built)
+
+    @built.setter
+    def built(self, built: bool) -> None:
+        """Keras sets this, but only the network has anything to build."""
+
+    def build(self, input_shape: Tree) -> None:
+        if not self.built:
+            self.network.build_from_config({"input_shape": input_shape})
+
+    def _maybe_build(self, call_spec: Any) -> None:
+        """The network builds itself when it is called, knowing the dtypes as well as the shapes."""
 
     def call(self, inputs: Tree, training: bool | None = None) -> Tree:
         return call_network(self.network, inputs, training)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`. `jit_compile="auto"` picks the faster of XLA and graph mode."""
-        self._jit_is_automatic = False
-        self._run.training = self._run.estimate = None
+        given = inspect.signature(super().compile).bind(*args, **kwargs).arguments
+        self._jit_is_automatic = given.get("jit_compile", "auto") == "auto"
+        self._run.forget(assembly.Choices())
+        self.run_eagerly = given.get("run_eagerly", False)  # the choice of XLA reads it
         super().compile(*args, **kwargs)
 
     def estimate_gradient(
         self, x: Tree = None, y: Tree = None, sample_weight: Tree = None, *, step: int | None = None
     ) -> list[Tensor]:
-        """One estimate of the loss's gradient, for a training loop of your own.
+        """One estimate of the gradient, for a training loop of your own.
 
         It changes no weight and no optimizer state.
 
@@ -123,20 +146,12 @@ class ESModel(backend.Trainer):
             raise ValueError("`estimate_gradient` needs a batch of inputs. Received: x=None")
         data = backend.as_tensors((x, y, sample_weight))
         self._prepare(data)
-        run, progress = self._run, self._run.progress
-        if step is None:
-            count = ops.copy(progress.draws.value)
-            progress.draws.assign(count + np.uint32(1))
-        else:
-            count = ops.cast(checks.integer("step", step, minimum=0), "uint32")
-        if run.estimate is None:
-            run.estimate = backend.compile_function(self, self._estimate)
-        return run.estimate(Batch(*data), count, ops.convert_to_tensor(step is None))
+        return self._run.estimate(Batch(*data), step)
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.train_on_batch`. The population's logs need `return_dict=True`."""
         result = super().train_on_batch(*args, **kwargs)
-        self._finish_steps()
+        self._run.finish_steps()
         return result
 
     def summary(
@@ -150,126 +165,170 @@ class ESModel(backend.Trainer):
         """Prints the network's summary, then the strategy and how each layer is perturbed."""
         self.network.summary(line_length, positions, print_fn, *args, **kwargs)
         for line in summary.describe(self.network, self.strategy, self._run.training):
-            (print_fn or keras.src.utils.io_utils.print_msg)(line)
+            (print_fn or print_msg)(line)
+
+    # The loss and the logs.
+
+    @property
+    def output_names(self) -> list[str] | None:
+        return getattr(self.network, "output_names", None)
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        return [*super().metrics, self._run.log] if self.compiled else super().metrics
+        run = self._run
+        metrics = [m for m in super().metrics if m is not self._loss_tracker or self._has_loss]
+        ours = [run.fitness_log, run.log] if self.compiled else []
+        return [*metrics, *self.network._metrics, *filter(None, ours)]
+
+    def compute_loss(
+        self,
+        x: Tree = None,
+        y: Tree = None,
+        y_pred: Tree = None,
+        sample_weight: Tree = None,
+        training: bool = True,
+    ) -> Tensor:
+        if _has_own_loss(self.network):
+            lent = {"_compile_loss": self._compile_loss, "_losses_override": self._losses_override}
+            with overriding(self.network, **lent):
+                return self.network._compute_loss(x, y, y_pred, sample_weight, training)
+        if not self._has_loss:
+            return ops.zeros(())
+        return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+    def compute_metrics(
+        self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None
+    ) -> dict[str, Tensor]:
+        if self._run.scorer is not None:
+            self._run.scorer.update_state(y, y_pred, sample_weight)
+        return super().compute_metrics(x, y, y_pred, sample_weight)
 
     def get_metrics_result(self) -> dict[str, Tensor]:
-        results = super().get_metrics_result()
-        return {name: value for name, value in results.items() if name not in PopulationLog.KEYS}
+        return _without_training_logs(super().get_metrics_result())
 
-    def _prepare(self, data: Tree) -> None:
-        """Build everything and make the automatic choices, on the first batch after `compile`."""
-        if self._is_prepared():
-            return
-        batch = Batch(*keras.utils.unpack_x_y_sample_weight(data))
-        self._build_on(batch)
-        self._run.training = assembly.assemble(self, self._run.asked, batch)
-        self._run.estimate = self.train_function = None
+    # Saving.
 
-    def _build_on(self, batch: Batch) -> None:
-        if not self.built:
-            self(batch.x, training=False)
-        with Scope(lambda variable: None):  # the loss and the metrics build when first called
-            self._update_metrics(batch, self(batch.x, training=True))
-        if self.optimizer is None:
-            raise ValueError("Training needs an optimizer. Pass one to `compile`. Received: None")
-        if self.trainable_variables and not self.optimizer.built:
-            self.optimizer.build(self.trainable_variables)
+    def get_config(self) -> dict[str, Any]:
+        run = self._run
+        return {
+            "format_version": saving.FORMAT_VERSION,
+            "name": self.name,
+            "network": saving.network_config(self.network),
+            "strategy": serialize_keras_object(run.asked or "auto"),
+            "fitness": saving.UNSAVED if run.lost_fitness else saving.fitness_config(run.fitness),
+            "seed": run.progress.given_seed,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        saving.check_version(config.get("format_version"))
+        network, strategy = (
+            deserialize_keras_object(config[name], custom_objects)
+            for name in ("network", "strategy")
+        )
+        model = cls(network, strategy, seed=config["seed"], name=config["name"])
+        try:
+            model.fitness = saving.fitness_from_config(config["fitness"])
+        except saving.LostFitness:
+            model._run.lost_fitness = True
+        return model
+
+    def get_compile_config(self) -> dict[str, Any]:
+        config = super().get_compile_config()
+        if not config:
+            return config
+        jit_compile = "auto" if self._jit_is_automatic else config["jit_compile"]
+        choices = saving.choices_config(self._run.choices)
+        return {**config, "jit_compile": jit_compile, "choices": choices}
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        config = deserialize_keras_object(config)
+        choices = saving.choices_from_config(config.pop("choices"))
+        self.compile(**config)
+        self._run.forget(choices)
+        self._build_optimizer()
+
+    def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
+        saving.save_progress(self._run.progress, store)
+
+    def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
+        saving.load_progress(self._run.progress, store)
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.load_weights`. After `compile`, it restores the optimizer's state too."""
+        self._build_optimizer()
+        slots = self.optimizer.variables if self.compiled and self.optimizer else []
+        with saving.restored_on_error([*self.weights, *slots, self._run.progress.draws]):
+            super().load_weights(*args, **kwargs)
+
+    # What the backend's trainer calls.
 
     def _is_prepared(self) -> bool:
-        training = self._run.training
-        weights = list(map(id, self.network.trainable_variables))
-        return training is not None and list(map(id, training.variables.weights)) == weights
+        return self._run.is_prepared()
 
-    @property
-    def _training(self) -> assembly.Training:
-        if self._run.training is None:
-            raise RuntimeError(
-                "The model must see one real batch before its step can be traced. Call "
-                "`estimate_gradient` or `train_on_batch` once outside your compiled function."
-            )
-        return self._run.training
+    def _prepare(self, data: Tree) -> None:
+        if not self._is_prepared():
+            self._run.prepare(Batch(*keras.utils.unpack_x_y_sample_weight(data)))
+            self.train_function = None
 
     def _advance(self, data: Tree) -> dict[str, Tensor]:
-        """One training step, on the variables. Returns its logs."""
-        training, progress = self._training, self._run.progress
-        batch = Batch(*keras.utils.unpack_x_y_sample_weight(data))
-        step = backend.read(progress.step)
-        sigma = training.strategy._sigma_at(step)
-        before = backend.read(training.state)
-        after, report = training.stepper.step(before, batch, progress.step_key(step), sigma)
-        _assign(training.state, after, before)
-        _assign(self.metrics_variables, report.metrics)
-        self._run.log.update_state(report, training.problem.objective.sign, batch.size)
-        evaluations = progress.advance(
-            ops.cast(batch.size, "uint32") * np.uint32(report.scores.shape[0])
-        )
-        logs = {"sigma": sigma, "evaluations": evaluations, **self._run.log.result()}
+        logs = self._run.advance(Batch(*keras.utils.unpack_x_y_sample_weight(data)))
         return {**self.get_metrics_result(), **logs}
 
-    def _estimate(self, batch: Batch, count: Tensor, fresh: Tensor) -> list[Tensor]:
-        training, progress = self._training, self._run.progress
-        key, step = ops.cond(
-            fresh,
-            lambda: (progress.draw_key(count), backend.read(progress.step)),
-            lambda: (progress.step_key(count), count),
-        )
-        sigma = training.strategy._sigma_at(step)
-        state = backend.read(training.variables)
-        return training.stepper.estimate(state, batch, key, sigma)[0].gradients
+    @property
+    def _calls_host(self) -> bool:
+        return self._run.scorer is not None and self._run.scorer.on_host
 
-    def _update_metrics(self, batch: Batch, predictions: Tree) -> list[Tensor]:
-        loss = self._compute_loss(batch.x, batch.y, predictions, batch.sample_weight)
-        self._loss_tracker.update_state(loss, sample_weight=batch.size)
-        self.compute_metrics(batch.x, batch.y, predictions, batch.sample_weight)
-        return backend.read(self.metrics_variables)
+    @property
+    def _has_unbuilt_fitness(self) -> bool:
+        return self._run.scorer is not None and not self._run.scorer.built
 
-    def _finish_steps(self) -> None:
-        """Show the user the outcome of some steps: the weights, and what went wrong."""
-        training = self._run.training
-        if training is None:
-            return
-        state = backend.read(training.state)
-        _assign(training.variables, training.stepper.publish(state))
-        if skipped := int(self._run.log.skipped_steps.numpy()):
-            warnings.warn(
-                f"Skipped {skipped} step(s), up to step {int(self._run.progress.step.numpy())}: no "
-                "candidate had a finite score, or the update was not finite. They left the weights "
-                "and the optimizer as they were. Look for NaN or infinity in the data and the "
-                "loss, lower the learning rate, and keep `sigma` small but above 0.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+    # Keras's own hooks.
 
     def _get_metrics_result_or_logs(self, logs: dict[str, Tensor]) -> dict[str, Tensor]:
         # The one call that Keras makes between an epoch's last step and its validation.
-        if "sigma" in logs:
-            self._finish_steps()
+        if "evaluations" in logs:
+            self._run.finish_steps()
         return super()._get_metrics_result_or_logs(logs)
 
     def _flatten_metrics_in_order(self, logs: dict[str, Any]) -> Any:
-        usual = {name: value for name, value in logs.items() if name not in _TRAINING_LOGS}
-        return super()._flatten_metrics_in_order(usual)
+        return super()._flatten_metrics_in_order(_without_training_logs(logs))
 
     def _resolve_auto_jit_compile(self) -> bool:
-        self._jit_is_automatic = True
-        supported = keras.src.trainers.trainer.model_supports_jit(self)
-        return bool(supported) and planning.prefers_xla(self.network)
+        return (
+            bool(model_supports_jit(self)) and not self.run_eagerly and planning.prefers_xla(self)
+        )
 
     def _assert_compile_called(self, method_name: str | None = None) -> None:
         if not self.compiled:
             raise ValueError(
-                f"The `ESModel` is not compiled. Call `model.compile(optimizer=..., loss=...)` "
+                "The `ESModel` is not compiled. Call `model.compile(optimizer=..., loss=...)` "
                 f"before `{method_name}`; compiling the network inside it is not enough."
             )
 
+    @property
+    def _has_loss(self) -> bool:
+        """With a fitness, the loss is optional."""
+        return self._overrides_loss or self._compile_loss is not None or self._run.scorer is None
 
-def _assign(variables: Tree, values: Tree, unchanged: Tree = ()) -> None:
-    """Assign all `values`, but for those that are the very tensors in `unchanged`."""
-    skip = set(map(id, keras.tree.flatten(unchanged)))
-    for variable, value in zip(*map(keras.tree.flatten, (variables, values)), strict=True):
-        if id(value) not in skip:
-            variable.assign(value)
+    @property
+    def _overrides_loss(self) -> bool:
+        return _has_own_loss(self.network) or type(self).compute_loss is not ESModel.compute_loss
+
+    def _build_optimizer(self) -> None:
+        optimizer = self.optimizer if self.compiled else None
+        if (
+            optimizer is not None
+            and not optimizer.built
+            and self.built
+            and self.trainable_variables
+        ):
+            optimizer.build(self.trainable_variables)
+
+
+def _has_own_loss(network: keras.Model) -> bool:
+    return type(network).compute_loss is not keras.Model.compute_loss
+
+
+def _without_training_logs(logs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in logs.items() if name not in TRAINING_LOGS}

@@ -18,9 +18,11 @@ _CPU_BUDGET = 2**21
 _ACCELERATOR_BUDGET = 2**27
 
 
-def prefers_xla(network: keras.Model) -> bool:
+def prefers_xla(model: keras.Model) -> bool:
     """XLA wins everywhere but on a CPU's convolutions, where TensorFlow's own kernels do."""
-    return not (backend.HAS_GRAPH_MODE and _convolves(network) and not backend.on_accelerator())
+    if not backend.HAS_GRAPH_MODE:
+        return True
+    return not model._calls_host and (backend.on_accelerator() or not _convolves(model))
 
 
 def can_use_xla(problem: Problem, batch: Batch) -> bool:

@@ -18,18 +18,28 @@ class Progress:
     """The state that a model adds to its network's. It is uint32 for the reason in `noise`."""
 
     def __init__(self, model: keras.Model, seed: int | None) -> None:
+        self.given_seed = seed if seed is None else checks.integer("seed", seed, minimum=0)
         # `keras.utils.set_random_seed` seeds Python's generator.
-        seed = random.getrandbits(64) if seed is None else checks.integer("seed", seed, minimum=0)
+        entropy = random.getrandbits(64) if seed is None else self.given_seed
 
         def counter(name: str, shape: tuple[int, ...]) -> keras.Variable:
             return model.add_weight(shape, "zeros", "uint32", trainable=False, name=name)
 
         self.seed = counter("seed", (2,))
-        self.seed.assign(np.random.SeedSequence(seed).generate_state(2, "uint32"))
+        self.seed.assign(np.random.SeedSequence(entropy).generate_state(2, "uint32"))
         self.step = counter("step", ())
         self.evaluations = counter("evaluations", (2,))  # the high word, then the low one
+        # What callbacks have made of the strategy's own sigma.
+        self.sigma_scale = model.add_weight(
+            (), "ones", keras.config.floatx(), trainable=False, autocast=False, name="sigma_scale"
+        )
         # Not a weight of the model, because `estimate_gradient` promises to change none.
         self.draws = keras.Variable(np.uint32(0), dtype="uint32", trainable=False, name="draws")
+
+    def saved_variables(self) -> dict[str, keras.Variable]:
+        """The keys are part of the file format."""
+        names = ("seed", "step", "evaluations", "sigma_scale", "draws")
+        return {name: getattr(self, name) for name in names}
 
     def step_key(self, step: Tensor) -> Key:
         return self._key(_TRAINING_STREAM, step)
@@ -61,6 +71,8 @@ class PopulationLog(keras.metrics.Metric):
         super().__init__(name="population")
         self.totals = self.add_variable((len(self.KEYS),), "zeros", name="totals")
         self.examples = self.add_variable((), "zeros", name="examples")
+        self.steps = self.add_variable((), "zeros", name="steps")
+        self.flat_steps = self.add_variable((), "zeros", name="flat_steps")
         self.skipped_steps = self.add_variable((), "zeros", name="skipped_steps")
 
     def update_state(self, report: Report, sign: float, batch_size: Tensor) -> None:
@@ -74,6 +86,8 @@ class PopulationLog(keras.metrics.Metric):
         weight = ops.where(count > 0, ops.cast(batch_size, self.dtype), 0.0)
         self.totals.assign_add(weight * figures)
         self.examples.assign_add(weight)
+        self.steps.assign_add(1.0)
+        self.flat_steps.assign_add(ops.cast(ops.all(scores == best), self.dtype))
         self.skipped_steps.assign_add(1.0 - ops.cast(report.applied, self.dtype))
 
     def result(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_es.core.overriding import overriding
@@ -74,11 +75,12 @@ def descend(
     optimizer: keras.Optimizer, variables: State, state: State, gradients: list[Tensor]
 ) -> State:
     """The state after one update. TensorFlow's optimizers work only in their own variables."""
-    for variable, value in zip(
-        variables.weights + variables.slots, state.weights + state.slots, strict=True
-    ):
-        variable.assign(value)
-    optimizer.apply([optimizer.scale_loss(g) for g in gradients], variables.weights)
+    # Weight decay needs no gradient, so it could run even in a step whose fitness then raises.
+    with tf.control_dependencies(gradients):
+        held = zip(variables.weights + variables.slots, state.weights + state.slots, strict=True)
+        for variable, value in held:
+            variable.assign(value)
+        optimizer.apply([optimizer.scale_loss(g) for g in gradients], variables.weights)
     return state._replace(weights=read(variables.weights), slots=read(variables.slots))
 
 
@@ -89,6 +91,21 @@ def compile_function(model: keras.Model, function: Callable[..., Tree]) -> Calla
     return tf.function(
         function, jit_compile=model.jit_compile, reduce_retracing=True, autograph=False
     )
+
+
+def call_on_host(function: Callable[..., np.ndarray], arguments: Tree, rows: Tensor) -> Tensor:
+    """`function` of the arguments as NumPy arrays; it gives a float32 for each of `rows`."""
+    leaves = keras.tree.flatten(arguments)
+    tensors = [leaf for leaf in leaves if leaf is not None]
+
+    def on_arrays(*arrays: Tensor) -> np.ndarray:
+        copies = (np.array(array) for array in arrays)
+        filled = [leaf if leaf is None else next(copies) for leaf in leaves]
+        return function(*keras.tree.pack_sequence_as(arguments, filled))
+
+    if tf.executing_eagerly():
+        return on_arrays(*tensors)
+    return tf.reshape(tf.numpy_function(on_arrays, tensors, tf.float32), keras.ops.shape(rows)[:1])
 
 
 def on_accelerator() -> bool:

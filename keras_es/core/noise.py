@@ -23,7 +23,7 @@ def fold_in(key: Key, value: int | Tensor) -> Key:
 
     Three Feistel rounds, so two values under one key, or two keys under one value, never collide.
     """
-    value = np.uint32(value) if isinstance(value, int) else ops.cast(value, "uint32")
+    value = ops.cast(value, "uint32")
     high, low = key.high, key.low + value * _GOLDEN
     for round_constant in np.array([0x243F6A88, 0x85A308D3, 0x13198A2E], "uint32"):
         high, low = low, ops.bitwise_xor(high, _mix(low + round_constant))

@@ -1,3 +1,5 @@
-"""What scores a candidate."""
+"""Wrappers for what `ESModel(fitness=...)` maximises."""
 
-__all__: list[str] = []
+from keras_es.fitness.wrappers import Minimize, NumPy
+
+__all__ = ["Minimize", "NumPy"]

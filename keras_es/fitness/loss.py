@@ -25,20 +25,20 @@ class LossObjective:
 
     def per_example(self, batch: Batch, predictions: Tree) -> Tensor:
         compiled = self._model._compile_loss
-        if type(self._model).compute_loss is not keras.Model.compute_loss:
+        if self._model._overrides_loss:
             raise NotPerExample("`compute_loss` is overridden, and gives one number for the batch")
         if compiled is None:
             raise NotPerExample("`compile` was given no `loss`")
         # Keras matches outputs, labels and weights as ever; only each reduction is replaced.
         parts = [
-            part._replace(loss=functools.partial(_unreduced, part.loss))
+            part._replace(loss=functools.partial(unreduced, part.loss))
             for part in compiled._flat_losses
         ]
         with overriding(compiled, _flat_losses=parts):
             return -compiled(batch.y, predictions, batch.sample_weight)
 
 
-def _unreduced(loss: keras.Loss, y_true: Tree, y_pred: Tree, sample_weight: Tensor) -> Tensor:
+def unreduced(loss: keras.Loss, y_true: Tree, y_pred: Tree, sample_weight: Tensor) -> Tensor:
     """A value for each example, whose mean is `loss(y_true, y_pred, sample_weight)`."""
     if type(loss).__call__ is not keras.Loss.__call__:
         raise NotPerExample(f"the loss {loss.name!r} overrides `__call__`")

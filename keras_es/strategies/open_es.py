@@ -61,7 +61,9 @@ class OpenES(Strategy):
             penalized = scores - float(self.weight_penalty) * _mean_squares(population)
         utilities = SHAPERS[self.shaping](demote_non_finite(penalized))
         per_direction = ops.sum(
-            ops.reshape(utilities, (sampling.directions, -1)) * sampling.signs, 1
+            ops.reshape(utilities, (sampling.directions, -1))
+            * ops.array(sampling.signs, utilities.dtype),
+            1,
         )
         gradients = population.combine(-per_direction / (sampling.size * sigma))
         return Estimate(gradients, scores, ops.any(ops.isfinite(scores)))

@@ -13,13 +13,15 @@ from keras_es.core.shaping import demote_non_finite
 from keras_es.core.types import Key, Tensor, Tree
 from keras_es.strategies.base import Sigma, Strategy
 
-# Each layer's noise blurs the estimates of all the others, so two kinds get a share of sigma only.
-# The last projected layer has few units to search. A variable that is not projected learns one
-# number from a whole batch, so it gains less from its noise than the others lose.
-_LAST_SHARE = 0.3
-_UNPROJECTED_SHARE = 0.15
-# The size assumed for a variable that is still zero, such as a new bias.
-_LEAST_SIZE = 0.05
+# Each layer's noise blurs the estimates of all the others, so most get only a share of sigma. A
+# narrow layer has few units to search: its share is a power of its width over the widest's.
+_WIDTH_POWER = 1 / 3
+# A variable that is not projected learns one number from a whole batch, so it gains less from its
+# noise than the others lose.
+_UNPROJECTED_SHARE = 0.3
+# The sizes assumed for variables that are still zero. A bias moves its unit unaided, while each
+# entry of a kernel is one of many.
+_LEAST_BIAS, _LEAST_KERNEL = 0.5, 0.05
 # Noise shrinks with a pre-activation that is small, or it would swamp targets near 0.001.
 _LEAST_SPREAD, _MOST_SPREAD = 1e-4, 1.0
 
@@ -83,15 +85,21 @@ class PerExampleES(Strategy):
 
 def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
     """Each variable's sigma, over the strategy's: a share of 1/|x|, or else of its own size."""
-    units = [ops.sqrt(ops.mean(ops.square(weight)) + _LEAST_SIZE**2) for weight in weights]
+    units = list(map(_size, weights))
     shares = [_UNPROJECTED_SHARE] * len(weights)
     for site in evaluator.sites:
         unit = ops.clip(site.spread(), _LEAST_SPREAD, _MOST_SPREAD) / site.input_norm()
         for index in site.indices:
             units[index] = unit
-            if site in evaluator.projected:
-                shares[index] = _LAST_SHARE if site is evaluator.sites[-1] else 1.0
+    widths = {i: weights[i].shape[-1] for site in evaluator.projected for i in site.indices}
+    for index, width in widths.items():
+        shares[index] = (width / max(widths.values())) ** _WIDTH_POWER
     return [share * unit for share, unit in zip(shares, units, strict=True)]
+
+
+def _size(weight: Tensor) -> Tensor:
+    least = _LEAST_KERNEL if sum(side > 1 for side in weight.shape) > 1 else _LEAST_BIAS
+    return ops.sqrt(ops.mean(ops.square(weight)) + least**2)
 
 
 def _credit(

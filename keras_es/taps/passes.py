@@ -29,7 +29,7 @@ class Scope(keras.StatelessScope):
             value = self._lookup(variable)
         if value is None and self.original_scope is not None:
             value = self.original_scope.get_current_value(variable)
-        return value
+        return variable._value if value is None else value  # regularisers take no None
 
 
 def _is_seed(variable: keras.Variable) -> bool:

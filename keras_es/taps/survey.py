@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -51,13 +51,6 @@ def survey(pure: PureNetwork, batch: Batch) -> Survey:
     ]
     dense = [tap for tap in taps if isinstance(tap, DenseTap)]
     return Survey(dense, roles, watcher.activations, predictions)
-
-
-def subsets(count: int) -> Iterator[np.ndarray]:
-    """Masks over `count` examples such that, for any two, some mask has the first alone."""
-    for bit in range(max(1, (count - 1).bit_length())):
-        chosen = (np.arange(count) >> bit) % 2 == 1
-        yield from (chosen, ~chosen)
 
 
 def same_rows(first: Tree, second: Tree, rows: np.ndarray) -> bool:

@@ -1,0 +1,111 @@
+"""Real training runs with the default strategy and `optimizer="adam"`: nothing is tuned.
+
+    python benchmarks/defaults.py MNIST.npz [RUN ...]
+
+MNIST.npz is the file that `keras.datasets.mnist` downloads. With no RUN, all are made.
+"""
+
+import argparse
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+from networks import cross_entropy, mlp
+from sklearn.datasets import load_diabetes
+from sklearn.metrics import r2_score
+
+import keras_es
+
+Digits = dict[str, np.ndarray]
+
+
+def classify(
+    network: keras.Model, data: Digits, epochs: int, fitness: str | None = None, **fit: Any
+) -> str:
+    model = keras_es.ESModel(network, fitness=fitness)
+    model.compile("adam", None if fitness else cross_entropy(), metrics=["accuracy"])
+    history = model.fit(
+        data["x_train"], data["y_train"], **{"batch_size": 128, **fit}, epochs=epochs, verbose=0
+    )
+    test = model.evaluate(data["x_test"], data["y_test"], 250, verbose=0, return_dict=True)
+    return (
+        f"test accuracy {test['accuracy']:.2%}, training {history.history['accuracy'][-1]:.2%}, "
+        f"{int(model.optimizer.iterations.numpy())} steps"
+    )
+
+
+def residual(data: Digits) -> str:
+    """Two residual blocks with BatchNorm, on digits pooled to 7 x 7."""
+    inputs = keras.Input((28, 28, 1))
+    x = layers.Dense(32)(layers.Flatten()(layers.AveragePooling2D(4)(inputs)))
+    for _ in range(2):
+        x = x + layers.Dense(32)(layers.ReLU()(layers.BatchNormalization()(x)))
+    network = keras.Model(inputs, layers.Dense(10)(layers.ReLU()(layers.BatchNormalization()(x))))
+    largest: list[float] = []
+    watch = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: largest.append(
+            max(np.abs(weight.numpy()).max() for weight in network.trainable_weights)
+        )
+    )
+    result = classify(network, data, 12, callbacks=[watch], batch_size=32)
+    return (
+        f"{result}; largest weight by epoch: {', '.join(f'{size:.2f}' for size in largest[2::3])}"
+    )
+
+
+def lstm(data: Digits) -> str:
+    """Reads a digit as a sequence of 14 rows."""
+    body = [layers.AveragePooling2D(2), layers.Reshape((14, 14)), layers.LSTM(24), layers.Dense(10)]
+    return classify(keras.Sequential([keras.Input((28, 28, 1)), *body]), data, 3, batch_size=32)
+
+
+def regression(data: Digits, scale: float, epochs: int) -> str:
+    """scikit-learn's diabetes data, with the targets scaled to a mean of `scale`."""
+    x, y = load_diabetes(return_X_y=True)
+    x, y, test = x / x.std(0), y / y.mean() * scale, np.arange(len(x)) % 4 == 0
+    scores = []
+    for wrap in (keras_es.ESModel, lambda network: network):
+        keras.utils.set_random_seed(0)
+        hidden = [layers.Dense(16, "relu"), layers.Dense(16, "relu")]
+        model = wrap(keras.Sequential([keras.Input((10,)), *hidden, layers.Dense(1)]))
+        model.compile("adam", "mse")
+        picks = np.tile(np.flatnonzero(~test), epochs)  # one long epoch has less overhead
+        model.fit(x[picks], y[picks], verbose=0)
+        scores.append(r2_score(y[test], model.predict(x[test], verbose=0)))
+    return f"test R2 {scores[0]:.3f}; backprop's {scores[1]:.3f}"
+
+
+RUNS: dict[str, Callable[[Digits], str]] = {
+    "mlp": lambda data: classify(mlp(), data, 5),
+    "sign": lambda data: classify(mlp(activation=keras.ops.sign), data, 5),
+    "accuracy": lambda data: classify(mlp(), data, 10, fitness="accuracy"),
+    "residual": residual,
+    "lstm": lstm,
+    "thousands": functools.partial(regression, scale=3000, epochs=600),
+    "thousandths": functools.partial(regression, scale=0.001, epochs=600),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Training runs with nothing tuned.")
+    parser.add_argument("mnist", help="an .npz laid out as keras.datasets.mnist returns it")
+    parser.add_argument("runs", nargs="*", help=f"any of {', '.join(RUNS)}")
+    args = parser.parse_args()
+    if unknown := set(args.runs) - set(RUNS):
+        parser.error(f"unknown runs {sorted(unknown)}; choose from {', '.join(RUNS)}")
+    data = dict(np.load(args.mnist))
+    for name in ("x_train", "x_test"):
+        data[name] = data[name][..., None].astype("float32") / 255
+    for name in args.runs or RUNS:
+        keras.utils.set_random_seed(0)
+        start = time.perf_counter()
+        result = RUNS[name](data)
+        print(f"{name}: {result} ({time.perf_counter() - start:.0f} s)", flush=True)
+
+
+if __name__ == "__main__":
+    main()

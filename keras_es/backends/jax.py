@@ -1,0 +1,139 @@
+"""The step on JAX, where a compiled function is handed every variable's value."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
+
+from keras_es.core.overriding import overriding
+from keras_es.core.types import Batch, State, Tensor, Tree
+
+# Without XLA, JAX runs one operation at a time.
+HAS_GRAPH_MODE = False
+
+
+class Trainer(keras.Model):
+    """Puts `_prepare(data)` and `_advance(data)` of a subclass under `fit`.
+
+    Keras hands its steps the only copy of the weights, so an error or Ctrl-C can lose them. Here a
+    step neither empties the variables nor donates their buffers.
+    """
+
+    def train_step(self, state: Tree, data: Tree) -> tuple[dict[str, Tensor], Tree]:
+        variables = (
+            self.trainable_variables,
+            self.non_trainable_variables,
+            self.optimizer.variables,
+            self.metrics_variables,
+        )
+        with _holding(variables, state):
+            return self._advance(data), read(variables)
+
+    def make_train_function(self, force: bool = False) -> None:
+        if self.train_function is not None and not force and self._is_prepared():
+            return
+
+        def first_step(state: Tree, iterator: Iterator[Tree]) -> Tree:
+            data = first = next(iterator)
+            if isinstance(data, PartialBatchList):
+                first = data[0]
+            elif self.steps_per_execution > 1:
+                first = jax.tree.map(lambda stack: stack[0], data)
+            self._prepare(first)
+            super(Trainer, self).make_train_function(force=True)
+            # Preparing may have made or set variables, so `state` is out of date.
+            state = self._get_jax_state(True, True, True, True)
+            return self.train_function(state, itertools.chain([data], iterator))
+
+        self.train_function = first_step
+
+    def _make_function(self, step: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
+        if self.jit_compile and not self.run_eagerly:
+            step = jax.jit(step, out_shardings=options.get("out_shardings"))
+
+        def finished_step(*args: Tree) -> Tree:
+            # An error in a Python fitness must surface before its step's results replace the state.
+            return jax.block_until_ready(step(*args))
+
+        with overriding(self, _jit_compile=False):
+            return super()._make_function(finished_step if self._calls_host else step, **options)
+
+    def _purge_model_variables(self, **kinds: bool) -> None:
+        self._jax_state = None  # the variables are current, so nothing older may overwrite them
+
+    def _get_unbuilt_components(self) -> tuple[bool, bool, bool, bool]:
+        model, metrics, loss, optimizer = super()._get_unbuilt_components()
+        return model, metrics or self._has_unbuilt_fitness, loss, optimizer
+
+
+def as_tensors(tree: Tree) -> Tree:
+    return keras.tree.map_structure(
+        lambda v: v if v is None else keras.ops.convert_to_tensor(v), tree
+    )
+
+
+def read(variables: Tree) -> Tree:
+    """The variables' present values."""
+    return keras.tree.map_structure(lambda variable: variable.value, variables)
+
+
+def descend(
+    optimizer: keras.Optimizer, variables: State, state: State, gradients: list[Tensor]
+) -> State:
+    """The state after one update."""
+    with _holding(variables.slots, state.slots):
+        gradients = [optimizer.scale_loss(gradient) for gradient in gradients]
+    weights, slots = optimizer.stateless_apply(state.slots, gradients, state.weights)
+    return state._replace(weights=list(weights), slots=list(slots))
+
+
+def compile_function(model: keras.Model, function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """`function`, compiled as the model's steps are. It may read variables, but not assign them."""
+    if model.run_eagerly or not model.jit_compile:
+        return function
+    variables = model.variables + model.metrics_variables
+
+    @jax.jit
+    def pure(values: list[Tensor], *args: Tree) -> Tree:
+        with _holding(variables, values):
+            return function(*args)
+
+    return lambda *args: pure(read(variables), *args)
+
+
+def call_on_host(function: Callable[..., np.ndarray], arguments: Tree, rows: Tensor) -> Tensor:
+    """`function` of the arguments as NumPy arrays; it gives a float32 for each of `rows`."""
+
+    def on_arrays(arguments: Tree) -> np.ndarray:
+        return function(*jax.tree.map(np.array, arguments))
+
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
+        return on_arrays(arguments)
+    result = jax.ShapeDtypeStruct(rows.shape[:1], np.float32)
+    return jax.pure_callback(on_arrays, result, arguments, vmap_method="sequential")
+
+
+def on_accelerator() -> bool:
+    return bool(jax.default_backend() != "cpu")
+
+
+def can_vectorize(function: Callable[[Batch], Tree], batch: Batch) -> bool:
+    """Whether `function`, which uses `vectorized_map`, traces."""
+    try:
+        jax.eval_shape(function, batch)
+    except Exception:  # an error that is the user's own comes again in the real trace
+        return False
+    return True
+
+
+def can_use_xla(function: Callable[[Batch], Tree], batch: Batch) -> bool:
+    return True
+
+
+def _holding(variables: Tree, values: Tree) -> keras.StatelessScope:
+    pairs = zip(keras.tree.flatten(variables), keras.tree.flatten(values), strict=True)
+    return keras.StatelessScope(list(pairs))

@@ -1,0 +1,97 @@
+"""From what a user passes as `fitness=` to a scorer."""
+
+import contextlib
+import functools
+from typing import Any
+
+import keras
+from keras import metrics
+from keras.src.trainers.compile_utils import is_binary_or_sparse_categorical
+
+from keras_es.core.types import Tensor, Tree
+from keras_es.fitness.function import FunctionScorer
+from keras_es.fitness.host import HostScorer
+from keras_es.fitness.loss import unreduced
+from keras_es.fitness.metric import MetricScorer
+from keras_es.fitness.objective import NotPerExample
+from keras_es.fitness.scorer import Scorer
+from keras_es.fitness.wrappers import Minimize, NumPy
+
+
+def resolve(fitness: Any, sign: float = 1.0) -> Scorer:
+    if isinstance(fitness, Minimize):
+        return resolve(fitness.fitness, -sign)
+    if isinstance(fitness, NumPy):
+        return HostScorer(fitness.fn, sign)
+    score = _look_up(fitness) if isinstance(fitness, str) else fitness
+    if not callable(score) or isinstance(score, type):
+        raise TypeError(
+            "`fitness` must be a function `(y_true, y_pred)`, an instance of a Keras metric or its "
+            f"name, or a wrapper from `keras_es.fitness`. Received: fitness={fitness!r}"
+        )
+    if sign > 0 and _is_error(score):
+        raise ValueError(
+            "A fitness is maximised, but this measures an error. Wrap it in "
+            "`keras_es.fitness.Minimize`, or pass it to `compile` as the loss. "
+            f"Received: fitness={fitness!r}"
+        )
+    if isinstance(score, keras.Loss):
+        return FunctionScorer(functools.partial(_loss_values, score), sign)
+    if _is_plain_mean(score):
+        return FunctionScorer(functools.partial(_mean_values, score), sign)
+    if isinstance(score, keras.Metric):
+        return MetricScorer(score, sign)
+    return FunctionScorer(score, sign)
+
+
+def _look_up(name: str) -> Any:
+    if name.lower() in ("accuracy", "acc"):
+        return _accuracy
+    for module in (keras.metrics, keras.losses):
+        for spelling in (name, name.lower()):
+            with contextlib.suppress(ValueError):
+                return module.get(spelling)
+    raise ValueError(
+        "Unknown `fitness`. Use the name of a Keras metric, such as 'accuracy', 'auc' or "
+        f"'f1_score', or pass a function. Received: fitness={name!r}"
+    )
+
+
+def _is_error(score: Any) -> bool:
+    wrapped = getattr(score, "_fn", score)
+    direction = getattr(score, "_direction", None)
+    return (
+        direction == "down"
+        or isinstance(score, keras.Loss | metrics.FalsePositives | metrics.FalseNegatives)
+        or (direction is None and getattr(wrapped, "__module__", "") == "keras.src.losses.losses")
+    )
+
+
+def _is_plain_mean(score: Any) -> bool:
+    """Whether this is a metric that only averages a function over the examples."""
+    wrapper = metrics.MeanMetricWrapper
+    return isinstance(score, wrapper) and all(
+        getattr(type(score), name) is getattr(wrapper, name) for name in ("update_state", "result")
+    )
+
+
+def _mean_values(metric: metrics.MeanMetricWrapper, y_true: Tree, y_pred: Tree) -> Tensor:
+    return metric._fn(y_true, y_pred, **metric._fn_kwargs)
+
+
+def _loss_values(loss: keras.Loss, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
+    try:
+        return unreduced(loss, y_true, y_pred, sample_weight)
+    except NotPerExample:
+        return loss(y_true, y_pred, sample_weight)
+
+
+def _accuracy(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    """The kind of accuracy that `compile` would choose for these shapes."""
+    if keras.tree.is_nested(y_pred):
+        raise ValueError("accuracy scores one output. Pass a function that picks one as `fitness`")
+    binary, sparse = is_binary_or_sparse_categorical(y_true, y_pred)
+    if binary or len(y_pred.shape) == 1:
+        return metrics.binary_accuracy(y_true, y_pred)
+    kind = metrics.sparse_categorical_accuracy if sparse else metrics.categorical_accuracy
+    return kind(y_true, y_pred)

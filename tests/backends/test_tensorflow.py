@@ -1,0 +1,91 @@
+"""What the traced step is made of."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from tests.helpers import compiled, every_strategy, regression_data, small_network, tensorflow_only
+
+tf = pytest.importorskip("tensorflow")
+from tensorflow.python.framework.kernels import get_registered_kernels_for_op  # noqa: E402
+
+pytestmark = tensorflow_only
+
+
+def operations(model, data):
+    """Every operation of the step, those in loops too."""
+    model.train_on_batch(*data)
+
+    def walk(graph):
+        for op in graph.get_operations():
+            yield op
+            if op.type in ("While", "StatelessWhile"):
+                yield from walk(graph._get_function(op.get_attr("body").name).graph)
+
+    step = tf.function(model.train_step, autograph=False).get_concrete_function(data)
+    return list(walk(step.graph))
+
+
+def runs_on_a_gpu(op):
+    def admits(kernel):
+        return all(
+            op.get_attr(rule.name).as_datatype_enum in rule.allowed_values.list.type
+            for rule in kernel.constraint
+        )
+
+    kernels = get_registered_kernels_for_op(op.type).kernel
+    return any(kernel.device_type in ("GPU", "DEFAULT") and admits(kernel) for kernel in kernels)
+
+
+def sizes(op):
+    return [tensor.shape.num_elements() or 0 for tensor in op.outputs if tensor.shape.rank]
+
+
+@every_strategy
+@pytest.mark.parametrize("options", [{}, {"distribution": "gaussian", "noise_rank": 1}])
+def test_the_step_can_stay_on_a_gpu(make_strategy, options):
+    if not tf.test.is_built_with_cuda():
+        pytest.skip("this build of TensorFlow lists no GPU kernels")
+    network = keras.Sequential([keras.Input((4,)), layers.Dense(4096, "relu"), layers.Dense(3)])
+    model = compiled(network, make_strategy(population_size=8, chunk_size=4, **options))
+    found = operations(model, regression_data())
+    assert not {op.type for op in found} & {"PyFunc", "EagerPyFunc", "PyFuncStateless"}
+    large = [op for op in found if max(sizes(op), default=0) >= 256]
+    assert any(op.type == "BitwiseXor" for op in large)
+    assert not {op.type for op in large if not runs_on_a_gpu(op)}
+    integers = [t for op in large for t in op.outputs if t.dtype == tf.int32 and t.shape.rank]
+    assert all(t.shape.num_elements() < 256 for t in integers)
+    assert not any(variable.dtype == "int32" for variable in model.variables)
+
+
+@every_strategy
+def test_no_derivative_is_taken(make_strategy, monkeypatch):
+    for name in ("GradientTape", "gradients"):
+        monkeypatch.setattr(tf, name, None)
+    found = operations(compiled(strategy=make_strategy()), regression_data())
+    assert not [op.name for op in found if "grad" in op.type.lower()]
+
+
+@every_strategy
+def test_low_rank_candidates_never_have_kernels_of_their_own(make_strategy):
+    network = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(200, "relu"), layers.Dense(300, "relu"), layers.Dense(3)]
+    )
+    model = compiled(network, make_strategy(population_size=32, noise_rank=1, chunk_size=16))
+    found = operations(model, regression_data(4))
+    assert max(size for op in found for size in sizes(op)) == 200 * 300
+    products = [tuple(op.outputs[0].shape) for op in found if op.type == "MatMul"]
+    assert (8 * 4, 300) in products  # one product for a chunk's eight candidates of each sign
+
+
+def test_a_layer_that_xla_lacks_runs_in_graph_mode():
+    class OnTheHost(layers.Layer):
+        def call(self, x):
+            return tf.ensure_shape(tf.numpy_function(np.round, [x], x.dtype), x.shape)
+
+    model = compiled(keras.Sequential([small_network(), OnTheHost()]), jit_compile="auto")
+    data = regression_data()
+    loss = model.evaluate(*data, verbose=0)
+    assert model.train_on_batch(*data) == pytest.approx(loss)
+    assert not model.jit_compile

@@ -1,0 +1,238 @@
+"""examples/mnist.py and examples/cifar10.py."""
+
+import csv
+import functools
+import gzip
+import http.server
+import io
+import socket
+import tarfile
+import threading
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+
+from examples import cifar10, mnist
+from tests.helpers import assert_identical, tensorflow_only
+
+both = pytest.mark.parametrize("example", [mnist, cifar10], ids=["mnist", "cifar10"])
+
+
+def arrays(example):
+    """Two images of each class to train on and one to test, as Keras's loader lays them out."""
+    rng, data = np.random.default_rng(0), {}
+    for split, count in (("train", 2), ("test", 1)):
+        shape = (10 * count, *example.SHAPE)
+        data[f"x_{split}"] = rng.integers(0, 256, shape, "uint8").squeeze()
+        data[f"y_{split}"] = np.repeat(np.arange(10, dtype="uint8"), count)
+    return data
+
+
+def npz(folder, data):
+    np.savez(folder / "data.npz", **data)
+    return str(folder / "data.npz")
+
+
+def image_folder(root, data):
+    for split in ("train", "test"):
+        for number, (x, y) in enumerate(zip(data[f"x_{split}"], data[f"y_{split}"], strict=True)):
+            (root / split / f"class{y}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(x).save(root / split / f"class{y}" / f"{number:02}.png")
+    return root
+
+
+def assert_loads_as(example, source, data):
+    (x, y), (x_test, y_test) = example.load(source)
+    low = 0 if example is mnist else -1
+    for got, want in ((x, data["x_train"]), (x_test, data["x_test"])):
+        pixels = want.reshape(-1, *example.SHAPE) / 255
+        np.testing.assert_allclose(got, low + (1 - low) * pixels, atol=1e-6)
+    assert_identical([y, y_test], [data["y_train"], data["y_test"]])
+
+
+@both
+@pytest.mark.parametrize(
+    ("prefix", "change"),
+    [
+        ("y", lambda y: y),
+        ("y", lambda y: y[:, None]),
+        ("y", lambda y: y.astype("float64")),
+        ("y", lambda y: y.astype("str")),
+        ("y", lambda y: np.eye(10)[y]),
+        ("x", lambda x: x[..., None] if x.ndim == 3 else x),
+        ("x", lambda x: x.astype("int64")),
+        ("x", lambda x: x / 255),
+    ],
+)
+def test_arrays_as_users_bring_them(example, prefix, change, tmp_path):
+    data = arrays(example)
+    changed = {name: change(v) if name.startswith(prefix) else v for name, v in data.items()}
+    assert_loads_as(example, npz(tmp_path, changed), data)
+
+
+@both
+def test_a_folder_with_upper_case_and_stray_files(example, tmp_path):
+    data = arrays(example)
+    root = image_folder(tmp_path, data)
+    (root / "train/class3/06.png").rename(root / "train/class3/06.PNG")
+    for stray in (
+        "README.txt",
+        "class1/Thumbs.db",
+        "class1/._02.png",
+        ".cache/1.png",
+        "notes/a.md",
+    ):
+        (root / "train" / stray).parent.mkdir(exist_ok=True)
+        (root / "train" / stray).write_text("stray")
+    (root / "test/class4").rename(root / "test/Class4")
+    (root / "test").rename(root / "Test")
+    assert_loads_as(example, str(root), data)
+
+
+@both
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("x_train", lambda x: x[:, 1:], "train images have shape.*must have size"),
+        ("y_train", lambda y: y % 5, "Expected 10 classes.*have 5 classes"),
+        ("y_test", lambda y: y + 1, "test labels have 10 classes, from 1 to 10"),
+        ("y_train", lambda y: y[1:], "20 train images, but their labels"),
+        ("x_test", lambda x: x * np.nan, "test pixels run from nan"),
+        ("x_test", None, "must hold the arrays"),
+    ],
+)
+def test_wrong_arrays_are_refused_by_name(example, name, change, message, tmp_path):
+    data = arrays(example)
+    value = data.pop(name)
+    if change:
+        data[name] = change(value)
+    with pytest.raises(SystemExit, match=message):
+        example.main(["--data", npz(tmp_path, data)])
+
+
+@both
+def test_wrong_folders_are_refused_by_name(example, tmp_path):
+    def refused(path, message):
+        with pytest.raises(SystemExit, match=message):
+            example.main(["--data", str(path)])
+
+    root = image_folder(tmp_path, arrays(example))
+    refused(root / "missing", "does not exist")
+    refused(root / "train", "train/ and test/")
+    refused(root / "train/class0/00.png", "neither an .npz file nor a folder")
+    Image.new("RGB", (40, 40)).save(root / "test/class0/big.jpg")
+    refused(root, r"big.jpg has size \(40, 40\)")
+    (root / "test/class0/big.jpg").write_text("not an image")
+    refused(root, "Cannot read the image.*big.jpg")
+    image_folder(root, {**arrays(example), "y_train": np.full(20, 10)})
+    refused(root, "10 classes.*train/ has 11")
+
+
+def test_mnist_learns_real_digits_and_writes_its_files(tmp_path, capsys):
+    mnist.main(["--data", "sample", "--epochs", "3", "--out", str(tmp_path)])
+    label, printed = capsys.readouterr().out.splitlines()[-1].split(": ")
+    _, (x, y) = mnist.load("sample")
+    network = keras.saving.load_model(tmp_path / "network.keras")
+    assert type(network) is keras.Sequential
+    assert np.bincount(y).tolist() == [100] * 10
+    assert label == "test accuracy"
+    assert 0.8 < float(printed) == pytest.approx(np.mean(network.predict(x).argmax(1) == y))
+    with open(tmp_path / "log.csv") as file:
+        assert [row["epoch"] for row in csv.DictReader(file)] == ["0", "1", "2"]
+    assert Image.open(tmp_path / "curves.png").size == (900, 350)
+
+
+@tensorflow_only
+def test_cifar10_gives_one_network_for_one_seed(tmp_path):
+    def weights(seed):
+        options = ["--strategy", "open_es", "--epochs", "1", "--seed", seed, "--out", str(tmp_path)]
+        cifar10.main(["--data", npz(tmp_path, arrays(cifar10)), *options])
+        return keras.saving.load_model(tmp_path / "network.keras").get_weights()
+
+    first = weights("1")
+    assert_identical(first, weights("1"))
+    assert (first[0] != weights("2")[0]).all()
+
+
+@pytest.fixture
+def point_downloads_at(tmp_path, monkeypatch):
+    """Gives tensorflow-datasets an empty data_dir, and an address on loopback for both sets."""
+    from tensorflow_datasets.core import constants
+    from tensorflow_datasets.core.download import downloader
+    from tensorflow_datasets.image_classification import cifar
+    from tensorflow_datasets.image_classification import mnist as builder
+
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "empty"))
+    monkeypatch.setattr(constants, "DATA_DIR", str(tmp_path / "empty"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(builder, "_TRAIN_EXAMPLES", 20)
+    monkeypatch.setattr(builder, "_TEST_EXAMPLES", 10)
+    for name in ("MAX_RETRIES", "_open_url"):  # the examples set these
+        monkeypatch.setattr(downloader, name, getattr(downloader, name))
+
+    def point(port):
+        url, info = f"http://127.0.0.1:{port}/", cifar.Cifar10._cifar_info.fget(mock.Mock())
+        monkeypatch.setattr(builder.MNIST, "URL", url)
+        info = info._replace(name="cifar10", url=f"{url}cifar.tar.gz")
+        monkeypatch.setattr(cifar.Cifar10, "_cifar_info", info)
+
+    return point
+
+
+def write_idx_files(folder, data):
+    for split, prefix in (("train", "train"), ("test", "t10k")):
+        for key, kind, header in (("x", "images-idx3", 16), ("y", "labels-idx1", 8)):
+            content = bytes(header) + data[f"{key}_{split}"].tobytes()
+            (folder / f"{prefix}-{kind}-ubyte.gz").write_bytes(gzip.compress(content))
+
+
+def write_cifar_archive(folder, data):
+    def records(split):
+        planes = data[f"x_{split}"].transpose(0, 3, 1, 2).reshape(-1, 3072)
+        return np.c_[data[f"y_{split}"], planes]
+
+    parts = enumerate(np.split(records("train"), 5), 1)
+    files = {f"data_batch_{number}.bin": part.tobytes() for number, part in parts}
+    files["test_batch.bin"] = records("test").tobytes()
+    files["batches.meta.txt"] = "\n".join("abcdefghij").encode()
+    with tarfile.open(folder / "cifar.tar.gz", "w:gz") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}")
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+
+@tensorflow_only
+@both
+def test_tensorflow_datasets_from_an_empty_data_dir(example, point_downloads_at, tmp_path):
+    data = arrays(example)
+    (write_idx_files if example is mnist else write_cifar_archive)(tmp_path, data)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        point_downloads_at(server.server_port)
+        try:
+            (x, y), _ = example.load(None)
+        finally:
+            server.shutdown()
+    (want_x, want_y), _ = example.load(npz(tmp_path, data))
+    assert sorted(zip(y, map(bytes, x), strict=True)) == sorted(
+        zip(want_y, map(bytes, want_x), strict=True)
+    )
+
+
+@tensorflow_only
+@both
+@pytest.mark.parametrize("silent", [False, True], ids=["refused", "silent"])
+def test_a_failed_download_names_the_way_out(example, silent, point_downloads_at, monkeypatch):
+    monkeypatch.setattr(example, "TIMEOUT_SECONDS", 0.2)
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if silent:
+            server.listen()
+        point_downloads_at(server.getsockname()[1])
+        with pytest.raises(SystemExit, match=r"(?s)could not fetch.*--data"):
+            example.main([])

@@ -1,0 +1,91 @@
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+from keras_es.strategies import OpenES, PerExampleES
+from tests import reference
+from tests.helpers import (
+    assert_close,
+    autodiff,
+    compiled,
+    cosine,
+    numbers,
+    regression_data,
+    small_network,
+    unshaped,
+)
+
+
+def numpy_estimate(strategy, weights, x, y, activation):
+    inputs = [x, activation(x @ weights[0] + weights[1])]
+    pre = [inputs[0] @ weights[0] + weights[1], inputs[1] @ weights[2] + weights[3]]
+    rows = [np.c_[layer_input, np.ones(len(x))] for layer_input in inputs]
+    sigmas = [
+        strategy.sigma * share * min(z.std(), 1) / np.sqrt(np.mean(np.sum(r**2, 1)))
+        for share, z, r in zip((1, (3 / 5) ** (1 / 3)), pre, rows, strict=True)
+    ]
+    pairs = strategy.population_size // 2
+    totals = [np.zeros((5, 5)), np.zeros((6, 3))]
+    for pair in range(pairs):
+        drawn = reference.direction(1, 0, pair, weights, strategy.distribution, strategy.noise_rank)
+        steps = [sigmas[i // 2] * e for i, e in enumerate(drawn)]
+        plus, minus = (
+            reference.squared_errors(
+                [w + sign * s for w, s in zip(weights, steps, strict=True)], x, y, activation
+            )
+            for sign in (1, -1)
+        )
+        for layer, act in enumerate([activation, lambda z: z]):
+            noise, sigma = np.vstack(drawn[2 * layer : 2 * layer + 2]), sigmas[layer]
+            for i, (row, z) in enumerate(zip(rows[layer], pre[layer], strict=True)):
+                seen = row @ noise
+                moved = act(z + sigma * seen) != act(z - sigma * seen)
+                credit = (plus[i] - minus[i]) / 2 * seen * moved
+                totals[layer] += np.outer(row, credit) / (sigma * row @ row * pairs * len(x))
+    return [part for total in totals for part in (total[:-1], total[-1])]
+
+
+@pytest.mark.parametrize(
+    ("activation", "numpy_activation", "options"),
+    [
+        ("tanh", np.tanh, {"distribution": "gaussian", "chunk_size": 4}),
+        ("relu", lambda z: np.maximum(z, 0), {"noise_rank": 2}),
+        (ops.sign, np.sign, {"chunk_size": 2}),
+    ],
+)
+def test_a_step_equals_a_numpy_loop(activation, numpy_activation, options):
+    x, y = regression_data()
+    strategy = PerExampleES(population_size=10, sigma=0.5, **options)
+    model = compiled(
+        small_network(activation), strategy, optimizer=keras.optimizers.SGD(1.0), jit_compile="auto"
+    )
+    before = model.network.get_weights()
+    model.train_on_batch(x, y)
+    moves = [b - a for b, a in zip(before, model.network.get_weights(), strict=True)]
+    assert moves[0].any()
+    assert_close(moves, numpy_estimate(strategy, before, x, y, numpy_activation))
+
+
+def test_one_estimate_is_far_better_than_open_es_from_as_many_candidates():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(64, 100)).astype("float32"), rng.normal(size=(64, 1)).astype("float32")
+    network = keras.Sequential(
+        [keras.Input((100,)), keras.layers.Dense(16, "tanh"), keras.layers.Dense(1)]
+    )
+    cosines = {}
+    for make in (OpenES, PerExampleES):
+        model = compiled(network, unshaped(make, population_size=64, sigma=0.01))
+        cosines[make] = cosine(numbers(model.estimate_gradient(x, y))[0], autodiff(model, x, y)[0])
+    assert cosines[PerExampleES] > 0.6
+    assert cosines[OpenES] < 0.25
+
+
+def test_one_bad_example_does_not_stop_the_others_from_training():
+    x, y = regression_data()
+    spoilt = x.copy()
+    spoilt[0] = np.nan
+    model = compiled(strategy=PerExampleES(population_size=2048, sigma=0.05))
+    estimate = numbers(model.estimate_gradient(spoilt, y))
+    for got, want in zip(estimate, autodiff(model, x[1:], y[1:]), strict=True):
+        assert cosine(got, want) > 0.95

@@ -1,0 +1,63 @@
+import os
+import signal
+import threading
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from tests.helpers import assert_identical, compiled, every_strategy, regression_data, small_network
+
+
+def attributes(network):
+    return [(vars(layer).get("call"), vars(layer).get("activation")) for layer in network.layers]
+
+
+@every_strategy
+def test_ctrl_c_while_a_candidate_is_traced_leaves_the_layers_as_they_were(make_strategy):
+    network, data = small_network(), regression_data()
+
+    class Interrupt(layers.Layer):
+        armed = True
+
+        def call(self, x):
+            patched = vars(network.layers[0]).get("call")
+            if self.armed and "moved_call" in getattr(patched, "__qualname__", ""):
+                raise KeyboardInterrupt
+            return x
+
+    network.add(Interrupt())
+    weights, before = network.get_weights(), attributes(network)
+    model = compiled(network, make_strategy())
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(*data, verbose=0)
+    assert attributes(network) == before
+    assert_identical(network.get_weights(), weights)
+    network.layers[-1].armed = False
+    assert np.isfinite(model.train_on_batch(*data))
+
+
+def test_ctrl_c_at_any_moment_leaves_the_unperturbed_weights():
+    model, data = compiled(optimizer=keras.optimizers.SGD(0.0)), regression_data(64)
+    options = {"batch_size": 8, "validation_data": data, "verbose": 0}
+    model.fit(*data, **options)
+    weights = model.network.get_weights()
+
+    class Arm(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            # It repeats, since Python drops an interrupt that lands inside a destructor.
+            self.timers = [
+                threading.Timer(delay + again, os.kill, (os.getpid(), signal.SIGINT))
+                for again in (0, 2, 4)
+            ]
+            for timer in self.timers:
+                timer.start()
+
+    for delay in np.linspace(0.05, 0.3, 12):  # noqa: B007
+        arm = Arm()
+        with pytest.raises(KeyboardInterrupt):
+            model.fit(*data, epochs=10_000, callbacks=[arm], **options)
+        for timer in arm.timers:
+            timer.cancel()
+        assert_identical(model.network.get_weights(), weights)
