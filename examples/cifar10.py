@@ -41,9 +41,14 @@ class Recipe(NamedTuple):
     weight_decay: float
 
 
+WIDE_OPEN_ES = OpenES(population_size=256, sigma=0.01, noise_rank=1)
 RECIPES = {
-    ("lenet", "per_example_es"): Recipe(PerExampleES(population_size=16), 7, 64, 1.5e-3, 0.05),
-    ("lenet", "open_es"): Recipe(OpenES(), 1, 32, 1e-3, 0.05),
+    ("lenet", "per_example_es"): Recipe(
+        PerExampleES(population_size=32, sigma=0.1), 4, 32, 1.8e-3, 0.05
+    ),
+    ("lenet", "open_es"): Recipe(
+        OpenES(population_size=128, sigma=0.005, noise_rank=1), 1, 32, 2e-3, 0.05
+    ),
 }
 
 
@@ -131,9 +136,9 @@ def read_folder(root: Path) -> list[Split]:
         )
     splits = []
     for classes in (train, test):
-        files = [(path, names.index(name)) for name in sorted(classes) for path in classes[name]]
+        pairs = [(path, names.index(name)) for name in sorted(classes) for path in classes[name]]
         splits.append(
-            (np.stack([read_image(p) for p, _ in files]), np.array([y for _, y in files]))
+            (np.stack([read_image(p) for p, _ in pairs]), np.array([y for _, y in pairs]))
         )
     return splits
 

@@ -41,13 +41,14 @@ class Recipe(NamedTuple):
     weight_decay: float
 
 
+WIDE_OPEN_ES = OpenES(population_size=256, sigma=0.01, noise_rank=1)
 RECIPES = {
-    ("mlp", "per_example_es"): Recipe(PerExampleES(), 12, 128, 4e-3, 0.05),
-    ("sign", "per_example_es"): Recipe(PerExampleES(), 12, 128, 4e-3, 0.05),
-    ("cnn", "per_example_es"): Recipe(PerExampleES(), 3, 64, 4e-3, 0.05),
-    ("mlp", "open_es"): Recipe(OpenES(), 12, 128, 4e-3, 0.05),
-    ("sign", "open_es"): Recipe(OpenES(), 12, 128, 4e-3, 0.05),
-    ("cnn", "open_es"): Recipe(OpenES(), 1, 32, 4e-3, 0.05),
+    ("mlp", "per_example_es"): Recipe(PerExampleES(population_size=32), 16, 128, 4e-3, 0.05),
+    ("sign", "per_example_es"): Recipe(PerExampleES(population_size=32), 8, 128, 2e-3, 0.05),
+    ("cnn", "per_example_es"): Recipe(PerExampleES(population_size=16), 7, 64, 5e-3, 0.1),
+    ("mlp", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 3e-3, 0.05),
+    ("sign", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 3e-3, 0.05),
+    ("cnn", "open_es"): Recipe(OpenES(population_size=96, sigma=0.01), 1, 32, 5e-3, 0.05),
 }
 
 
@@ -145,9 +146,9 @@ def read_folder(root: Path) -> list[Split]:
         )
     splits = []
     for classes in (train, test):
-        files = [(path, names.index(name)) for name in sorted(classes) for path in classes[name]]
+        pairs = [(path, names.index(name)) for name in sorted(classes) for path in classes[name]]
         splits.append(
-            (np.stack([read_image(p) for p, _ in files]), np.array([y for _, y in files]))
+            (np.stack([read_image(p) for p, _ in pairs]), np.array([y for _, y in pairs]))
         )
     return splits
 

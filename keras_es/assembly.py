@@ -88,12 +88,11 @@ def assemble(
         or planning.chunk_size(model, problem, batch, strategy._sampling, factorable)
     )
     layout = Layout(chunk_size, factorable)
-    if model._jit_is_automatic and choices.jit_compile is not None:
-        model.jit_compile = choices.jit_compile
-    elif model._jit_is_automatic:
-        model.jit_compile = model._resolve_auto_jit_compile() and planning.can_use_xla(
-            problem, batch
-        )
+    if model._jit_is_automatic and not model.run_eagerly:
+        model._jit_compile = choices.jit_compile
+        if choices.jit_compile is None:
+            preferred = model._resolve_auto_jit_compile()
+            model._jit_compile = preferred and planning.can_use_xla(problem, batch)
 
     variables = State(pure.weights, pure.buffers, list(model.optimizer.variables))
     evaluator = MinibatchExampleEvaluator if strategy._per_example else MinibatchEvaluator
@@ -107,13 +106,8 @@ def assemble(
     return Training(strategy, choices, problem, probe, layout, stepper, variables, state)
 
 
-def check_compiled(model: keras.Model, lost_fitness: bool) -> None:
+def check_compiled(model: keras.Model) -> None:
     """Refuse what can be refused before any data is seen."""
-    if lost_fitness:
-        raise ValueError(
-            "This model was trained on a fitness that its file could not hold, such as a lambda. "
-            "Set `model.fitness = ...` to go on, or `model.fitness = None` to train on the loss."
-        )
     if model.optimizer is None:
         raise ValueError("Training needs an optimizer. Pass one to `compile`. Received: None")
     if model._calls_host and backend.HAS_GRAPH_MODE and model.jit_compile:

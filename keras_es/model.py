@@ -89,14 +89,16 @@ class ESModel(backend.Trainer):
     def fitness(self, fitness: Any) -> None:
         self._run.set_fitness(fitness)
         self.train_function = self.test_function = None
-        if self.compiled and self._jit_is_automatic:
-            self.jit_compile = self._resolve_auto_jit_compile()
+        if self.compiled and self._jit_is_automatic and not self.run_eagerly:
+            self._jit_compile = self._resolve_auto_jit_compile()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Keras would take a metric that is given as the fitness for a new part of the model.
-        (object.__setattr__ if name == "fitness" else backend.Trainer.__setattr__)(
-            self, name, value
-        )
+        if name == "fitness":  # Keras would take a metric for a new part of the model
+            object.__setattr__(self, name, value)
+            return
+        if name == "jit_compile":
+            self._jit_is_automatic = False
+        super().__setattr__(name, value)
 
     @property
     def built(self) -> bool:
@@ -119,10 +121,9 @@ class ESModel(backend.Trainer):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`. `jit_compile="auto"` picks the faster of XLA and graph mode."""
         given = inspect.signature(super().compile).bind(*args, **kwargs).arguments
-        self._jit_is_automatic = given.get("jit_compile", "auto") == "auto"
         self._run.forget(assembly.Choices())
-        self.run_eagerly = given.get("run_eagerly", False)  # the choice of XLA reads it
         super().compile(*args, **kwargs)
+        self._jit_is_automatic = given.get("jit_compile", "auto") == "auto"
 
     def estimate_gradient(
         self, x: Tree = None, y: Tree = None, sample_weight: Tree = None, *, step: int | None = None
@@ -295,15 +296,18 @@ class ESModel(backend.Trainer):
         return super()._flatten_metrics_in_order(_without_training_logs(logs))
 
     def _resolve_auto_jit_compile(self) -> bool:
-        return (
-            bool(model_supports_jit(self)) and not self.run_eagerly and planning.prefers_xla(self)
-        )
+        return bool(model_supports_jit(self)) and planning.prefers_xla(self)
 
     def _assert_compile_called(self, method_name: str | None = None) -> None:
         if not self.compiled:
             raise ValueError(
                 "The `ESModel` is not compiled. Call `model.compile(optimizer=..., loss=...)` "
                 f"before `{method_name}`; compiling the network inside it is not enough."
+            )
+        if self._run.lost_fitness and (method_name != "evaluate" or self._compile_loss is None):
+            raise ValueError(
+                "This model was trained on a fitness that its file could not hold, such as a "
+                "lambda. Set `model.fitness = ...` to go on, or to None to train on the loss."
             )
 
     @property

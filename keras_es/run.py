@@ -69,7 +69,7 @@ class Run:
     def prepare(self, batch: Batch) -> None:
         """Build everything and make the automatic choices, eagerly, on a real batch."""
         model = self.model
-        assembly.check_compiled(model, self.lost_fitness)
+        assembly.check_compiled(model)
         if not model.built:
             model(batch.x, training=False)
         with Scope(lambda variable: None):  # the loss and the metrics build when first called

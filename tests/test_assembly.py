@@ -61,6 +61,17 @@ def test_xla_follows_the_layers_unless_the_user_says():
     assert compiled(convolutional, jit_compile="auto").jit_compile == (BACKEND == "jax")
     assert compiled(convolutional, jit_compile=True).jit_compile
     assert not chosen(None, regression_data(), jit_compile=False).jit_compile
+    model = compiled(jit_compile="auto")
+    model.jit_compile = False
+    model._prepare(keras.tree.map_structure(ops.convert_to_tensor, regression_data()))
+    assert not model.jit_compile
+
+
+def test_a_loss_for_one_batch_size_only_gets_open_es():
+    def loss(y, p):
+        return ops.reshape(ops.square(y - p), (8, 3))
+
+    assert type(chosen(None, regression_data(8), loss=loss).strategy) is OpenES
 
 
 def test_run_eagerly_shows_layers_real_values():

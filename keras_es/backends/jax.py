@@ -23,6 +23,8 @@ class Trainer(keras.Model):
     step neither empties the variables nor donates their buffers.
     """
 
+    train_function: Any
+
     def train_step(self, state: Tree, data: Tree) -> tuple[dict[str, Tensor], Tree]:
         variables = (
             self.trainable_variables,

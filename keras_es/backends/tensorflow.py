@@ -20,6 +20,8 @@ HAS_GRAPH_MODE = True
 class Trainer(keras.Model):
     """Puts `_prepare(data)` and `_advance(data)` of a subclass under `fit`."""
 
+    train_function: Any
+
     def train_step(self, data: Tree) -> dict[str, Tensor]:
         if tf.executing_eagerly():
             data = as_tensors(data)

@@ -10,6 +10,8 @@ Logs = dict[str, float] | None
 
 
 class Monitor(MonitorCallback):
+    _seen = False
+
     def __init__(self, monitor: str, mode: str, min_delta: float = 0.0) -> None:
         checks.choice("mode", mode, ("auto", "min", "max"))
         min_delta = checks.positive("min_delta", min_delta, or_zero=True)

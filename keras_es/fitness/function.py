@@ -41,12 +41,22 @@ class FunctionScorer(Scorer):
         return self.sign * ops.divide_no_nan(self.total, self.weight)
 
     def _weighted(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> tuple[Tensor, Tensor]:
-        values = ops.cast(self._values(y_true, y_pred, sample_weight), self.dtype)
+        arguments = keras.tree.map_structure(self._standard, [y_true, y_pred, sample_weight])
+        values = ops.cast(self._values(*arguments), self.dtype)
         if ops.ndim(values) == 0:
             return values, ops.cast(ops.shape(keras.tree.flatten(y_pred)[0])[0], self.dtype)
         if self.takes_weights:  # it has applied them, and any mask is its own business too
             return weigh(values, (), None)
         return weigh(values, y_pred, sample_weight)
+
+    def _standard(self, value: Tensor | None) -> Tensor | None:
+        """The function sees one float dtype and one integer dtype, whatever the data came in."""
+        if value is None:
+            return None
+        value = ops.convert_to_tensor(value)
+        given = keras.backend.standardize_dtype(value.dtype)
+        wanted = self.dtype if "float" in given else "int32" if "int" in given else given
+        return value if wanted == given else ops.cast(value, wanted)
 
     def _values(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
         advice = (

@@ -29,7 +29,8 @@ class MetricScorer(Scorer):
             raise NotPerExample(f"{type(self.metric).__name__} is not a mean over examples")
 
         def alone(example: Tree) -> Tensor:
-            return self.value(*keras.tree.map_structure(lambda v: v[None], example), None)
+            y, prediction = keras.tree.map_structure(lambda v: v[None], example)
+            return self.value(y, prediction, None)
 
         try:
             return weigh(ops.vectorized_map(alone, (y_true, y_pred)), (), sample_weight)[0]

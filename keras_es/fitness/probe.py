@@ -1,6 +1,5 @@
 """Checks an objective on numbers, not on trust."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 
 import keras
@@ -44,6 +43,14 @@ class Probe:
         """Raise `NotPerExample` unless each example's score depends on its own prediction alone."""
         if not self._has_rows:
             raise NotPerExample("the network's outputs do not have one row for each example")
+        try:
+            self._check_independence(objective)
+        except NotPerExample:
+            raise
+        except Exception as error:  # it has worked on the real batch
+            raise NotPerExample(f"it fails on a batch of another size ({error})") from error
+
+    def _check_independence(self, objective: Objective) -> None:
         for y in self._labels:
             near, far = (self._run(objective.per_example, y, p) for p in (self._near, self._far))
             if near.shape != (_SIZE,):
@@ -66,21 +73,24 @@ class Probe:
         if not self._has_rows:
             return
         y = self._labels[1]
-        if not isinstance(y, np.ndarray) or y.size != _SIZE or self._minds_order(objective, y):
+        if not isinstance(y, np.ndarray) or y.size != _SIZE:
             return
-        minds_order = False
-        with contextlib.suppress(Exception):  # the other shape may make no sense to it
-            minds_order = self._minds_order(objective, y[:, None] if y.ndim == 1 else y.ravel())
-        if minds_order:
+        if self._minds_order(objective, y) is not False:
+            return
+        if self._minds_order(objective, y[:, None] if y.ndim == 1 else y.ravel()):
             raise ValueError(f"{BROADCAST_MESSAGE} Received: labels of shape {('N', *y.shape[1:])}")
 
-    def _minds_order(self, objective: Objective, y: np.ndarray) -> bool:
-        plain = self._run(objective.total, y, self._far)
-        for shift in range(1, _SIZE):
-            rolled = _map(lambda p, shift=shift: np.roll(p, shift, 0), self._far)
-            if not np.isclose(self._run(objective.total, y, rolled), plain, rtol=1e-5, atol=1e-7):
-                return True
-        return False
+    def _minds_order(self, objective: Objective, y: np.ndarray) -> bool | None:
+        """None where the objective fails, as it may on labels or a batch of another shape."""
+
+        def total(shift: int) -> np.ndarray:
+            return self._run(objective.total, y, _map(lambda p: np.roll(p, shift, 0), self._far))
+
+        try:
+            plain = total(0)
+            return not all(np.isclose(total(s), plain, 1e-5, 1e-7) for s in range(1, _SIZE))
+        except Exception as error:
+            return False if BROADCAST_MESSAGE in str(error) else None
 
     def _run(self, score: _Score, y: Tree, predictions: Tree) -> np.ndarray:
         y, weights, predictions = backend.as_tensors([y, self._weights, predictions])

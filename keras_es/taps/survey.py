@@ -33,7 +33,7 @@ class Survey:
 def survey(pure: PureNetwork, batch: Batch) -> Survey:
     positions = {id(variable): index for index, variable in enumerate(pure.weights)}
     layers = pure.network._flatten_layers(include_self=False)
-    taps = [
+    taps: list[Tap] = [
         f(layer, positions) for layer in layers for f in _FAMILIES if f.serves(layer, positions)
     ]
     watcher = _Watcher(positions)

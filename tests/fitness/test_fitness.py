@@ -123,6 +123,15 @@ def test_flat_scores_train_with_the_defaults(fitness):
     assert "loss" in history
 
 
+def test_the_datas_dtypes_do_not_matter():
+    x, y = class_data()
+    model = scored(lambda y, p: ops.argmax(p, -1) == y)
+    assert len({model.test_on_batch(x, y.astype(t)) for t in ("uint8", "int32", "int64")}) == 1
+    x, y = regression_data()
+    model = scored(lambda y, p: -abs(y - p))
+    assert model.test_on_batch(x, y.astype("float64")) == model.test_on_batch(x, y)
+
+
 def test_padding_does_not_count():
     network, x = families.chain(families.tokens(), layers.Embedding(5, 3, mask_zero=True))
     y = np.where(x == 0, 2 - network.predict(x, verbose=0).argmax(-1) // 2 * 2, 0)
