@@ -9,10 +9,10 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --out runs/per_example_es
 
 test: $(VENV)/.examples $(VENV)/.test
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-jax: $(VENV)/.examples $(VENV)/.test $(VENV)/.jax
-	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2
+	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

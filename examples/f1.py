@@ -1,4 +1,4 @@
-"""Fine-tune a network for F1 itself, and compare that with cross-entropy.
+"""Train a network for F1 itself, and compare that with cross-entropy.
 
     python examples/f1.py
 
@@ -43,6 +43,8 @@ def compare(seed: int, epochs: int) -> dict[str, float]:
         [keras.Input(x.shape[1:]), keras.layers.Dense(16, "relu"), keras.layers.Dense(1, "sigmoid")]
     )
 
+    start = network.get_weights()
+
     def test_f1(threshold: float) -> float:
         return float(f1_score(y_test, network.predict_on_batch(x_test)[:, 0] >= threshold))
 
@@ -53,15 +55,16 @@ def compare(seed: int, epochs: int) -> dict[str, float]:
         "cross-entropy, tuned threshold": test_f1(best_threshold(y, network.predict_on_batch(x))),
     }
 
+    network.set_weights(start)
     # F1 belongs to a whole batch, so "auto" picks OpenES, and a batch must hold many positives.
     model = keras_es.ESModel(network, fitness=keras.metrics.F1Score(threshold=0.5))
     model.compile(optimizer=keras.optimizers.Adam(0.01))
-    model.fit(x, y, batch_size=2048, epochs=epochs, verbose=0)
-    return {**scores, "fine-tuned for F1, threshold 0.5": test_f1(0.5)}
+    model.fit(x, y, batch_size=1024, epochs=epochs, verbose=0)
+    return {**scores, "trained for F1, threshold 0.5": test_f1(0.5)}
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Fine-tune for F1, beside cross-entropy.")
+    parser = argparse.ArgumentParser(description="Train for F1, beside cross-entropy.")
     parser.add_argument("--epochs", type=int, default=20, help="of each of the two trainings")
     parser.add_argument("--seeds", type=int, default=5, help="how many splits to average over")
     args = parser.parse_args(argv)

@@ -1,11 +1,19 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # else importing an example would change it
 # The tests' models are tiny, so XLA spends its time on compiling them, not on running them.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 
 import keras
 import pytest
+
+# Tracing is most of the suite's time, and both of these slow it.
+keras.config.disable_traceback_filtering()
+gc.set_threshold(200_000)
 
 
 @pytest.fixture(autouse=True)

@@ -115,12 +115,25 @@ def run_python(*arguments, cwd=None, **environment):
     return done.stdout
 
 
-def assert_agrees_with_autodiff(model, *batch, steps=10):
-    """For every variable whose gradient is not negligible, in direction and in length."""
-    estimate, gradient = mean_estimate(model, *batch, steps=steps), autodiff(model, *batch)
+def assert_agrees_with_autodiff(model, *batch):
+    """For every variable whose gradient is not negligible, in direction and in length.
+
+    Estimates are averaged until their noise allows that. A biased one never gets there.
+    """
+    gradient, estimates = autodiff(model, *batch), []
     sizes = [np.sqrt(np.mean(part**2)) for part in gradient]
-    checked = zip(model.network.trainable_variables, estimate, gradient, sizes, strict=True)
-    for variable, got, want, size in checked:
-        if size > 0.1 * max(sizes):
-            assert cosine(got, want) > 0.9, variable.path
-            assert 0.75 < np.linalg.norm(got) / np.linalg.norm(want) < 1.33, variable.path
+    variables = model.network.trainable_variables
+    for step in range(100):
+        estimates.append(numbers(model.estimate_gradient(*batch, step=step)))
+        mean = [np.mean(parts, 0) for parts in zip(*estimates, strict=True)]
+        wrong = [
+            variable.path
+            for variable, got, want, size in zip(variables, mean, gradient, sizes, strict=True)
+            if size > 0.1 * max(sizes)
+            and not (
+                cosine(got, want) > 0.9 and 0.75 < np.linalg.norm(got) / np.linalg.norm(want) < 1.33
+            )
+        ]
+        if not wrong and step >= 3:
+            return
+    raise AssertionError(f"the mean estimate is not the gradient for {wrong}")

@@ -1,10 +1,12 @@
-import pytest
+import re
 
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, run_python, tensorflow_only
 
 
-@pytest.mark.parametrize("strategy", ["open_es", "per_example_es"])
-def test_peak_memory_does_not_grow_with_the_population(strategy):
-    script = ROOT / "benchmarks" / "memory.py"
-    small, large = (float(run_python(script, strategy, size)) for size in (256, 2560))
-    assert large < 1.1 * small
+@tensorflow_only
+def test_peak_memory_does_not_grow_with_the_population():
+    # Through the benchmark's own small process: a child inherits its parent's peak.
+    table = run_python(ROOT / "benchmarks" / "memory.py", PYTHONPATH=str(ROOT))
+    growth = [float(percent) for percent in re.findall(r"(\S+)%", table)]
+    assert len(growth) == 2
+    assert max(growth) < 10

@@ -89,7 +89,7 @@ def test_swap_ema_weights_validates_the_average():
     model = compiled(optimizer=keras.optimizers.SGD(0.05, use_ema=True, ema_momentum=0.5))
     raw = []
     watch = callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: raw.append(numbers(watch.model.trainable_variables))
+        on_train_batch_end=lambda batch, logs: raw.append(numbers(watch.model.trainable_variables))
     )
     options = {"callbacks": [watch, callbacks.SwapEMAWeights()], "verbose": 0}
     history = model.fit(x, y, batch_size=8, validation_data=(x, y), **options).history

@@ -1,7 +1,7 @@
 from examples import f1
 
 
-def test_fine_tuning_lifts_f1_far_above_the_untuned_threshold(capsys):
+def test_training_for_f1_lifts_it_far_above_the_untuned_threshold(capsys):
     f1.main(["--seeds", "1", "--epochs", "8"])
     plain, tuned, ours = (
         float(line.split("F1 ")[-1].split()[0]) for line in capsys.readouterr().out.splitlines()

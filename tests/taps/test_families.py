@@ -23,12 +23,18 @@ from tests.helpers import (
 TARGETS = np.random.default_rng(1).normal(1, 1, (families.COUNT, 2)).astype("float32")
 
 
+def options(family):
+    """XLA repays its compile time where each candidate runs a loop."""
+    looped = family in (families.masked_rnn, families.dense_inside_loops)
+    return {"jit_compile": True} if looped else {}
+
+
 @every_strategy
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_the_mean_estimate_is_the_gradient(make_strategy, family):
     network, x = family()
-    model = compiled(network, unshaped(make_strategy, population_size=2048, sigma=0.01))
-    assert_agrees_with_autodiff(model, x, TARGETS)
+    strategy = unshaped(make_strategy, population_size=2048, sigma=0.01)
+    assert_agrees_with_autodiff(compiled(network, strategy, **options(family)), x, TARGETS)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +43,7 @@ def test_the_mean_estimate_is_the_gradient(make_strategy, family):
 def test_low_rank_noise_reaches_kernels_that_are_read_or_called_elsewhere(family):
     network, x = family()
     strategy = PerExampleES(population_size=4096, sigma=0.01, noise_rank=1)
-    assert_agrees_with_autodiff(compiled(network, strategy), x, TARGETS)
+    assert_agrees_with_autodiff(compiled(network, strategy, **options(family)), x, TARGETS)
 
 
 @pytest.mark.parametrize(
