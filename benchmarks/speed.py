@@ -17,7 +17,7 @@ from networks import cnn, cross_entropy, mlp
 import keras_es
 from keras_es.strategies import OpenES, PerExampleES
 
-ROUNDS = 7
+ROUNDS = 5
 Timer = Callable[[], float]  # runs for a second or so, and gives examples per second
 
 

@@ -120,7 +120,8 @@ def assert_agrees_with_autodiff(model, *batch):
 
     Estimates are averaged until their noise allows that. A biased one never gets there.
     """
-    gradient, estimates = autodiff(model, *batch), []
+    estimates = [numbers(model.estimate_gradient(*batch))]  # which builds the network
+    gradient = autodiff(model, *batch)
     sizes = [np.sqrt(np.mean(part**2)) for part in gradient]
     variables = model.network.trainable_variables
     for step in range(100):
@@ -134,6 +135,6 @@ def assert_agrees_with_autodiff(model, *batch):
                 cosine(got, want) > 0.9 and 0.75 < np.linalg.norm(got) / np.linalg.norm(want) < 1.33
             )
         ]
-        if not wrong and step >= 3:
+        if not wrong and step >= 2:
             return
     raise AssertionError(f"the mean estimate is not the gradient for {wrong}")

@@ -1,5 +1,7 @@
 """The automatic choices: of strategy, of XLA and of chunk size."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -79,7 +81,8 @@ def test_run_eagerly_shows_layers_real_values():
 
     class Peek(layers.Layer):
         def call(self, x):
-            seen.append(ops.convert_to_numpy(x).sum())
+            with contextlib.suppress(TypeError):  # on JAX, Keras builds the model from a trace
+                seen.append(ops.convert_to_numpy(x).sum())
             return x
 
         def compute_output_shape(self, shape):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import ClassVar
 
 import keras
@@ -19,9 +20,8 @@ _WIDTH_POWER = 1 / 3
 # A variable that is not projected learns one number from a whole batch, so it gains less from its
 # noise than the others lose.
 _UNPROJECTED_SHARE = 0.3
-# The sizes assumed for variables that are still zero. A bias moves its unit unaided, while each
-# entry of a kernel is one of many.
-_LEAST_BIAS, _LEAST_KERNEL = 0.5, 0.05
+# How far a variable that is still zero, such as a new bias, is taken to move its units.
+_LEAST_EFFECT = 0.5
 # Noise shrinks with a pre-activation that is small, or it would swamp targets near 0.001.
 _LEAST_SPREAD, _MOST_SPREAD = 1e-4, 1.0
 
@@ -98,8 +98,8 @@ def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
 
 
 def _size(weight: Tensor) -> Tensor:
-    least = _LEAST_KERNEL if sum(side > 1 for side in weight.shape) > 1 else _LEAST_BIAS
-    return ops.sqrt(ops.mean(ops.square(weight)) + least**2)
+    fan_in = math.prod(weight.shape[:-1])
+    return ops.sqrt(ops.mean(ops.square(weight)) + _LEAST_EFFECT**2 / fan_in)
 
 
 def _credit(

@@ -27,6 +27,7 @@ def test_early_stopping_and_checkpoints_follow_val_fitness_with_no_mode(make_str
         make_strategy(),
         fitness=lambda y, p: -keras.losses.sparse_categorical_crossentropy(y, p),
         loss=None,
+        optimizer=keras.optimizers.Adam(0.05),
     )
     seen = []
     # The network improves on x, and so gets worse at these other labels.
@@ -34,7 +35,7 @@ def test_early_stopping_and_checkpoints_follow_val_fitness_with_no_mode(make_str
         x,
         y,
         epochs=20,
-        validation_data=(x, model.predict(x, verbose=0).argmax(1)),
+        validation_data=(x, (y + 1) % 3),
         callbacks=[
             callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(model.get_weights())),
             callbacks.ModelCheckpoint(tmp_path / "best.keras", "val_fitness", save_best_only=True),

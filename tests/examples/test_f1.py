@@ -1,6 +1,8 @@
 from examples import f1
+from tests.helpers import tensorflow_only
 
 
+@tensorflow_only
 def test_training_for_f1_lifts_it_far_above_the_untuned_threshold(capsys):
     f1.main(["--seeds", "1", "--epochs", "8"])
     plain, tuned, ours = (

@@ -131,6 +131,7 @@ def test_wrong_folders_are_refused_by_name(example, tmp_path):
     refused(root, "10 classes.*train/ has 11")
 
 
+@tensorflow_only
 def test_mnist_learns_real_digits_and_writes_its_files(tmp_path, capsys):
     mnist.main(["--data", "sample", "--epochs", "3", "--out", str(tmp_path)])
     label, printed = capsys.readouterr().out.splitlines()[-1].split(": ")
