@@ -66,12 +66,12 @@ def main() -> None:
             f"predict_on_batch {graph / 1e3:.0f}k, or {xla / 1e3:.0f}k under XLA: "
             f"{es / max(graph, xla):.0%} of the faster"
         )
-    for kind in (OpenES, PerExampleES):
+    for kind, size in ((OpenES, 128), (PerExampleES, 64)):
         full, low = medians(
-            fitting(mlp(1024, 1024), kind(), 16, 5),
-            fitting(mlp(1024, 1024), kind(noise_rank=1), 16, 30),
+            fitting(mlp(1024, 1024), kind(population_size=size), 16, 5),
+            fitting(mlp(1024, 1024), kind(population_size=size, noise_rank=1), 16, 30),
         )
-        step = 16 * kind().population_size * 1e3
+        step = 16 * size * 1e3
         print(
             f"784-1024-1024-10, {kind.__name__}: a step takes {step / full:.0f} ms, "
             f"or {step / low:.0f} ms with noise_rank=1: {low / full:.1f} times as fast"

@@ -43,7 +43,9 @@ class Recipe(NamedTuple):
 
 WIDE_OPEN_ES = OpenES(population_size=256, sigma=0.01, noise_rank=1)
 RECIPES = {
-    ("mlp", "per_example_es"): Recipe(PerExampleES(sigma=0.4, noise_rank=4), 32, 256, 3e-3, 0.03),
+    ("mlp", "per_example_es"): Recipe(
+        PerExampleES(population_size=64, sigma=0.4, noise_rank=4), 32, 256, 3e-3, 0.03
+    ),
     ("sign", "per_example_es"): Recipe(PerExampleES(population_size=32), 8, 128, 2e-3, 0.05),
     ("cnn", "per_example_es"): Recipe(PerExampleES(population_size=16), 7, 64, 5e-3, 0.1),
     ("mlp", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 3e-3, 0.05),

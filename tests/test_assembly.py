@@ -89,7 +89,7 @@ def test_run_eagerly_shows_layers_real_values():
             return shape
 
     network = keras.Sequential([small_network(), Peek()])
-    model = compiled(network, OpenES(population_size=6), run_eagerly=True)
+    model = compiled(network, OpenES(population_size=6), run_eagerly=True, jit_compile="auto")
     model.train_on_batch(*regression_data())
     seen.clear()
     model.train_on_batch(*regression_data())

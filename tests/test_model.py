@@ -38,7 +38,7 @@ def test_history_describes_the_unperturbed_network_over_uneven_batches(capsys):
     assert history["loss"] == pytest.approx([np.mean(errors[:40] ** 2)] * 2, rel=1e-5)
     assert history["mae"] == pytest.approx([np.mean(np.abs(errors[:40]))] * 2, rel=1e-5)
     assert history["val_loss"] == pytest.approx([np.mean(errors[40:] ** 2)] * 2, rel=1e-5)
-    assert history["evaluations"] == [40 * 64, 80 * 64]
+    assert history["evaluations"] == [40 * 128, 80 * 128]
     assert {name for name in history if name.startswith("val_")} == {"val_loss", "val_mae"}
     bar = capsys.readouterr().out
     assert all(text in bar for text in ("3/3", "loss: ", "val_mae: ", "sigma: "))
@@ -119,8 +119,8 @@ def test_evaluations_count_past_32_bits():
     model = compiled()
     model._run.progress.evaluations.assign(np.array([0, 2**32 - 24], "uint32"))
     logs = model.train_on_batch(*regression_data(), return_dict=True)
-    assert model._run.progress.evaluations.numpy().tolist() == [1, 1000]
-    assert logs["evaluations"] == pytest.approx(2**32 + 1000)
+    assert model._run.progress.evaluations.numpy().tolist() == [1, 128 * 16 - 24]
+    assert logs["evaluations"] == pytest.approx(2**32 + 2024)
 
 
 def test_summary_says_how_each_layer_is_perturbed():
@@ -139,7 +139,7 @@ def test_summary_says_how_each_layer_is_perturbed():
     lines = []
     model.summary(print_fn=lines.append)
     assert "Trainable params" in lines[0]
-    assert lines[1].startswith("Strategy: PerExampleES(population_size=64")
+    assert lines[1].startswith("Strategy: PerExampleES(population_size=128")
     assert lines[-3:] == [
         "  conv (Conv1D): full-rank noise, credited per batch",
         "  frozen (Dense): not trainable, so not perturbed",

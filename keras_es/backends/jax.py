@@ -54,7 +54,9 @@ class Trainer(keras.Model):
         self.train_function = first_step
 
     def _make_function(self, step: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
-        if self.jit_compile and not self.run_eagerly:
+        if self.run_eagerly:
+            step = jax.disable_jit()(step)  # else the loop over chunks would still be traced
+        elif self.jit_compile:
             step = jax.jit(step, out_shardings=options.get("out_shardings"))
 
         def finished_step(*args: Tree) -> Tree:
@@ -95,7 +97,9 @@ def descend(
 
 def compile_function(model: keras.Model, function: Callable[..., Tree]) -> Callable[..., Tree]:
     """`function`, compiled as the model's steps are. It may read variables, but not assign them."""
-    if model.run_eagerly or not model.jit_compile:
+    if model.run_eagerly:
+        return jax.disable_jit()(function)
+    if not model.jit_compile:
         return function
     variables = model.variables + model.metrics_variables
 

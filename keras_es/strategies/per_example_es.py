@@ -41,10 +41,10 @@ class PerExampleES(Strategy):
     score must depend on its own prediction alone.
 
     Args:
-        population_size: The number of candidates in a step; even. Defaults to `64`.
+        population_size: The number of candidates in a step; even. Defaults to `128`.
         sigma: How far the noise moves a unit's pre-activation: a number, or a Keras
-            `LearningRateSchedule` over steps. A layer's weights get this, divided by the norm of
-            the layer's input. Defaults to `0.3`.
+            `LearningRateSchedule` over steps. A layer's weights get a share of this, divided by
+            the norm of the layer's input. Defaults to `0.3`.
         noise_rank: If set, the noise on Dense kernels has this rank, which is much faster for
             wide layers. Defaults to `None`, full rank.
         distribution: `"rademacher"` (the default: +1 or -1) or `"gaussian"`.
@@ -52,7 +52,7 @@ class PerExampleES(Strategy):
             only. Defaults to `None`, a fixed rule on the network and the batch.
     """
 
-    population_size: int = 64
+    population_size: int = 128
     sigma: Sigma = 0.3
 
     _per_example: ClassVar[bool] = True
