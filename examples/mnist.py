@@ -41,16 +41,16 @@ class Recipe(NamedTuple):
     weight_decay: float
 
 
-WIDE_OPEN_ES = OpenES(population_size=256, sigma=0.01, noise_rank=1)
+WIDE_OPEN_ES = OpenES(population_size=512, sigma=0.01, noise_rank=1)
 RECIPES = {
     ("mlp", "per_example_es"): Recipe(
         PerExampleES(population_size=64, sigma=0.4, noise_rank=4), 32, 256, 3e-3, 0.03
     ),
     ("sign", "per_example_es"): Recipe(PerExampleES(population_size=32), 8, 128, 2e-3, 0.05),
     ("cnn", "per_example_es"): Recipe(PerExampleES(population_size=16), 7, 64, 5e-3, 0.1),
-    ("mlp", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 3e-3, 0.05),
-    ("sign", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 3e-3, 0.05),
-    ("cnn", "open_es"): Recipe(OpenES(population_size=96, sigma=0.01), 1, 32, 5e-3, 0.05),
+    ("mlp", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 4e-3, 0.05),
+    ("sign", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 4e-3, 0.05),
+    ("cnn", "open_es"): Recipe(OpenES(population_size=96, sigma=0.01), 1, 16, 4e-3, 0.05),
 }
 
 
