@@ -50,7 +50,7 @@ RECIPES = {
     ("cnn", "per_example_es"): Recipe(PerExampleES(population_size=16), 7, 64, 5e-3, 0.1),
     ("mlp", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 4e-3, 0.05),
     ("sign", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 4e-3, 0.05),
-    ("cnn", "open_es"): Recipe(OpenES(population_size=96, sigma=0.01), 1, 32, 5e-3, 0.05),
+    ("cnn", "open_es"): Recipe(OpenES(population_size=144, sigma=0.01), 1, 32, 5e-3, 0.05),
 }
 
 

@@ -1,7 +1,23 @@
 """Train a Keras model without gradients, inside `model.fit()`."""
 
-from keras_es import callbacks, fitness, schedules, strategies
+from keras_es import callbacks, fitness, optimizers, schedules, strategies
+from keras_es.chains import load_chain, save_chain
 from keras_es.model import ESModel
+from keras_es.novelty import Novelty
+from keras_es.sparsity import Sparsity
+from keras_es.swarm.settings import Swarm
 
 __version__ = "0.1.0"
-__all__ = ["ESModel", "callbacks", "fitness", "schedules", "strategies"]
+__all__ = [
+    "ESModel",
+    "Novelty",
+    "Sparsity",
+    "Swarm",
+    "callbacks",
+    "fitness",
+    "load_chain",
+    "optimizers",
+    "save_chain",
+    "schedules",
+    "strategies",
+]

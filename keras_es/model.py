@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, MutableMapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import keras
@@ -10,12 +11,19 @@ from keras.saving import deserialize_keras_object, serialize_keras_object
 from keras.src.trainers.trainer import model_supports_jit
 from keras.src.utils.io_utils import print_msg
 
-from keras_es import assembly, planning, saving, summary
+from keras_es import exporting, planning, saving, summary
+from keras_es.assembly.request import Choices, Request, get_strategy
 from keras_es.backends import backend
+from keras_es.core import checks, trees
+from keras_es.core.blueprint import network_config
 from keras_es.core.overriding import overriding
 from keras_es.core.types import Batch, Tensor, Tree
+from keras_es.novelty import Novelty
 from keras_es.run import TRAINING_LOGS, Run
+from keras_es.simulation import arguments
+from keras_es.sparsity import Sparsity
 from keras_es.strategies.base import Strategy
+from keras_es.swarm.settings import Swarm
 from keras_es.taps.passes import call_network
 
 
@@ -34,12 +42,15 @@ class ESModel(backend.Trainer):
 
     Args:
         network: Any `keras.Model`.
-        strategy: An object from `keras_es.strategies`, or its name: `"open_es"` or
-            `"per_example_es"`. Defaults to `"auto"`: `PerExampleES` where each example's score
-            depends on its own prediction alone, else `OpenES`.
+        strategy: An object from `keras_es.strategies`, or its name, such as `"open_es"` or
+            `"layerwise"`. Defaults to `"auto"`: `PerExampleES` where each example's score depends
+            on its own prediction alone, else `OpenES`.
         fitness: A score to maximise in place of the loss: a `keras.ops` function
             `(y_true, y_pred)`, a Keras metric or its name, or a wrapper from `keras_es.fitness`.
             Defaults to `None`, which minimises the compiled loss.
+        swarm: A `Swarm`, to train several networks that clone each other. Defaults to `None`.
+        novelty: A `Novelty`, to reward new behaviour in a simulator. Defaults to `None`.
+        sparsity: A `Sparsity`, to keep a fraction of the weights at zero. Defaults to `None`.
         seed: The integer that all noise comes from. Defaults to `None`, which follows
             `keras.utils.set_random_seed`.
         name: The model's name.
@@ -51,6 +62,9 @@ class ESModel(backend.Trainer):
         strategy: Strategy | str = "auto",
         *,
         fitness: Any = None,
+        swarm: Swarm | None = None,
+        novelty: Novelty | None = None,
+        sparsity: Sparsity | None = None,
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
@@ -59,6 +73,8 @@ class ESModel(backend.Trainer):
                 "`network` must be a plain `keras.Model`. Put layers in a `keras.Sequential`; for "
                 f"an `ESModel`, pass its `.network`. Received: network={network!r}"
             )
+        checks.instance("novelty", novelty, Novelty)
+        checks.instance("sparsity", sparsity, Sparsity)
         super().__init__(name=name, dtype=network.dtype_policy, autocast=False)
         # The network converts and checks its own inputs, and sets its own masks.
         self._convert_input_args = False
@@ -67,8 +83,9 @@ class ESModel(backend.Trainer):
         self._network = network
         self._jit_is_automatic = True
         automatic = isinstance(strategy, str) and strategy.lower() == "auto"
-        self._run = Run(self, None if automatic else assembly.get_strategy(strategy), seed)
-        self._run.set_fitness(fitness)
+        asked = None if automatic else get_strategy(strategy)
+        self._run = Run(self, Request(asked, novelty=novelty, sparsity=sparsity), seed)
+        self._run.configure(fitness=fitness, swarm=swarm)
 
     @property
     def network(self) -> keras.Model:
@@ -83,11 +100,23 @@ class ESModel(backend.Trainer):
     @property
     def fitness(self) -> Any:
         """The score that is maximised, or None. It may be set between two calls of `fit`."""
-        return self._run.fitness
+        return None if self._run.given["fitness"] is saving.LOST else self._run.given["fitness"]
 
     @fitness.setter
     def fitness(self, fitness: Any) -> None:
-        self._run.set_fitness(fitness)
+        self._configure(fitness=fitness)
+
+    @property
+    def swarm(self) -> Swarm | None:
+        """The swarm's settings, or None. Setting another starts its walkers from the network."""
+        return self._run.request.swarm
+
+    @swarm.setter
+    def swarm(self, swarm: Swarm | None) -> None:
+        self._configure(swarm=swarm)
+
+    def _configure(self, **changes: Any) -> None:
+        self._run.configure(**changes)
         self.train_function = self.test_function = None
         if self.compiled and self._jit_is_automatic and not self.run_eagerly:
             self._jit_compile = self._resolve_auto_jit_compile()
@@ -121,9 +150,35 @@ class ESModel(backend.Trainer):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.compile`. `jit_compile="auto"` picks the faster of XLA and graph mode."""
         given = inspect.signature(super().compile).bind(*args, **kwargs).arguments
-        self._run.forget(assembly.Choices())
-        super().compile(*args, **kwargs)
+        if not self.strategy._uses_optimizer:
+            given["optimizer"] = "sgd"  # Keras's trainer needs one, and this one has no slots
+        self._run.forget(Choices())
+        super().compile(**given)
         self._jit_is_automatic = given.get("jit_compile", "auto") == "auto"
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As `keras.Model.fit`.
+
+        A simulator takes no data: `steps_per_epoch` counts the steps, 1 by default, and
+        `validation_steps` the episodes that validate each epoch.
+        """
+        given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
+        self._require_data("fit", given.get("x"))
+        if not self._simulates:
+            return super().fit(**given)
+        given = arguments.for_fit(given)
+        with self._session():
+            return super().fit(**given)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.evaluate`. A simulator takes no data: `steps` counts fresh episodes."""
+        if not self._simulates or "_use_cached_eval_dataset" in kwargs:
+            return super().evaluate(*args, **kwargs)
+        given = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
+        given = arguments.for_evaluate(given.pop("kwargs", {}) | given)
+        self._assert_compile_called("evaluate")
+        with self._session():
+            return super().evaluate(**given)
 
     def estimate_gradient(
         self, x: Tree = None, y: Tree = None, sample_weight: Tree = None, *, step: int | None = None
@@ -133,7 +188,7 @@ class ESModel(backend.Trainer):
         It changes no weight and no optimizer state.
 
         Args:
-            x: One batch of inputs.
+            x: One batch of inputs; None for a simulator.
             y: Its targets.
             sample_weight: Its weights.
             step: If given, the noise and sigma are those of that training step, so the call is
@@ -142,18 +197,30 @@ class ESModel(backend.Trainer):
         Returns:
             A tensor for each of `network.trainable_variables`, signed for a descending optimizer.
         """
-        self._assert_compile_called("estimate_gradient")
-        if x is None:
-            raise ValueError("`estimate_gradient` needs a batch of inputs. Received: x=None")
-        data = backend.as_tensors((x, y, sample_weight))
+        data = trees.to_tensors(self._one_batch("estimate_gradient", x, y, sample_weight))
         self._prepare(data)
         return self._run.estimate(Batch(*data), step)
 
-    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+    def train_on_batch(
+        self, x: Tree = None, y: Tree = None, sample_weight: Tree = None, *args: Any, **kwargs: Any
+    ) -> Any:
         """As `keras.Model.train_on_batch`. The population's logs need `return_dict=True`."""
-        result = super().train_on_batch(*args, **kwargs)
+        data = self._one_batch("train_on_batch", x, y, sample_weight)
+        result = super().train_on_batch(*data, *args, **kwargs)
         self._run.finish_steps()
         return result
+
+    def export_walker(self, index: int) -> keras.Model:
+        """A copy of the network that holds one walker. The last, `swarm.walkers`, is the elite."""
+        return exporting.walker(self.network, self._run.request, self._run.memory, index)
+
+    def export_policy(self) -> keras.Model:
+        """A plain Keras model from a batch of raw observations to their actions.
+
+        For a `Gym` it holds the normalisation, a copy of the network, and the choice or clipping
+        of the action. For a `BlackBox` it is a copy of the network.
+        """
+        return exporting.policy(self.network, self._run.request, self._run.memory)
 
     def summary(
         self,
@@ -165,7 +232,8 @@ class ESModel(backend.Trainer):
     ) -> None:
         """Prints the network's summary, then the strategy and how each layer is perturbed."""
         self.network.summary(line_length, positions, print_fn, *args, **kwargs)
-        for line in summary.describe(self.network, self.strategy, self._run.training):
+        run = self._run
+        for line in summary.describe(self.network, run.request, run.strategy, run.training):
             (print_fn or print_msg)(line)
 
     # The loss and the logs.
@@ -176,10 +244,8 @@ class ESModel(backend.Trainer):
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        run = self._run
         metrics = [m for m in super().metrics if m is not self._loss_tracker or self._has_loss]
-        ours = [run.fitness_log, run.log] if self.compiled else []
-        return [*metrics, *self.network._metrics, *filter(None, ours)]
+        return [*metrics, *self.network._metrics, *(self._run.logs if self.compiled else [])]
 
     def compute_loss(
         self,
@@ -200,8 +266,8 @@ class ESModel(backend.Trainer):
     def compute_metrics(
         self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None
     ) -> dict[str, Tensor]:
-        if self._run.scorer is not None:
-            self._run.scorer.update_state(y, y_pred, sample_weight)
+        if scorer := self._run.request.scorer:
+            scorer.update_state(y, y_pred, sample_weight)
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
     def get_metrics_result(self) -> dict[str, Tensor]:
@@ -214,25 +280,23 @@ class ESModel(backend.Trainer):
         return {
             "format_version": saving.FORMAT_VERSION,
             "name": self.name,
-            "network": saving.network_config(self.network),
-            "strategy": serialize_keras_object(run.asked or "auto"),
-            "fitness": saving.UNSAVED if run.lost_fitness else saving.fitness_config(run.fitness),
+            "network": network_config(self.network),
+            "strategy": serialize_keras_object(run.request.strategy or "auto"),
+            "novelty": serialize_keras_object(run.request.novelty),
+            "sparsity": serialize_keras_object(run.request.sparsity),
+            **{name: saving.to_config(given) for name, given in run.given.items()},
             "seed": run.progress.given_seed,
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         saving.check_version(config.get("format_version"))
-        network, strategy = (
-            deserialize_keras_object(config[name], custom_objects)
-            for name in ("network", "strategy")
-        )
-        model = cls(network, strategy, seed=config["seed"], name=config["name"])
-        try:
-            model.fitness = saving.fitness_from_config(config["fitness"])
-        except saving.LostFitness:
-            model._run.lost_fitness = True
-        return model
+        parts = {
+            name: deserialize_keras_object(config[name], custom_objects)
+            for name in ("network", "strategy", "novelty", "sparsity")
+        }
+        parts |= {name: saving.from_config(config[name]) for name in ("fitness", "swarm")}
+        return cls(**parts, seed=config["seed"], name=config["name"])
 
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()
@@ -250,17 +314,22 @@ class ESModel(backend.Trainer):
         self._build_optimizer()
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        saving.save_progress(self._run.progress, store)
+        saving.save_state(self._run.progress, self._run.memory, store)
 
     def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        saving.load_progress(self._run.progress, store)
+        saving.load_state(self._run.progress, self._run.memory, store)
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.load_weights`. After `compile`, it restores the optimizer's state too."""
         self._build_optimizer()
         slots = self.optimizer.variables if self.compiled and self.optimizer else []
-        with saving.restored_on_error([*self.weights, *slots, self._run.progress.draws]):
-            super().load_weights(*args, **kwargs)
+        variables = [*self.weights, *slots, self._run.progress.draws]
+        try:
+            with saving.restored_on_error(variables, self._run.memory):
+                super().load_weights(*args, **kwargs)
+        finally:
+            if self.train_function is not None:  # a callback may load in the middle of `fit`
+                self.make_train_function()
 
     # What the backend's trainer calls.
 
@@ -276,13 +345,25 @@ class ESModel(backend.Trainer):
         logs = self._run.advance(Batch(*keras.utils.unpack_x_y_sample_weight(data)))
         return {**self.get_metrics_result(), **logs}
 
+    def _play(self, data: Tree) -> Tensor:
+        return self._run.play(len(keras.tree.flatten(data)[0]))
+
+    def _count(self, returns: Tensor) -> dict[str, Tensor]:
+        return self.compute_metrics(None, None, returns)
+
+    @property
+    def _simulates(self) -> bool:
+        return self._run.request.simulates
+
     @property
     def _calls_host(self) -> bool:
-        return self._run.scorer is not None and self._run.scorer.on_host
+        request = self._run.request
+        return any(scorer.on_host for scorer in (request.scorer, request.reward) if scorer)
 
     @property
     def _has_unbuilt_fitness(self) -> bool:
-        return self._run.scorer is not None and not self._run.scorer.built
+        scorer = self._run.request.scorer
+        return scorer is not None and not scorer.built
 
     # Keras's own hooks.
 
@@ -304,16 +385,40 @@ class ESModel(backend.Trainer):
                 "The `ESModel` is not compiled. Call `model.compile(optimizer=..., loss=...)` "
                 f"before `{method_name}`; compiling the network inside it is not enough."
             )
-        if self._run.lost_fitness and (method_name != "evaluate" or self._compile_loss is None):
+        lost = [name for name, given in self._run.given.items() if given is saving.LOST]
+        if method_name == "evaluate":
+            lost = [name for name in lost if name == "fitness" and self._compile_loss is None]
+        for name in lost:
             raise ValueError(
-                "This model was trained on a fitness that its file could not hold, such as a "
-                "lambda. Set `model.fitness = ...` to go on, or to None to train on the loss."
+                f"This model was trained with a {name} whose code its file could not hold, such as "
+                f"a lambda. Set `model.{name} = ...` to go on, or to None to do without."
             )
+
+    def _require_data(self, method_name: str, x: Tree) -> None:
+        self._assert_compile_called(method_name)
+        if x is None and not self._simulates:
+            raise ValueError(
+                f"`{method_name}` needs inputs, unless the fitness is a `Gym` or a `BlackBox`. "
+                "Received: x=None"
+            )
+
+    def _one_batch(self, method_name: str, x: Tree, y: Tree, sample_weight: Tree) -> Tree:
+        self._require_data(method_name, x)
+        if not self._simulates:
+            return x, y, sample_weight
+        arguments.refuse_data({"x": x, "y": y, "sample_weight": sample_weight})
+        return arguments.blank(), None, None
+
+    def _session(self) -> AbstractContextManager[None]:
+        self._prepare(trees.to_tensors((arguments.blank(),)))
+        return self._run.session()
 
     @property
     def _has_loss(self) -> bool:
         """With a fitness, the loss is optional."""
-        return self._overrides_loss or self._compile_loss is not None or self._run.scorer is None
+        return (
+            self._overrides_loss or self._compile_loss is not None or not self._run.request.scorer
+        )
 
     @property
     def _overrides_loss(self) -> bool:

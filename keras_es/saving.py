@@ -9,19 +9,19 @@ import keras
 import numpy as np
 from keras.saving import deserialize_keras_object, serialize_keras_object
 
-from keras_es.assembly import Choices
+from keras_es.assembly.request import Choices
 from keras_es.backends import backend
-from keras_es.core.overriding import overriding
-from keras_es.fitness import Minimize, NumPy
+from keras_es.fitness import BlackBox, Gym, Minimize, NumPy
+from keras_es.memory import Memory
 from keras_es.progress import Progress
+from keras_es.swarm.settings import Swarm
 
 FORMAT_VERSION = 1
-_WRAPPERS = {"Minimize": Minimize, "NumPy": NumPy}
-UNSAVED = {"kind": "unsaved"}
+# Stands for a fitness or a swarm with code that the file could not hold, or this process lacks.
+LOST = object()
 
-
-class LostFitness(Exception):
-    """The file does not hold the fitness, or this process does not know its code."""
+_HOLDERS = {kind.__name__: kind for kind in (Minimize, NumPy, BlackBox, Gym, Swarm)}
+_MEMORY_PREFIX = "memory."
 
 
 def check_version(version: Any) -> None:
@@ -33,47 +33,36 @@ def check_version(version: Any) -> None:
     if version > FORMAT_VERSION:
         raise ValueError(
             f"The file has format version {version}, but this keras_es reads up to version "
-            f"{FORMAT_VERSION}. A newer release wrote it: run `pip install --upgrade keras-es`."
+            f"{FORMAT_VERSION}. A newer release wrote it: upgrade keras_es."
         )
 
 
-def network_config(network: keras.Model) -> dict[str, Any]:
-    """Without what any model in it was once compiled with: a lambda there would break loading."""
-    with contextlib.ExitStack() as stack:
-        for layer in network._flatten_layers():
-            if getattr(layer, "compiled", False):
-                stack.enter_context(overriding(layer, compiled=False))
-        return serialize_keras_object(network)
-
-
-def fitness_config(fitness: Any) -> dict[str, Any] | None:
-    """Names, and what Keras can find again by name, are saved. Code never is."""
-    if fitness is None:
-        return None
-    if isinstance(fitness, str):
-        return {"kind": "name", "value": fitness}
-    if isinstance(fitness, Minimize | NumPy):
-        inner = getattr(fitness, dataclasses.fields(fitness)[0].name)
-        return {"kind": type(fitness).__name__, "value": fitness_config(inner)}
-    parts = [fitness, getattr(fitness, "_fn", None), getattr(fitness, "fn", None)]
+def to_config(thing: Any) -> dict[str, Any]:
+    """A fitness or a swarm. Values, and what Keras can find by name, are saved; code never is."""
+    if thing is None or isinstance(thing, str | int | float | np.number | tuple):
+        return {"kind": "value", "value": np.asarray(thing).tolist()}
+    if type(thing) in _HOLDERS.values():
+        fields = {f.name: to_config(getattr(thing, f.name)) for f in dataclasses.fields(thing)}
+        return {"kind": type(thing).__name__, "value": fields}
+    parts = [thing, getattr(thing, "_fn", None), getattr(thing, "fn", None)]
     if all(map(_is_known, filter(None, parts))):
         with contextlib.suppress(NotImplementedError, TypeError):  # it has no usable config
-            return {"kind": "keras", "value": serialize_keras_object(fitness)}
-    return UNSAVED
+            return {"kind": "keras", "value": serialize_keras_object(thing)}
+    return {"kind": "unsaved"}
 
 
-def fitness_from_config(config: dict[str, Any] | None) -> Any:
-    if config is None:
-        return None
+def from_config(config: dict[str, Any]) -> Any:
+    """What `to_config` was given, or `LOST`."""
     kind = config["kind"]
-    if kind == "name":
+    if kind == "value":
         return config["value"]
-    if kind in _WRAPPERS:
-        return _WRAPPERS[kind](fitness_from_config(config["value"]))
+    if kind in _HOLDERS:
+        fields = {name: from_config(value) for name, value in config["value"].items()}
+        return LOST if any(v is LOST for v in fields.values()) else _HOLDERS[kind](**fields)
     if kind == "keras":
         with contextlib.suppress(TypeError, ValueError):  # it is not registered in this process
             return deserialize_keras_object(config["value"])
-    raise LostFitness
+    return LOST
 
 
 def _is_known(thing: Any) -> bool:
@@ -99,28 +88,37 @@ def _platform() -> str:
     return f"{keras.backend.backend()}/{'accelerator' if backend.on_accelerator() else 'cpu'}"
 
 
-def save_progress(progress: Progress, store: MutableMapping[str, Any]) -> None:
+def save_state(progress: Progress, memory: Memory, store: MutableMapping[str, Any]) -> None:
     store["format_version"] = np.array(FORMAT_VERSION)
-    for name, variable in progress.saved_variables().items():
+    store["memory_size"] = np.array(len(memory.variables))
+    remembered = {_MEMORY_PREFIX + name: variable for name, variable in memory.variables.items()}
+    for name, variable in (progress.saved_variables() | remembered).items():
         store[name] = variable.numpy()
 
 
-def load_progress(progress: Progress, store: MutableMapping[str, Any]) -> None:
+def load_state(progress: Progress, memory: Memory, store: MutableMapping[str, Any]) -> None:
     names = set(store.keys())
     check_version(np.asarray(store["format_version"])[()] if "format_version" in names else None)
-    for name, variable in progress.saved_variables().items():
+    for name in ("memory_size", *progress.saved_variables()):
         if name not in names:
             raise ValueError(f"The file is damaged: it lacks keras_es's `{name}`. Use a backup.")
+    remembered = [name for name in names if name.startswith(_MEMORY_PREFIX)]
+    if len(remembered) != np.asarray(store["memory_size"]):
+        raise ValueError("The file is damaged: it lacks some of keras_es's state. Use a backup.")
+    for name, variable in progress.saved_variables().items():
         variable.assign(np.asarray(store[name]))
+    memory.load({n.removeprefix(_MEMORY_PREFIX): np.asarray(store[n]) for n in remembered})
 
 
 @contextlib.contextmanager
-def restored_on_error(variables: list[keras.Variable]) -> Iterator[None]:
+def restored_on_error(variables: list[keras.Variable], memory: Memory) -> Iterator[None]:
     """Keras loads what it can before it raises, which would leave a mixture of two models."""
     values = [variable.numpy() for variable in variables]
+    remembered = {name: variable.numpy() for name, variable in memory.variables.items()}
     try:
         yield
     except BaseException:
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
+        memory.load(remembered)
         raise

@@ -1,19 +1,31 @@
 """The lines that `ESModel.summary` adds to the network's own."""
 
+from collections.abc import Callable
+
 import keras
 
-from keras_es.assembly import Training
-from keras_es.strategies.base import Strategy
+from keras_es.assembly.request import Request
+from keras_es.assembly.training import Training
+from keras_es.fitness.layers import Plan
+from keras_es.strategies.base import PopulationStrategy, Strategy
+from keras_es.taps.tap import UnitTap
+
+# From a layer and the positions of its own trainable weights to how it is perturbed.
+_Describe = Callable[[keras.Layer, set[int]], str]
 
 
-def describe(network: keras.Model, strategy: Strategy, training: Training | None) -> list[str]:
-    lines = [f"Strategy: {strategy}"]
+def describe(
+    network: keras.Model, request: Request, strategy: Strategy, training: Training | None
+) -> list[str]:
+    features = filter(None, (request.swarm, request.novelty, request.sparsity))
+    lines = [f"Strategy: {strategy}", *(f"With: {feature}" for feature in features)]
     if training is None:
         return [*lines, "The first batch confirms it, and settles how each layer is perturbed."]
-    lines.append(f"Candidates scored at once: {training.layout.chunk_size}")
+    if isinstance(strategy, PopulationStrategy):
+        lines.append(f"Candidates scored at once: {training.source.layout.chunk_size}")
+    plan = training.source.plan
+    how = _whole_model(training) if plan is None else _in_stages(plan)
     positions = {id(weight): index for index, weight in enumerate(training.variables.weights)}
-    roles = training.problem.survey.roles if strategy._per_example else []
-    projected = {role.tap.layer for role in roles if role.projected}
     layers = [
         layer
         for layer in network._flatten_layers()
@@ -22,9 +34,30 @@ def describe(network: keras.Model, strategy: Strategy, training: Training | None
     order = {id(variable): index for index, variable in enumerate(network.variables)}
     for layer in sorted(layers, key=lambda layer: order[id(layer.variables[0])]):
         own = {positions[id(v)] for v in layer._trainable_variables if id(v) in positions}
-        low_rank = strategy.noise_rank and own & training.layout.factorable
-        noise = f"rank-{strategy.noise_rank}" if low_rank else "full-rank"
-        credit = "per example" if layer in projected else "per batch"
-        how = f"{noise} noise, credited {credit}" if own else "not trainable, so not perturbed"
-        lines.append(f"  {layer.name} ({type(layer).__name__}): {how}")
+        text = how(layer, own) if own else "not trainable, so not perturbed"
+        lines.append(f"  {layer.name} ({type(layer).__name__}): {text}")
     return lines
+
+
+def _whole_model(training: Training) -> _Describe:
+    source, rank = training.source, getattr(training.strategy, "noise_rank", None)
+    roles = source.survey.roles if source.survey else []
+    projected = {role.tap.layer for role in roles if role.projected}
+    otherwise = "per episode" if source.simulations else "per batch"
+
+    def how(layer: keras.Layer, own: set[int]) -> str:
+        noise = f"rank-{rank}" if rank and own & source.layout.factorable else "full-rank"
+        return f"{noise} noise, credited {'per example' if layer in projected else otherwise}"
+
+    return how
+
+
+def _in_stages(plan: Plan) -> _Describe:
+    texts = {}
+    for number, stage in enumerate(plan.stages, 1):
+        for tap in (plan.survey.layers[place].tap for place in stage.rules):
+            where = "units" if isinstance(tap, UnitTap) else "weights"
+            texts[tap.layer] = f"stage {number}, {stage.probes} probe(s) per example on its {where}"
+    return lambda layer, _: texts.get(
+        layer, "no fast rule, so perturbed in the whole-variable stage"
+    )

@@ -17,7 +17,7 @@ HAS_GRAPH_MODE = False
 
 
 class Trainer(keras.Model):
-    """Puts `_prepare(data)` and `_advance(data)` of a subclass under `fit`.
+    """Puts `_prepare`, `_advance`, `_play` and `_count` of a subclass under `fit` and `evaluate`.
 
     Keras hands its steps the only copy of the weights, so an error or Ctrl-C can lose them. Here a
     step neither empties the variables nor donates their buffers.
@@ -34,6 +34,14 @@ class Trainer(keras.Model):
         )
         with _holding(variables, state):
             return self._advance(data), read(variables)
+
+    def test_step(self, state: Tree, data: Tree) -> tuple[dict[str, Tensor], Tree]:
+        if not self._simulates:
+            return super().test_step(state, data)
+        variables = (self.trainable_variables, self.non_trainable_variables, self.metrics_variables)
+        returns = self._play(data)
+        with _holding(variables, state):
+            return self._count(returns), read(variables)
 
     def make_train_function(self, force: bool = False) -> None:
         if self.train_function is not None and not force and self._is_prepared():
@@ -54,7 +62,7 @@ class Trainer(keras.Model):
         self.train_function = first_step
 
     def _make_function(self, step: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
-        if self.run_eagerly:
+        if self.run_eagerly or (self._simulates and not options.get("concatenate_outputs")):
             step = jax.disable_jit()(step)  # else the loop over chunks would still be traced
         elif self.jit_compile:
             step = jax.jit(step, out_shardings=options.get("out_shardings"))
@@ -71,13 +79,9 @@ class Trainer(keras.Model):
 
     def _get_unbuilt_components(self) -> tuple[bool, bool, bool, bool]:
         model, metrics, loss, optimizer = super()._get_unbuilt_components()
+        if self._simulates:  # there is no data to build on
+            return False, False, False, False
         return model, metrics or self._has_unbuilt_fitness, loss, optimizer
-
-
-def as_tensors(tree: Tree) -> Tree:
-    return keras.tree.map_structure(
-        lambda v: v if v is None else keras.ops.convert_to_tensor(v), tree
-    )
 
 
 def read(variables: Tree) -> Tree:
@@ -95,9 +99,45 @@ def descend(
     return state._replace(weights=list(weights), slots=list(slots))
 
 
+def gradient(
+    function: Callable[[list[Tensor]], tuple[Tensor, Tree]], weights: list[Tensor]
+) -> tuple[list[Tensor], Tree]:
+    """The derivative of `function`'s first result, and its second result."""
+    return jax.grad(function, has_aux=True)(weights)
+
+
+def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
+    """The stacked results of `function` on each row in turn. It is traced once."""
+    return jax.lax.map(function, stack)
+
+
+def compile_pure(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """A function of tensors alone, compiled even inside an eager step."""
+    jitted = jax.jit(function)
+
+    def call(*args: Tree) -> Tree:
+        with jax.disable_jit(False):
+            return jitted(*args)
+
+    return call
+
+
+def compile_policy(
+    function: Callable[[Tree, Tree], Tree], jit_compile: bool | None
+) -> Callable[[Tree], Callable[[Tree], Tree]]:
+    """`function(constants, x)`, in two calls. The second takes and gives NumPy, and is quick."""
+    compiled = function if jit_compile is False else compile_pure(function)
+
+    def bind(constants: Tree) -> Callable[[Tree], Tree]:
+        constants = jax.device_put(constants, jax.devices("cpu")[0])
+        return lambda x: jax.tree.map(np.array, compiled(constants, x))
+
+    return bind
+
+
 def compile_function(model: keras.Model, function: Callable[..., Tree]) -> Callable[..., Tree]:
     """`function`, compiled as the model's steps are. It may read variables, but not assign them."""
-    if model.run_eagerly:
+    if model.run_eagerly or model._simulates:
         return jax.disable_jit()(function)
     if not model.jit_compile:
         return function

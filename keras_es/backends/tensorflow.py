@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_es.core.overriding import overriding
+from keras_es.core.trees import to_tensors
 from keras_es.core.types import Batch, State, Tensor, Tree
 
 # Without XLA, TensorFlow still runs a graph, and that is the faster for convolutions on a CPU.
@@ -18,15 +19,18 @@ HAS_GRAPH_MODE = True
 
 
 class Trainer(keras.Model):
-    """Puts `_prepare(data)` and `_advance(data)` of a subclass under `fit`."""
+    """Puts `_prepare`, `_advance`, `_play` and `_count` of a subclass under `fit` and `evaluate`."""
 
     train_function: Any
 
     def train_step(self, data: Tree) -> dict[str, Tensor]:
         if tf.executing_eagerly():
-            data = as_tensors(data)
+            data = to_tensors(data)
             self._prepare(data)
         return self._advance(data)
+
+    def test_step(self, data: Tree) -> dict[str, Tensor]:
+        return self._count(self._play(data)) if self._simulates else super().test_step(data)
 
     def make_train_function(self, force: bool = False) -> None:
         if self.train_function is not None and not force and self._is_prepared():
@@ -40,7 +44,7 @@ class Trainer(keras.Model):
         def first_step(iterator: Iterator[Tree]) -> dict[str, Tensor]:
             # The batch is put back, not peeked at: a generator could not give it twice.
             data = next(iterator)
-            self._prepare(self._autoconvert_optionals(as_tensors)(data))
+            self._prepare(self._autoconvert_optionals(to_tensors)(data))
             super(Trainer, self).make_train_function(force=True)
             return self.train_function(itertools.chain([data], iterator))
 
@@ -54,18 +58,24 @@ class Trainer(keras.Model):
         with self._stock_jit_compile():
             super().make_predict_function(force)
 
+    def _make_function(self, step: Callable[..., Tree]) -> Callable[..., Tree]:
+        if not self._simulates:
+            return super()._make_function(step)
+
+        def eager_steps(iterator: Iterator[Tree]) -> Tree:
+            logs = step(next(iterator))
+            for data in itertools.islice(iterator, self.steps_per_execution - 1):
+                logs = step(data)
+            return logs
+
+        return eager_steps
+
     def _stock_jit_compile(self) -> contextlib.AbstractContextManager[None]:
         """The automatic choice is about training. Plain passes run as Keras would run them."""
         if not self._jit_is_automatic:
             return contextlib.nullcontext()
         stock = keras.Model._resolve_auto_jit_compile(self)
         return overriding(self, _jit_compile=stock and self._jit_compile is not False)
-
-
-def as_tensors(tree: Tree) -> Tree:
-    return keras.tree.map_structure(
-        lambda v: v if v is None else keras.ops.convert_to_tensor(v), tree
-    )
 
 
 def read(variables: Tree) -> Tree:
@@ -77,18 +87,84 @@ def descend(
     optimizer: keras.Optimizer, variables: State, state: State, gradients: list[Tensor]
 ) -> State:
     """The state after one update. TensorFlow's optimizers work only in their own variables."""
+    held = variables.weights + variables.slots
+    before = read(held)
     # Weight decay needs no gradient, so it could run even in a step whose fitness then raises.
     with tf.control_dependencies(gradients):
-        held = zip(variables.weights + variables.slots, state.weights + state.slots, strict=True)
-        for variable, value in held:
-            variable.assign(value)
+        _assign(held, state.weights + state.slots)
         optimizer.apply([optimizer.scale_loss(g) for g in gradients], variables.weights)
-    return state._replace(weights=read(variables.weights), slots=read(variables.slots))
+    after = state._replace(weights=read(variables.weights), slots=read(variables.slots))
+    _assign(held, before)
+    return after
+
+
+def gradient(
+    function: Callable[[list[Tensor]], tuple[Tensor, Tree]], weights: list[Tensor]
+) -> tuple[list[Tensor], Tree]:
+    """The derivative of `function`'s first result, and its second result."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(weights)
+        value, rest = function(weights)
+    gradients = tape.gradient(value, weights, unconnected_gradients="zero")
+    return list(map(tf.convert_to_tensor, gradients)), rest
+
+
+def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
+    """The stacked results of `function` on each row in turn. It is traced once."""
+    leaves = tf.nest.flatten(stack)
+
+    def row(index: Tensor) -> Tree:
+        return tf.nest.pack_sequence_as(stack, [leaf[index] for leaf in leaves])
+
+    if tf.executing_eagerly():
+        results = [function(row(index)) for index in range(len(leaves[0]))]
+        return tf.nest.map_structure(lambda *rows: tf.stack(rows), *results)
+    traced = _traced(lambda index: function(row(index)), None).get_concrete_function(
+        tf.TensorSpec((), tf.int32)
+    )
+    signature = tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs)
+    indices = tf.range(leaves[0].shape[0])
+    return tf.map_fn(traced, indices, parallel_iterations=1, fn_output_signature=signature)
+
+
+def compile_pure(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """A function of tensors alone, compiled even inside an eager step."""
+    return _traced(function, jit_compile=False)
+
+
+def compile_policy(
+    function: Callable[[Tree, Tree], Tree], jit_compile: bool | None
+) -> Callable[[Tree], Callable[[Tree], Tree]]:
+    """`function(constants, x)`, in two calls. The second takes and gives NumPy, and is quick."""
+    compiled = _traced(function, bool(jit_compile))
+    traces: dict[Any, Any] = {}
+
+    def bind(constants: Tree) -> Callable[[Tree], Tree]:
+        with tf.device("CPU"):
+            constants = to_tensors(constants)
+        leaves = tf.nest.flatten(constants)
+        shapes = tuple(tuple(leaf.shape) for leaf in leaves)
+
+        def call(x: Tree) -> Tree:
+            arrays = tf.nest.flatten(x)
+            form = (shapes, *((array.shape, array.dtype) for array in arrays))
+            with tf.device("CPU"):
+                if form not in traces:
+                    traces[form] = compiled.get_concrete_function(constants, to_tensors(x))
+                trace = traces[form]
+                # A public call would spend most of its time on checking the arguments again.
+                flat = [*leaves, *map(tf.constant, arrays)]
+                outputs = trace._call_flat(flat, trace.captured_inputs)
+            return tf.nest.map_structure(lambda output: output.numpy(), outputs)
+
+        return call
+
+    return bind
 
 
 def compile_function(model: keras.Model, function: Callable[..., Tree]) -> Callable[..., Tree]:
     """`function`, compiled as the model's steps are. It may read variables, but not assign them."""
-    if model.run_eagerly:
+    if model.run_eagerly or model._simulates:
         return function
     return tf.function(
         function, jit_compile=model.jit_compile, reduce_retracing=True, autograph=False
@@ -137,5 +213,10 @@ def can_use_xla(function: Callable[[Batch], Tree], batch: Batch) -> bool:
     return True
 
 
-def _traced(function: Callable[[Batch], Tree], jit_compile: bool) -> Any:
+def _assign(variables: list[keras.Variable], values: list[Tensor]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def _traced(function: Callable[..., Tree], jit_compile: bool | None) -> Any:
     return tf.function(function, jit_compile=jit_compile, autograph=False)

@@ -22,6 +22,22 @@ def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     return float(value)
 
 
+def fraction(name: str, value: Any, *, or_one: bool) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and (0 <= float(value) < 1 or (or_one and value == 1))):
+        interval = "[0, 1]" if or_one else "[0, 1)"
+        raise ValueError(f"`{name}` must be a number in {interval}. Received: {name}={value!r}")
+    return float(value)
+
+
+def instance(name: str, value: Any, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(
+            f"`{name}` must be an instance of `keras_es.{kind.__name__}`, or None. "
+            f"Received: {name}={value!r}"
+        )
+
+
 def choice(name: str, value: Any, options: Collection[Any]) -> None:
     if value not in list(options):
         listed = ", ".join(repr(option) for option in options)

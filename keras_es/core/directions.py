@@ -1,6 +1,6 @@
 """The noise E for one variable, held whole or as two thin factors.
 
-`formed`, `times` and `squared_norm` take one direction; `weighted_sum` takes a stack of them.
+`times` and `squared_norm` take one direction, `weighted_sum` a stack of them, and `formed` either.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -39,7 +39,7 @@ class LowRank(NamedTuple):
     right: Tensor
 
     def formed(self) -> Tensor:
-        return ops.matmul(ops.transpose(self.left), self.right)
+        return ops.matmul(ops.swapaxes(self.left, -1, -2), self.right)
 
     def times(self, x: Tensor) -> Tensor:
         """x E, without forming E."""

@@ -18,6 +18,17 @@ _BITS = 32
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
+def key_of(seed: int) -> Key:
+    words = np.random.SeedSequence(int(seed)).generate_state(2, "uint32")
+    return Key(*map(ops.convert_to_tensor, words))
+
+
+def as_integer(key: Key) -> int:
+    """The key as a seed for NumPy or a simulator. It works outside a trace only."""
+    high, low = (int(ops.convert_to_numpy(word)) for word in key)
+    return high << _BITS | low
+
+
 def fold_in(key: Key, value: int | Tensor) -> Key:
     """The key of sub-stream `value`; a vector of values gives a vector of keys.
 
@@ -41,9 +52,29 @@ def draw(keys: Key, shapes: Sequence[tuple[int, ...]], distribution: str) -> lis
     ends = list(itertools.accumulate(math.ceil(size / per_word) for size in sizes))
     words = _words(keys, ends[-1])
     return [
-        ops.reshape(decode(words[:, start:end])[:, :size], (words.shape[0], *shape))
+        ops.reshape(decode(words[:, start:end])[:, :size], (-1, *shape))
         for shape, size, start, end in zip(shapes, sizes, [0, *ends[:-1]], ends, strict=True)
     ]
+
+
+def draw_one(key: Key, shapes: Sequence[tuple[int, ...]], distribution: str) -> list[Tensor]:
+    """As `draw`, for a single key."""
+    return [noise[0] for noise in draw(_as_vector(key), shapes, distribution)]
+
+
+def added(weights: list[Tensor], key: Key, sigma: Tensor) -> list[Tensor]:
+    """The weights, each moved by `+sigma` or `-sigma`."""
+    signs = draw_one(key, [tuple(weight.shape) for weight in weights], "rademacher")
+    return [w + ops.cast(sigma * e, w.dtype) for w, e in zip(weights, signs, strict=True)]
+
+
+def uniform(key: Key, shape: tuple[int, ...]) -> Tensor:
+    """float32 numbers, uniform on (0, 1)."""
+    return ops.reshape(_cells(_words(_as_vector(key), math.prod(shape))), shape)
+
+
+def _as_vector(key: Key) -> Key:
+    return Key(*(ops.reshape(word, (1,)) for word in key))
 
 
 def _mix(word: Tensor) -> Tensor:
@@ -69,10 +100,13 @@ def _words(keys: Key, count: int) -> Tensor:
 def _signs(words: Tensor) -> Tensor:
     shifted = ops.right_shift(words[..., None], np.arange(_BITS, dtype="uint32"))
     bits = ops.cast(ops.bitwise_and(shifted, np.uint32(1)), "float32")
-    return ops.reshape(bits, (words.shape[0], -1)) * 2.0 - 1.0
+    return ops.reshape(bits, (-1, words.shape[1] * _BITS)) * 2.0 - 1.0
+
+
+def _cells(words: Tensor) -> Tensor:
+    """The midpoints of 2^23 equal cells of (0, 1): exact in float32, and never an end point."""
+    return (ops.cast(ops.right_shift(words, np.uint32(9)), "float32") + 0.5) * 2.0**-23
 
 
 def _gaussian(words: Tensor) -> Tensor:
-    # The midpoints of 2^23 equal cells of (-1, 1): exact in float32, and never an end point.
-    cell = ops.cast(ops.right_shift(words, np.uint32(9)), "float32")
-    return math.sqrt(2) * ops.erfinv((cell + 0.5) * 2.0**-22 - 1.0)
+    return math.sqrt(2) * ops.erfinv(2.0 * _cells(words) - 1.0)

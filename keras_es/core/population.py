@@ -56,6 +56,7 @@ class Population:
     """The candidates `weights + sign * sigma * E_p`, for each direction p and each sign.
 
     E_p depends on the key, on p and on the weights' shapes, and not on the chunk that it falls in.
+    Its entries have variance 1, unless `spreads` gives each weight a standard deviation.
     """
 
     def __init__(
@@ -65,15 +66,17 @@ class Population:
         key: Key,
         sampling: Sampling,
         layout: Layout,
+        spreads: list[Tensor] | None = None,
     ) -> None:
         self.weights = weights
         self.sigmas = [ops.cast(s, w.dtype) for s, w in zip(sigmas, weights, strict=True)]
         self.sampling = sampling
-        self._key = key
+        self.spreads = spreads
+        self.key = key
         self._factored = layout.factorable if sampling.rank else frozenset()
         most = max(1, layout.chunk_size // len(sampling.signs))
-        self._chunks = math.ceil(sampling.directions / most)
-        self._width = math.ceil(sampling.directions / self._chunks)
+        self.chunks = math.ceil(sampling.directions / most)
+        self.width = math.ceil(sampling.directions / self.chunks)  # the directions in a chunk
 
     def scan(
         self, function: Callable[[Chunk], tuple[Tensor, Tree]], zeros: Tree
@@ -90,7 +93,7 @@ class Population:
             table = ops.scatter_update(carry[0], place, ops.cast(scores, carry[0].dtype)[None])
             return table, keras.tree.map_structure(ops.add, carry[1], part)
 
-        blank = ops.zeros((self._chunks, self._width, len(self.sampling.signs)))
+        blank = ops.zeros((self.chunks, self.width, len(self.sampling.signs)))
         table, total = self._fold(visit, (blank, zeros))
         return ops.reshape(table, (-1, table.shape[-1]))[: self.sampling.directions], total
 
@@ -98,31 +101,48 @@ class Population:
         """`function` gives a number for each sign; returns them all, as (directions, signs)."""
         return self.scan(lambda chunk: (chunk.map(function), []), [])[0]
 
-    def combine(self, coefficients: Tensor) -> list[Tensor]:
-        """sum_p coefficients[p] * E_p, for each weight."""
-        padding = self._chunks * self._width - self.sampling.directions
-        rows = ops.reshape(ops.pad(coefficients, [[0, padding]]), (self._chunks, self._width))
+    def combine(self, coefficients: Tensor, squared: bool = False) -> list[Tensor]:
+        """sum_p coefficients[p] * E_p for each weight, or the same over the squares of E_p."""
+        padding = self.chunks * self.width - self.sampling.directions
+        rows = ops.reshape(ops.pad(coefficients, [[0, padding]]), (self.chunks, self.width))
 
         def visit(chunk: Chunk, totals: list[Tensor]) -> list[Tensor]:
-            row = ops.take(rows, chunk.position, axis=0)
-            return [t + e.weighted_sum(row) for t, e in zip(totals, chunk.directions, strict=True)]
+            row, parts = ops.take(rows, chunk.position, axis=0), chunk.directions
+            if squared:
+                parts = [Full(ops.square(part.formed())) for part in parts]
+            return [total + e.weighted_sum(row) for total, e in zip(totals, parts, strict=True)]
 
         return self._fold(visit, [ops.zeros_like(weight) for weight in self.weights])
 
+    def per_direction(self, values: Tensor) -> Tensor:
+        """Coefficients for `combine`, from a value for each candidate: their signed sums."""
+        values = ops.reshape(values, (self.sampling.directions, -1))
+        return ops.sum(values * ops.array(self.sampling.signs, values.dtype), 1)
+
+    def candidates(self, position: Tensor) -> list[Tensor]:
+        """The weights of one chunk's candidates, stacked in the order of their scores."""
+        stacks = []
+        directions = self._chunk(position).directions
+        for weight, sigma, direction in zip(self.weights, self.sigmas, directions, strict=True):
+            step = sigma * direction.formed()
+            moved = ops.stack([weight + sign * step for sign in self.sampling.signs], 1)
+            stacks.append(ops.reshape(moved, (-1, *weight.shape)))
+        return stacks
+
     def _fold(self, visit: Callable[[Chunk, Tree], Tree], start: Tree) -> Tree:
-        if self._chunks == 1:
+        if self.chunks == 1:
             return visit(self._chunk(0), start)
-        return ops.fori_loop(0, self._chunks, lambda i, carry: visit(self._chunk(i), carry), start)
+        return ops.fori_loop(0, self.chunks, lambda i, carry: visit(self._chunk(i), carry), start)
 
     def _chunk(self, position: int | Tensor) -> Chunk:
         position = ops.convert_to_tensor(position, "int32")
-        indices = position * self._width + np.arange(self._width, dtype="int32")
+        indices = position * self.width + np.arange(self.width, dtype="int32")
         rank = self.sampling.rank or 0
         shapes: list[tuple[int, ...]] = []
         for index, weight in enumerate(self.weights):
             factored = index in self._factored
             shapes += [(rank, side) for side in weight.shape] if factored else [tuple(weight.shape)]
-        keys = noise.fold_in(self._key, indices)
+        keys = noise.fold_in(self.key, indices)
         drawn = iter(noise.draw(keys, shapes, self.sampling.distribution))
         directions: Direction = []
         for index, weight in enumerate(self.weights):
@@ -130,5 +150,5 @@ class Population:
             if index in self._factored:
                 directions.append(LowRank(first, ops.cast(next(drawn), weight.dtype) / rank**0.5))
             else:
-                directions.append(Full(first))
+                directions.append(Full(first * self.spreads[index] if self.spreads else first))
         return Chunk(position, directions, indices < self.sampling.directions)

@@ -3,19 +3,22 @@
 Whatever crosses a seam is a tensor or a tree of them, and higher scores are always better.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, Protocol, TypeAlias
 
 from keras_es.core.directions import Direction
 from keras_es.core.population import Layout, Population
-from keras_es.core.types import Batch, Key, State, Tensor, Tree
+from keras_es.core.types import Batch, Key, State, Tensor, Tick, Tree
+
+_NOTHING: Mapping[str, Tree] = MappingProxyType({})
 
 
 class Clean(NamedTuple):
     """The outcome of running the unperturbed network."""
 
     score: Tensor
-    buffers: list[Tensor]  # advanced by this one pass
+    behavior: Tree  # its predictions, or what it did in a simulator
     metrics: list[Tensor]  # the model's metric variables, with this batch counted
 
 
@@ -23,10 +26,15 @@ class Evaluator(Protocol):
     """Scores one network, and candidates around it, on one step's data."""
 
     layout: Layout
-    clean: Clean
+
+    @property
+    def clean(self) -> Clean: ...
 
     def scores(self, population: Population) -> Tensor:
         """Each candidate's score, as (directions, signs)."""
+
+    def observed(self, state: State) -> State:
+        """`state`, with its running statistics advanced by what this step has seen."""
 
 
 class Site(Protocol):
@@ -70,8 +78,68 @@ class ExampleEvaluator(Evaluator, Protocol):
     def trial(self, population: Population, direction: Direction) -> Trial:
         """Run the candidates along one direction."""
 
-    def separable_slopes(self, population: Population) -> list[Tensor]:
+    def separable_slopes(self, sigmas: list[Tensor]) -> list[Tensor]:
         """The mean estimate for the penalties that `trial` leaves out: L1 and L2."""
+
+
+class Rule(Protocol):
+    """A layer that can be perturbed for each example apart, as the clean pass found it."""
+
+    indices: tuple[int, ...]  # where its variables stand among the weights
+
+    @property
+    def noise_shape(self) -> tuple[Tensor, ...]:
+        """It starts with the examples. Only its last side is sure to be known in a trace."""
+
+    def unit(self) -> Tensor:
+        """The size of its noise where sigma is 1."""
+
+    def movement(self, noise: Tensor) -> Tensor:
+        """How far this noise moves the pre-activation."""
+
+    def carry(self, credit: Tensor, size: Tensor) -> list[Tensor]:
+        """From slopes along the entries of a noise of that size, to slopes along its variables."""
+
+    @property
+    def has_statistics(self) -> bool:
+        """Whether it normalises by the batch's statistics, which probes hold still."""
+
+    def pull(self, slopes: Tensor) -> Tensor:
+        """How the score falls as those statistics rise, given its slopes along the noise."""
+
+
+class Stage(NamedTuple):
+    """Consecutive rules that are probed together."""
+
+    rules: range
+    probes: int
+    blur: float  # the share of an estimate's noise that orthogonal probes leave
+
+
+class LayerEvaluator(Protocol):
+    """An evaluator that can rerun a part of the clean pass."""
+
+    layout: Layout
+    rules: Sequence[Rule]  # in the order in which the network calls them
+    stages: Sequence[Stage]
+    rest: list[int]  # the weights that belong to no rule
+    clean_examples: Tensor
+    clean_shared: Tensor | None  # (1,): the terms that belong to no example, if there are any
+
+    def over_probes(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
+        """The stacked results of `function` on each row."""
+
+    def nudged(self, movements: Mapping[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
+        """Each example's score with these rules' layers moved; and its part in later statistics."""
+
+    def examples_with(self, weights: Mapping[int, Tensor]) -> Tensor:
+        """Each example's score, with other values for some of `rest`."""
+
+    def shared_with(self, weights: Mapping[int, Tensor]) -> Tensor:
+        """As `clean_shared`, with other values for some weights."""
+
+    def separable_slopes(self, sigmas: list[Tensor]) -> list[Tensor]:
+        """As in `ExampleEvaluator`."""
 
 
 class Estimate(NamedTuple):
@@ -80,13 +148,20 @@ class Estimate(NamedTuple):
     gradients: list[Tensor]  # signed for an optimizer that descends
     scores: Tensor  # the candidates' raw scores, as a vector
     informed: Tensor  # False where nothing at all was finite
+    memory: Mapping[str, Tree] = _NOTHING  # the entries of the state's memory that change
+
+
+# Given an entry's name and its first value: the value that an earlier run left, or else that one.
+Recall: TypeAlias = Callable[[str, Tree], Tree]
 
 
 class Estimator(Protocol):
-    """What a step needs of a strategy."""
+    """What `OptimizerStepper` needs of a strategy."""
+
+    def _init(self, state: State, recall: Recall) -> State: ...
 
     def _estimate(
-        self, weights: list[Tensor], evaluator: Evaluator, key: Key, sigma: Tensor
+        self, state: State, evaluator: Evaluator, key: Key, sigma: Tensor
     ) -> Estimate: ...
 
 
@@ -94,23 +169,39 @@ class Report(NamedTuple):
     """What a step has to tell the logs."""
 
     metrics: list[Tensor]
-    scores: Tensor
+    scores: Tensor  # of the population, as a vector; empty where there is none
     applied: Tensor  # False where the step left everything as it was
+    passes: Tensor  # uint32: how often each example was scored
+    means: Mapping[str, tuple[Tensor, Tensor]] = _NOTHING  # (value, weight) for an epoch's mean
+    latest: Mapping[str, Tensor] = _NOTHING
 
 
 class Stepper(Protocol):
-    """Advances a tree of state. A stepper may wrap another without knowing its tree."""
+    """Advances a state. A stepper may wrap another without knowing what that one remembers."""
 
-    def init(self, variables: State) -> Tree:
-        """The Keras variables that hold the state between steps, given the model's own."""
+    def init(self, state: State, recall: Recall) -> State:
+        """`state`, with the entries that this stepper keeps in its memory."""
 
-    def step(self, state: Tree, batch: Batch, key: Key, sigma: Tensor) -> tuple[Tree, Report]:
-        """One step, as a pure function of those variables' values."""
+    def step(self, state: State, batch: Batch, tick: Tick) -> tuple[State, Report]:
+        """One step, as a pure function."""
 
-    def publish(self, state: Tree) -> State:
-        """The values that the user should see in the model's own variables."""
+    def adopt(self, state: State) -> State:
+        """`state`, with a memory that suits weights which a user has set."""
+        return state
+
+    def publish(self, state: State) -> State:
+        """The state as the user should see it. The next step goes on as if from `state`."""
+        return state
 
 
 MakeEvaluator: TypeAlias = Callable[[State, Batch, Key], Evaluator]
-# The compiled optimizer as a pure function: (state, gradients) -> state.
-Descend: TypeAlias = Callable[[State, list[Tensor]], State]
+
+
+class Tools(NamedTuple):
+    """What the compiled model lends to a stepper."""
+
+    make_evaluator: MakeEvaluator
+    # The optimizer as a pure function: (state, gradients, a multiplier on its rate) -> state.
+    descend: Callable[[State, list[Tensor], Tensor | None], State]
+    learning_rate: Callable[[], Tensor]
+    constrain: Callable[[list[Tensor]], list[Tensor]]  # applies the weights' constraints

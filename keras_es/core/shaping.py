@@ -28,10 +28,15 @@ def z_score(scores: Tensor) -> Tensor:
 
 def centered_rank(scores: Tensor) -> Tensor:
     """Ranks, spread evenly over [-0.5, 0.5]. Equal scores share their mean rank."""
-    ordered, count = ops.sort(scores), scores.shape[0]
+    below, above = places(scores)
+    return ops.cast(below - above, scores.dtype) / (2 * (scores.shape[0] - 1))
+
+
+def places(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """For each score, how many are lower, and how many are higher."""
+    ordered = ops.sort(scores)
     below = ops.searchsorted(ordered, scores, side="left")
-    above = count - ops.searchsorted(ordered, scores, side="right")
-    return ops.cast(below - above, scores.dtype) / (2 * (count - 1))
+    return below, scores.shape[0] - ops.searchsorted(ordered, scores, side="right")
 
 
 SHAPERS: dict[str | None, Shaper] = {
@@ -41,6 +46,17 @@ SHAPERS: dict[str | None, Shaper] = {
     "none": centered,
     None: centered,
 }
+
+
+def mirrored_gains(scores: Tensor, clean: Tensor) -> Tensor:
+    """Half the difference within each pair, from scores of (pairs, 2, examples).
+
+    A candidate is weighed only against its mirror, so that and the clean pass say what is worst.
+    """
+    scores = demote_non_finite(
+        ops.concatenate([scores, ops.zeros_like(scores[:, :1]) + clean], 1), 1
+    )
+    return (scores[:, 0] - scores[:, 1]) / 2
 
 
 def demote_non_finite(scores: Tensor, axis: int = 0) -> Tensor:

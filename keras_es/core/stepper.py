@@ -1,59 +1,36 @@
 """The plain step: a strategy's estimate, handed to the optimizer."""
 
-import functools
-
-import keras
+import numpy as np
 from keras import ops
 
-from keras_es.core import noise
-from keras_es.core.seams import Clean, Descend, Estimate, Estimator, MakeEvaluator, Report
-from keras_es.core.types import Batch, Key, State, Tensor
+from keras_es.core import noise, trees
+from keras_es.core.seams import Estimate, Estimator, Evaluator, Recall, Report, Stepper, Tools
+from keras_es.core.types import Batch, State, Tick
 
-_EVALUATOR_STREAM, _STRATEGY_STREAM = 0, 1
+EVALUATOR_STREAM, STRATEGY_STREAM = 0, 1
 
 
-class OptimizerStepper:
-    """A `Stepper` whose state is the model's own variables."""
-
-    def __init__(
-        self, strategy: Estimator, make_evaluator: MakeEvaluator, descend: Descend
-    ) -> None:
+class OptimizerStepper(Stepper):
+    def __init__(self, strategy: Estimator, tools: Tools) -> None:
         self._strategy = strategy
-        self._make_evaluator = make_evaluator
-        self._descend = descend
+        self._tools = tools
 
-    def init(self, variables: State) -> State:
-        return variables
+    def init(self, state: State, recall: Recall) -> State:
+        return self._strategy._init(state, recall)
 
-    def publish(self, state: State) -> State:
-        return state
+    def estimate(self, state: State, batch: Batch, tick: Tick) -> tuple[Estimate, Evaluator]:
+        key = noise.fold_in(tick.key, EVALUATOR_STREAM)
+        evaluator = self._tools.make_evaluator(state, batch, key)
+        key = noise.fold_in(tick.key, STRATEGY_STREAM)
+        return self._strategy._estimate(state, evaluator, key, tick.sigma), evaluator
 
-    def estimate(
-        self, state: State, batch: Batch, key: Key, sigma: Tensor
-    ) -> tuple[Estimate, Clean]:
-        evaluator = self._make_evaluator(state, batch, noise.fold_in(key, _EVALUATOR_STREAM))
-        key = noise.fold_in(key, _STRATEGY_STREAM)
-        return self._strategy._estimate(state.weights, evaluator, key, sigma), evaluator.clean
-
-    def step(self, state: State, batch: Batch, key: Key, sigma: Tensor) -> tuple[State, Report]:
-        estimate, clean = self.estimate(state, batch, key, sigma)
-        moved = self._descend(state, estimate.gradients)
-        applied = functools.reduce(
-            ops.logical_and, map(_is_finite, moved.weights + moved.slots), estimate.informed
+    def step(self, state: State, batch: Batch, tick: Tick) -> tuple[State, Report]:
+        estimate, evaluator = self.estimate(state, batch, tick)
+        metrics = evaluator.clean.metrics
+        moved = self._tools.descend(state, estimate.gradients, tick.rate)
+        applied = ops.logical_and(estimate.informed, trees.all_finite([moved.weights, moved.slots]))
+        moved = evaluator.observed(moved).remember(**estimate.memory)
+        passes = np.uint32(estimate.scores.shape[0])
+        return trees.select(applied, moved, state), Report(
+            metrics, estimate.scores, applied, passes
         )
-
-        def keep(new: Tensor, old: Tensor) -> Tensor:
-            return ops.where(applied, new, old)
-
-        # One bad example spoils a batch statistic, even where the others can still train.
-        buffers = [
-            old if new is old else keep(ops.where(_is_finite(new), new, old), old)
-            for new, old in zip(clean.buffers, state.buffers, strict=True)
-        ]
-        weights = list(map(keep, moved.weights, state.weights))
-        slots = list(map(keep, moved.slots, state.slots))
-        return State(weights, buffers, slots), Report(clean.metrics, estimate.scores, applied)
-
-
-def _is_finite(value: Tensor) -> Tensor:
-    return ops.all(ops.isfinite(value)) if keras.backend.is_float_dtype(value.dtype) else True

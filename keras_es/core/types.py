@@ -28,6 +28,13 @@ class State(NamedTuple):
     weights: list[Tensor]  # trainable, so perturbed
     buffers: list[Tensor]  # not trainable: BatchNorm statistics, frozen weights
     slots: list[Tensor]  # the optimizer's own
+    memory: dict[str, Tree]  # whatever else is kept, by owner. The names are part of the format.
+
+    def remember(self, **entries: Tree) -> "State":
+        return self._replace(memory={**self.memory, **entries})
+
+    def forget(self, entry: str) -> "State":
+        return self._replace(memory={k: v for k, v in self.memory.items() if k != entry})
 
 
 class Key(NamedTuple):
@@ -35,3 +42,13 @@ class Key(NamedTuple):
 
     high: Tensor
     low: Tensor
+
+
+class Tick(NamedTuple):
+    """What sets one step apart from another."""
+
+    step: Tensor  # uint32, from 0
+    key: Key
+    sigma: Tensor
+    rate: Tensor | None = None  # a multiplier on the optimizer's learning rate
+    walker: Tensor | int = 0

@@ -10,6 +10,16 @@ from keras import ops
 from keras_es.core.types import Tensor, Tree
 from keras_es.fitness.objective import NotPerExample
 from keras_es.fitness.scorer import Scorer, weigh
+from keras_es.fitness.simulators import BlackBox, Gym
+
+
+class BroadcastError(ValueError):
+    def __str__(self) -> str:
+        return (
+            "The fitness compares every label with every prediction, as happens when shapes (N, 1) "
+            "and (N,) broadcast to (N, N). Flatten both first, with "
+            f"`keras.ops.reshape(y_true, (-1,))`. {self.args[0]}"
+        )
 
 
 class FunctionScorer(Scorer):
@@ -90,6 +100,14 @@ class FunctionScorer(Scorer):
         return values
 
 
+class SimulatorScorer(FunctionScorer):
+    """Logs the returns that a simulator gives, which reach it in the place of predictions."""
+
+    def __init__(self, simulator: BlackBox | Gym, sign: float) -> None:
+        super().__init__(lambda _, returns: returns, sign)
+        self.simulator = simulator
+
+
 def _check_shape(shape: tuple[int | None, ...], y_true: Tree, y_pred: Tree) -> None:
     given = [tuple(v.shape) for v in keras.tree.flatten([y_pred, y_true]) if v is not None]
     size = given[0][0]
@@ -99,10 +117,4 @@ def _check_shape(shape: tuple[int | None, ...], y_true: Tree, y_pred: Tree) -> N
             f"The fitness must give one number for the batch, or one for each example. {received}"
         )
     if shape[:2] == (size, size) and size != 1 and all(other[1:2] != (size,) for other in given):
-        raise ValueError(f"{BROADCAST_MESSAGE} {received}")
-
-
-BROADCAST_MESSAGE = (
-    "The fitness compares every label with every prediction, as happens when shapes (N, 1) and "
-    "(N,) broadcast to (N, N). Flatten both first, with `keras.ops.reshape(y_true, (-1,))`."
-)
+        raise BroadcastError(received)

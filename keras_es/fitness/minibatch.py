@@ -9,13 +9,14 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_es.core import trees
 from keras_es.core.directions import Direction, Full, LowRank
 from keras_es.core.population import Layout, Population
 from keras_es.core.seams import Clean, Trial
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
 from keras_es.fitness import penalties
 from keras_es.fitness.objective import Objective
-from keras_es.taps.passes import PureNetwork, Scope
+from keras_es.taps.passes import Calls, PureNetwork, Scope
 from keras_es.taps.site import LayerSite
 from keras_es.taps.survey import Survey
 
@@ -31,22 +32,65 @@ class Problem:
     update_metrics: Callable[[Batch, Tree], list[Tensor]]
 
 
-class MinibatchEvaluator:
-    """An `Evaluator`. Making one runs the clean pass, which every candidate then builds on."""
+class CleanPass:
+    """What all evaluators on a minibatch share. Making one runs the unperturbed network."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        layout: Layout,
+        state: State,
+        batch: Batch,
+        key: Key,
+        calls: Calls | None = None,
+    ) -> None:
+        self.layout = layout
+        self._problem, self._batch, self._state = problem, batch, state
+        self._scope = functools.partial(problem.pure.scope, buffers=state.buffers, key=key)
+        with self._scope(state.weights) as self._clean_scope:
+            self._predictions = problem.pure.run(batch.x, calls or {})
+            self._score = problem.objective.total(batch, self._predictions)
+            self._penalty = penalties.joint_penalty(self._clean_scope, problem.pure.weights)
+            self._buffers = list(map(self._clean_scope.get_current_value, problem.pure.buffers))
+
+    @functools.cached_property
+    def clean(self) -> Clean:
+        with self._clean_scope:
+            metrics = self._problem.update_metrics(self._batch, self._predictions)
+        return Clean(self._score, self._predictions, metrics)
+
+    @property
+    def clean_shared(self) -> Tensor | None:
+        return None if self._penalty is None else -ops.reshape(self._penalty, (1,))
+
+    def observed(self, state: State) -> State:
+        # One bad example spoils a batch statistic, even where the others can still train.
+        pairs = zip(self._buffers, state.buffers, strict=True)
+        buffers = [b if a is b else trees.select(trees.all_finite(a), a, b) for a, b in pairs]
+        return state._replace(buffers=buffers)
+
+    def separable_slopes(self, sigmas: list[Tensor]) -> list[Tensor]:
+        variables = self._problem.pure.weights
+        return list(map(penalties.separable_slope, variables, self._state.weights, sigmas))
+
+    def _clean_examples(self) -> Tensor:
+        with self._scope(self._state.weights):
+            return self._examples(self._predictions)
+
+    def _examples(self, predictions: Tree) -> Tensor:
+        scores = self._problem.objective.per_example(self._batch, predictions)
+        return ops.cast(scores, keras.config.floatx())
+
+
+class MinibatchEvaluator(CleanPass):
+    """An `Evaluator`. Every candidate builds on the clean pass."""
 
     def __init__(
         self, problem: Problem, layout: Layout, state: State, batch: Batch, key: Key
     ) -> None:
-        self.layout = layout
         self.sites = [LayerSite(role) for role in problem.survey.roles]
-        self._problem, self._batch = problem, batch
-        self._scope = functools.partial(problem.pure.scope, buffers=state.buffers, key=key)
-        with self._scope(state.weights) as scope:
-            calls = {site.role.tap.layer: site.recording_call for site in self.sites}
-            self._predictions = problem.pure.run(batch.x, calls)
-            metrics = problem.update_metrics(batch, self._predictions)
-            buffers = [scope.get_current_value(buffer) for buffer in problem.pure.buffers]
-            self.clean = Clean(problem.objective.total(batch, self._predictions), buffers, metrics)
+        calls = {site.role.tap.layer: site.recording_call for site in self.sites}
+        super().__init__(problem, layout, state, batch, key, calls)
 
     def scores(self, population: Population) -> Tensor:
         def along(direction: Direction) -> Tensor:
@@ -103,8 +147,7 @@ class MinibatchExampleEvaluator(MinibatchEvaluator):
     ) -> None:
         super().__init__(problem, layout, state, batch, key)
         self.projected = [site for site in self.sites if site.role.projected]
-        with self._scope(state.weights):
-            self.clean_examples = self._examples(self._predictions)
+        self.clean_examples = self._clean_examples()
 
     def trial(self, population: Population, direction: Direction) -> Trial:
         movements = self._movements(population, direction, lambda r: r.shared_input or r.projected)
@@ -118,16 +161,6 @@ class MinibatchExampleEvaluator(MinibatchEvaluator):
             [] if shared[0] is None else [-ops.stack(shared)],
             [movements[site] for site in self.projected],
         )
-
-    def separable_slopes(self, population: Population) -> list[Tensor]:
-        variables = self._problem.pure.weights
-        return list(
-            map(penalties.separable_slope, variables, population.weights, population.sigmas)
-        )
-
-    def _examples(self, predictions: Tree) -> Tensor:
-        scores = self._problem.objective.per_example(self._batch, predictions)
-        return ops.cast(scores, keras.config.floatx())
 
 
 def _moved(weight: Tensor, step: Tensor, noise: Full | LowRank) -> Tensor:

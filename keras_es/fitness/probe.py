@@ -6,9 +6,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_es.backends import backend
+from keras_es.core.trees import to_tensors
 from keras_es.core.types import Batch, Tensor, Tree
-from keras_es.fitness.function import BROADCAST_MESSAGE
+from keras_es.fitness.function import BroadcastError
 from keras_es.fitness.objective import NotPerExample, Objective
 from keras_es.taps.passes import Scope
 from keras_es.taps.survey import same_rows
@@ -25,6 +25,7 @@ class Probe:
 
     def __init__(self, batch: Batch, predictions: Tree) -> None:
         self._rng = np.random.default_rng(0)
+        self._passed: Objective | None = None
         leaves = keras.tree.flatten([batch.y, batch.sample_weight, predictions])
         self._has_rows = all(v is None or v.shape[:1] == (batch.size,) for v in leaves)
         if not self._has_rows:
@@ -44,7 +45,9 @@ class Probe:
         if not self._has_rows:
             raise NotPerExample("the network's outputs do not have one row for each example")
         try:
-            self._check_independence(objective)
+            if objective is not self._passed:
+                self._check_independence(objective)
+            self._passed = objective
         except NotPerExample:
             raise
         except Exception as error:  # it has worked on the real batch
@@ -78,7 +81,7 @@ class Probe:
         if self._minds_order(objective, y) is not False:
             return
         if self._minds_order(objective, y[:, None] if y.ndim == 1 else y.ravel()):
-            raise ValueError(f"{BROADCAST_MESSAGE} Received: labels of shape {('N', *y.shape[1:])}")
+            raise BroadcastError(f"Received: labels of shape {('N', *y.shape[1:])}")
 
     def _minds_order(self, objective: Objective, y: np.ndarray) -> bool | None:
         """None where the objective fails, as it may on labels or a batch of another shape."""
@@ -89,11 +92,13 @@ class Probe:
         try:
             plain = total(0)
             return not all(np.isclose(total(s), plain, 1e-5, 1e-7) for s in range(1, _SIZE))
-        except Exception as error:
-            return False if BROADCAST_MESSAGE in str(error) else None
+        except BroadcastError:
+            return False
+        except Exception:
+            return None
 
     def _run(self, score: _Score, y: Tree, predictions: Tree) -> np.ndarray:
-        y, weights, predictions = backend.as_tensors([y, self._weights, predictions])
+        y, weights, predictions = to_tensors([y, self._weights, predictions])
         with Scope(lambda variable: None):
             return ops.convert_to_numpy(score(Batch(None, y, weights), predictions))
 

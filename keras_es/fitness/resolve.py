@@ -9,31 +9,34 @@ from keras import metrics
 from keras.src.trainers.compile_utils import is_binary_or_sparse_categorical
 
 from keras_es.core.types import Tensor, Tree
-from keras_es.fitness.function import FunctionScorer
+from keras_es.fitness.function import FunctionScorer, SimulatorScorer
 from keras_es.fitness.host import HostScorer
 from keras_es.fitness.loss import unreduced
 from keras_es.fitness.metric import MetricScorer
 from keras_es.fitness.objective import NotPerExample
 from keras_es.fitness.scorer import Scorer
+from keras_es.fitness.simulators import BlackBox, Gym
 from keras_es.fitness.wrappers import Minimize, NumPy
 
 
-def resolve(fitness: Any, sign: float = 1.0) -> Scorer:
+def resolve(fitness: Any, sign: float = 1.0, name: str = "fitness") -> Scorer:
     if isinstance(fitness, Minimize):
-        return resolve(fitness.fitness, -sign)
+        return resolve(fitness.fitness, -sign, name)
+    if isinstance(fitness, BlackBox | Gym):
+        return SimulatorScorer(fitness, sign)
     if isinstance(fitness, NumPy):
         return HostScorer(fitness.fn, sign)
     score = _look_up(fitness) if isinstance(fitness, str) else fitness
     if not callable(score) or isinstance(score, type):
         raise TypeError(
-            "`fitness` must be a function `(y_true, y_pred)`, an instance of a Keras metric or its "
-            f"name, or a wrapper from `keras_es.fitness`. Received: fitness={fitness!r}"
+            f"`{name}` must be a function `(y_true, y_pred)`, an instance of a Keras metric or its "
+            f"name, or a wrapper from `keras_es.fitness`. Received: {name}={fitness!r}"
         )
     if sign > 0 and _is_error(score):
         raise ValueError(
-            "A fitness is maximised, but this measures an error. Wrap it in "
+            f"A {name} is maximised, but this measures an error. Wrap it in "
             "`keras_es.fitness.Minimize`, or pass it to `compile` as the loss. "
-            f"Received: fitness={fitness!r}"
+            f"Received: {name}={fitness!r}"
         )
     if isinstance(score, keras.Loss):
         return FunctionScorer(functools.partial(_loss_values, score), sign)

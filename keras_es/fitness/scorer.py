@@ -41,16 +41,17 @@ class FitnessLog(MetricsList):
 
 
 class FitnessObjective:
-    """An `Objective`: the fitness, less the regularisers and `add_loss` terms."""
+    """An `Objective`: the fitness, less the regularisers and `add_loss` terms of a model."""
 
     sign = 1.0
 
-    def __init__(self, model: keras.Model, scorer: Scorer) -> None:
+    def __init__(self, model: keras.Model | None, scorer: Scorer) -> None:
         self._model, self._scorer = model, scorer
 
     def total(self, batch: Batch, predictions: Tree) -> Tensor:
         value = self._scorer.sign * self._scorer.value(batch.y, predictions, batch.sample_weight)
-        return value - sum(ops.cast(ops.sum(term), value.dtype) for term in self._model.losses)
+        terms = [] if self._model is None else self._model.losses
+        return value - sum(ops.cast(ops.sum(term), value.dtype) for term in terms)
 
     def per_example(self, batch: Batch, predictions: Tree) -> Tensor:
         scorer = self._scorer

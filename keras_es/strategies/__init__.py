@@ -1,6 +1,21 @@
-"""The ways to turn the scores of candidates into an estimate of the gradient."""
+"""The ways to move a network's weights, given the scores of perturbed copies."""
 
+from keras_es.strategies.ars import ARS
+from keras_es.strategies.layerwise import Layerwise
+from keras_es.strategies.noisy_backprop import NoisyBackprop
 from keras_es.strategies.open_es import OpenES
 from keras_es.strategies.per_example_es import PerExampleES
+from keras_es.strategies.pgpe import PGPE
+from keras_es.strategies.random_walk import RandomWalk
+from keras_es.strategies.snes import SNES
 
-__all__ = ["OpenES", "PerExampleES"]
+__all__ = [
+    "ARS",
+    "PGPE",
+    "SNES",
+    "Layerwise",
+    "NoisyBackprop",
+    "OpenES",
+    "PerExampleES",
+    "RandomWalk",
+]

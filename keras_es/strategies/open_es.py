@@ -11,13 +11,13 @@ from keras_es.core.directions import Direction
 from keras_es.core.population import Population
 from keras_es.core.seams import Estimate, Evaluator
 from keras_es.core.shaping import SHAPERS, demote_non_finite
-from keras_es.core.types import Key, Tensor
-from keras_es.strategies.base import Sigma, Strategy
+from keras_es.core.types import Key, State, Tensor
+from keras_es.strategies.base import PopulationStrategy, Sigma
 
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OpenES(Strategy):
+class OpenES(PopulationStrategy):
     """Each candidate perturbs the whole model and gets one score for the minibatch.
 
     With N candidates `theta + sigma * eps_i` and their shaped scores `u_i`, the estimate is
@@ -39,11 +39,12 @@ class OpenES(Strategy):
             only. Defaults to `None`, a fixed rule on the network and the batch.
     """
 
-    population_size: int = 128
     sigma: Sigma = 0.02
     mirrored: bool = True
     shaping: str | None = "centered_rank"
+    noise_rank: int | None = None
     weight_penalty: float = 0.0
+    distribution: str = "rademacher"
 
     def __post_init__(self) -> None:
         checks.choice("mirrored", self.mirrored, (True, False))
@@ -51,21 +52,16 @@ class OpenES(Strategy):
         checks.positive("weight_penalty", self.weight_penalty, or_zero=True)
         super().__post_init__()
 
-    def _estimate(
-        self, weights: list[Tensor], evaluator: Evaluator, key: Key, sigma: Tensor
-    ) -> Estimate:
-        sampling = self._sampling
+    def _estimate(self, state: State, evaluator: Evaluator, key: Key, sigma: Tensor) -> Estimate:
+        sampling, weights = self._sampling, state.weights
         population = Population(weights, [sigma] * len(weights), key, sampling, evaluator.layout)
         scores = penalized = ops.reshape(evaluator.scores(population), (-1,))
         if self.weight_penalty:
             penalized = scores - float(self.weight_penalty) * _mean_squares(population)
         utilities = SHAPERS[self.shaping](demote_non_finite(penalized))
-        per_direction = ops.sum(
-            ops.reshape(utilities, (sampling.directions, -1))
-            * ops.array(sampling.signs, utilities.dtype),
-            1,
+        gradients = population.combine(
+            -population.per_direction(utilities) / (sampling.size * sigma)
         )
-        gradients = population.combine(-per_direction / (sampling.size * sigma))
         return Estimate(gradients, scores, ops.any(ops.isfinite(scores)))
 
 

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-import math
 from typing import ClassVar
 
 import keras
 from keras import ops
 
+from keras_es.core import scales
 from keras_es.core.population import Chunk, Population
 from keras_es.core.seams import Estimate, ExampleEvaluator
-from keras_es.core.shaping import demote_non_finite
-from keras_es.core.types import Key, Tensor, Tree
-from keras_es.strategies.base import Sigma, Strategy
+from keras_es.core.shaping import demote_non_finite, mirrored_gains
+from keras_es.core.types import Key, State, Tensor, Tree
+from keras_es.strategies.base import PopulationStrategy, Sigma
 
 # Each layer's noise blurs the estimates of all the others, so most get only a share of sigma. A
 # narrow layer has few units to search: its share is a power of its width over the widest's.
@@ -20,15 +20,11 @@ _WIDTH_POWER = 1 / 3
 # A variable that is not projected learns one number from a whole batch, so it gains less from its
 # noise than the others lose.
 _UNPROJECTED_SHARE = 0.3
-# How far a variable that is still zero, such as a new bias, is taken to move its units.
-_LEAST_EFFECT = 0.5
-# Noise shrinks with a pre-activation that is small, or it would swamp targets near 0.001.
-_LEAST_SPREAD, _MOST_SPREAD = 1e-4, 1.0
 
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PerExampleES(Strategy):
+class PerExampleES(PopulationStrategy):
     """The candidates of `OpenES`, but far more is learnt from each of them.
 
     Example i, with input `x_i` to a Dense layer, feels that layer's noise `E` only through
@@ -52,14 +48,16 @@ class PerExampleES(Strategy):
             only. Defaults to `None`, a fixed rule on the network and the batch.
     """
 
-    population_size: int = 128
     sigma: Sigma = 0.3
+    noise_rank: int | None = None
+    distribution: str = "rademacher"
 
-    _per_example: ClassVar[bool] = True
+    _credit: ClassVar = "example"
 
     def _estimate(
-        self, weights: list[Tensor], evaluator: ExampleEvaluator, key: Key, sigma: Tensor
+        self, state: State, evaluator: ExampleEvaluator, key: Key, sigma: Tensor
     ) -> Estimate:
+        weights = state.weights
         sigmas = [ops.cast(sigma, scale.dtype) * scale for scale in _scales(weights, evaluator)]
         population = Population(weights, sigmas, key, self._sampling, evaluator.layout)
         sites = evaluator.projected
@@ -69,13 +67,13 @@ class PerExampleES(Strategy):
             ops.zeros(()),
         )
         scores, (gains, credits, finite) = population.scan(
-            functools.partial(_credit, population, evaluator), zeros
+            functools.partial(_chunk_sums, population, evaluator), zeros
         )
         batch_size = ops.shape(evaluator.clean_examples)[0]
         for site, credit in zip(sites, credits, strict=True):
             for index, gain in zip(site.indices, site.project(credit), strict=True):
                 gains[index] += gain / (ops.cast(batch_size, gain.dtype) * sigmas[index])
-        slopes = evaluator.separable_slopes(population)
+        slopes = evaluator.separable_slopes(population.sigmas)
         gradients = [
             slope - gain / (self._sampling.directions * sigma)
             for gain, sigma, slope in zip(gains, sigmas, slopes, strict=True)
@@ -85,10 +83,10 @@ class PerExampleES(Strategy):
 
 def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
     """Each variable's sigma, over the strategy's: a share of 1/|x|, or else of its own size."""
-    units = list(map(_size, weights))
+    units = list(map(scales.of_variable, weights))
     shares = [_UNPROJECTED_SHARE] * len(weights)
     for site in evaluator.sites:
-        unit = ops.clip(site.spread(), _LEAST_SPREAD, _MOST_SPREAD) / site.input_norm()
+        unit = scales.of_units(site.spread()) / site.input_norm()
         for index in site.indices:
             units[index] = unit
     widths = {i: weights[i].shape[-1] for site in evaluator.projected for i in site.indices}
@@ -97,20 +95,13 @@ def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
     return [share * unit for share, unit in zip(shares, units, strict=True)]
 
 
-def _size(weight: Tensor) -> Tensor:
-    fan_in = math.prod(weight.shape[:-1])
-    return ops.sqrt(ops.mean(ops.square(weight)) + _LEAST_EFFECT**2 / fan_in)
-
-
-def _credit(
+def _chunk_sums(
     population: Population, evaluator: ExampleEvaluator, chunk: Chunk
 ) -> tuple[Tensor, Tree]:
     """One chunk's scores, and its part of the sums over pairs."""
     trials = chunk.map(functools.partial(evaluator.trial, population))
-    # A candidate is weighed only against its mirror, so that and the clean pass say what is worst.
-    clean = ops.zeros_like(trials.examples[:, :1], keras.config.floatx()) + evaluator.clean_examples
-    examples = demote_non_finite(ops.concatenate([trials.examples, clean], 1), axis=1)
-    gain = ops.where(chunk.live[:, None], (examples[:, 0] - examples[:, 1]) / 2, 0.0)
+    gain = mirrored_gains(trials.examples, evaluator.clean_examples)
+    gain = ops.where(chunk.live[:, None], gain, 0.0)
 
     scores, mean_gain, shared_gain = ops.mean(trials.examples, -1), ops.mean(gain, -1), None
     for terms in trials.shared:

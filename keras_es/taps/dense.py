@@ -8,10 +8,10 @@ from keras import ops
 
 from keras_es.core.directions import Direction, LowRank
 from keras_es.core.types import Tensor
-from keras_es.taps.tap import Tap, fan_in_norm, finite_part
+from keras_es.taps.tap import UnitTap, fan_in_norm, finite_part
 
 
-class DenseTap(Tap):
+class DenseTap(UnitTap):
     layer_types = (keras.layers.Dense,)
 
     def input_norm(self, x: Tensor) -> Tensor:
@@ -40,6 +40,8 @@ class DenseTap(Tap):
     def project(self, x: Tensor, credit: Tensor) -> list[Tensor]:
         x, biased = finite_part(x), len(self.indices) == 2
         squared_norms = ops.sum(ops.square(x), -1, keepdims=True) + float(biased)
-        credit = ops.divide_no_nan(finite_part(credit), squared_norms)
-        kernel = ops.matmul(ops.transpose(x), credit)
-        return [kernel, ops.sum(credit, 0)] if biased else [kernel]
+        return self.carry(x, ops.divide_no_nan(finite_part(credit), squared_norms))
+
+    def carry(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        x, credit = (ops.reshape(rows, (-1, rows.shape[-1])) for rows in (x, credit))
+        return [ops.matmul(ops.transpose(x), credit), ops.sum(credit, 0)][: len(self.variables)]

@@ -4,12 +4,12 @@ import keras
 from keras import ops
 
 from keras_es.core.types import Tensor
-from keras_es.taps.tap import Tap, finite_part
+from keras_es.taps.tap import UnitTap, finite_part
 
 
-class EmbeddingTap(Tap):
+class EmbeddingTap(UnitTap):
     layer_types = (keras.layers.Embedding,)
-    kernel_name = "embeddings"
+    kernel_names = ("embeddings",)
 
     def record(self, x: Tensor) -> Tensor:
         return ops.cast(x, "int32")
@@ -21,9 +21,12 @@ class EmbeddingTap(Tap):
         return True
 
     def project(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        rows, width = self.variables[0].shape
         tokens = ops.reshape(x, (ops.shape(x)[0], -1))
         # A token that an example repeats has one row of noise, which must count once.
         repeats = ops.sum(ops.cast(tokens[:, :, None] == tokens[:, None, :], credit.dtype), -1)
-        credit = ops.reshape(finite_part(credit), (-1, width)) / ops.reshape(repeats, (-1, 1))
-        return [ops.segment_sum(credit, ops.reshape(tokens, (-1,)), num_segments=rows)]
+        return self.carry(x, finite_part(credit) / ops.reshape(repeats, ops.shape(x))[..., None])
+
+    def carry(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        rows, width = self.variables[0].shape
+        credit = ops.reshape(credit, (-1, width))
+        return [ops.segment_sum(credit, ops.reshape(x, (-1,)), num_segments=rows)]

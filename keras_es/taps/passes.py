@@ -78,12 +78,20 @@ class PureNetwork:
 
         return Scope(lookup)
 
+    def constrain(self, weights: list[Tensor]) -> list[Tensor]:
+        return constrained(self.weights, weights)
+
     def run(self, x: Tree, calls: Calls) -> Tree:
         """The predictions in training mode. Call it inside a scope."""
         with contextlib.ExitStack() as stack:
             for layer, call in calls.items():
                 stack.enter_context(overriding(layer, call=call))
             return call_network(self.network, x, training=True)
+
+
+def constrained(variables: list[keras.Variable], weights: list[Tensor]) -> list[Tensor]:
+    pairs = zip(variables, weights, strict=True)
+    return [w if v.constraint is None else v.constraint(w) for v, w in pairs]
 
 
 def call_network(network: keras.Model, x: Tree, training: bool | None) -> Tree:

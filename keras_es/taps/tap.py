@@ -1,9 +1,10 @@
 """What all tapped layers share: a pre-activation that is linear in the layer's own weights."""
 
 import abc
-from typing import ClassVar
+from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_es.core.directions import Direction
@@ -12,37 +13,43 @@ from keras_es.core.types import Tensor
 from keras_es.taps.passes import Scope
 
 
-class Tap(abc.ABC):
+class Tap:
     """Reads and nudges one layer. A subclass serves one family of layers."""
 
-    layer_types: ClassVar[tuple[type, ...]]
-    kernel_name: ClassVar[str] = "kernel"
+    layer_types: tuple[type, ...]
+    kernel_names: tuple[str, ...] = ("kernel",)
 
     def __init__(self, layer: keras.Layer, positions: dict[int, int]) -> None:
         """`positions` gives each trainable variable's place among the weights, by its `id`."""
         self.layer = layer
         self.bias = getattr(layer, "bias", None)
-        self.variables = [getattr(layer, self.kernel_name)]
+        self.variables = [getattr(layer, name) for name in self.kernel_names]
         if id(self.bias) in positions:
             self.variables.append(self.bias)
         self.indices = tuple(positions[id(variable)] for variable in self.variables)
 
     @classmethod
     def serves(cls, layer: keras.Layer, positions: dict[int, int]) -> bool:
-        """Whether the layer computes just what Keras's own class does, on a trainable kernel."""
-        methods = ("call", "convolution_op", cls.kernel_name)
+        """Whether the layer is of this family, and its kernels are trainable."""
+        return cls.is_stock(layer) and all(
+            id(getattr(layer, name)) in positions for name in cls.kernel_names
+        )
+
+    @classmethod
+    def is_stock(cls, layer: keras.Layer) -> bool:
+        """Whether the layer computes just what one of Keras's own classes does."""
+        methods = ("call", "convolution_op", *cls.kernel_names)
         stock = any(
             isinstance(layer, base)
             and all(getattr(type(layer), m, None) is getattr(base, m, None) for m in methods)
             for base in cls.layer_types
         )
-        if not stock or not layer.built or "call" in vars(layer) or layer.quantization_mode:
-            return False
-        return not layer.lora_enabled and id(getattr(layer, cls.kernel_name)) in positions
+        altered = layer.quantization_mode or getattr(layer, "lora_enabled", False)
+        return stock and layer.built and "call" not in vars(layer) and not altered
 
-    def pre_activation(self, x: Tensor) -> Tensor:
+    def pre_activation(self, x: Tensor, **options: Any) -> Tensor:
         with overriding(self.layer, activation=None):
-            return type(self.layer).call(self.layer, x)
+            return type(self.layer).call(self.layer, x, **options)
 
     def activate(self, z: Tensor) -> Tensor:
         activation = getattr(self.layer, "activation", None)
@@ -60,9 +67,9 @@ class Tap(abc.ABC):
         with Scope(lambda variable: values.get(id(variable))):
             return ops.cast(self.pre_activation(x), sigma.dtype)
 
-    @abc.abstractmethod
     def input_norm(self, x: Tensor) -> Tensor:
         """How far noise of sigma 1 on each weight moves a unit."""
+        raise NotImplementedError
 
     def can_project(self, x: Tensor) -> bool:
         """Whether `project` is exact for an input of this shape."""
@@ -73,9 +80,47 @@ class Tap(abc.ABC):
         raise NotImplementedError
 
 
+class UnitTap(Tap, abc.ABC):
+    """A layer with fewer units than weights, so that it is best perturbed on its units."""
+
+    @abc.abstractmethod
+    def carry(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        """sum_i x_i^T credit_i, for each variable."""
+
+
+class KernelTap(Tap, abc.ABC):
+    """A layer that uses its weights in many places, so that it is best perturbed on them."""
+
+    def noise_shapes(self, x: Tensor) -> list[tuple[int, ...]]:
+        return [tuple(variable.shape) for variable in self.variables]
+
+    def for_variables(self, parts: list[Any]) -> list[Any]:
+        """Of one part for each of `noise_shapes`, those that belong to `variables`."""
+        return parts
+
+    @abc.abstractmethod
+    def example_response(self, x: Tensor, noises: list[Tensor]) -> Tensor:
+        """How far the pre-activation moves when each example has its own change of the weights."""
+
+
+def is_elementwise(tap: Tap) -> bool:
+    """Whether the activation commutes with a shuffle of its entries, as softmax does not."""
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(8, tap.variables[0].shape[-1])).astype(tap.layer.variable_dtype)
+    order = rng.permutation(z.size)
+    with Scope(lambda variable: None):
+        plain, shuffled = (
+            ops.convert_to_numpy(tap.activate(ops.convert_to_tensor(values)))
+            for values in (z, z.ravel()[order].reshape(z.shape))
+        )
+    if plain.shape != z.shape:
+        return False
+    return np.allclose(plain.ravel()[order], shuffled.ravel(), rtol=1e-4, equal_nan=True)
+
+
 def finite_part(x: Tensor) -> Tensor:
     """`x`, with zero for NaN and infinity, so that one bad example does not spoil the rest."""
-    return ops.where(ops.isfinite(x), x, 0.0)
+    return ops.where(ops.isfinite(x), x, 0.0) if keras.backend.is_float_dtype(x.dtype) else x
 
 
 def fan_in_norm(x: Tensor, fan_in: int) -> Tensor:

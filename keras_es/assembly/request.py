@@ -1,0 +1,64 @@
+"""What the user has asked for, and the choices that have been made for them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from keras_es import strategies
+from keras_es.fitness.function import SimulatorScorer
+from keras_es.fitness.scorer import Scorer
+from keras_es.novelty import Novelty
+from keras_es.sparsity import Sparsity
+from keras_es.strategies.base import Strategy
+from keras_es.swarm.settings import Swarm
+
+_STRATEGIES: dict[str, Callable[[], Strategy]] = {
+    "open_es": strategies.OpenES,
+    "per_example_es": strategies.PerExampleES,
+    "layerwise": strategies.Layerwise,
+    "pgpe": strategies.PGPE,
+    "snes": strategies.SNES,
+    "ars": strategies.ARS,
+    "random_walk": strategies.RandomWalk,
+    "noisy_backprop": strategies.NoisyBackprop,
+}
+# A policy is small, and its returns are often flat until it acts quite differently.
+_FOR_SIMULATORS = strategies.OpenES(population_size=64, sigma=0.1)
+
+
+class Choices(NamedTuple):
+    """The automatic choices that have been made. They are saved; None is still open."""
+
+    strategy: str | None = None
+    chunk_size: int | None = None
+    jit_compile: bool | None = None
+
+
+class Request(NamedTuple):
+    strategy: Strategy | None = None  # None for "auto"
+    scorer: Scorer | None = None
+    swarm: Swarm | None = None
+    reward: Scorer | None = None  # the swarm's
+    novelty: Novelty | None = None
+    sparsity: Sparsity | None = None
+
+    @property
+    def simulates(self) -> bool:
+        return isinstance(self.scorer, SimulatorScorer)
+
+    def strategy_under(self, choices: Choices) -> Strategy:
+        if self.strategy is not None:
+            return self.strategy
+        if self.simulates:
+            return _FOR_SIMULATORS
+        return get_strategy(choices.strategy or "per_example_es")
+
+
+def get_strategy(identifier: Any) -> Strategy:
+    if isinstance(identifier, Strategy):
+        return identifier
+    if isinstance(identifier, str) and identifier.lower() in _STRATEGIES:
+        return _STRATEGIES[identifier.lower()]()
+    raise ValueError(
+        f"Unknown `strategy`. Use one of {', '.join(map(repr, ('auto', *_STRATEGIES)))}, or an "
+        f"instance such as `keras_es.strategies.OpenES()`. Received: strategy={identifier!r}"
+    )

@@ -1,0 +1,156 @@
+"""Where a step's scores come from: minibatches, or a simulator."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_es import planning
+from keras_es.assembly import refusals
+from keras_es.assembly.request import Choices, Request
+from keras_es.core.population import Layout
+from keras_es.core.seams import MakeEvaluator
+from keras_es.core.types import Batch, Tensor, Tree
+from keras_es.fitness.layers import MinibatchLayerEvaluator, Plan
+from keras_es.fitness.loss import LossObjective
+from keras_es.fitness.minibatch import (
+    CleanPass,
+    MinibatchEvaluator,
+    MinibatchExampleEvaluator,
+    Problem,
+)
+from keras_es.fitness.objective import NotPerExample, Objective
+from keras_es.fitness.probe import Probe
+from keras_es.fitness.scorer import FitnessObjective, Scorer
+from keras_es.simulation.evaluator import SimulatorEvaluator
+from keras_es.simulation.policy import Compiling
+from keras_es.simulation.simulation import Simulation
+from keras_es.strategies.base import EstimatingStrategy
+from keras_es.taps.passes import PureNetwork, Scope
+from keras_es.taps.rule_survey import survey_rules
+from keras_es.taps.survey import Survey, survey
+from keras_es.taps.watcher import Watcher
+
+UpdateMetrics = Callable[[Batch, Tree], list[Tensor]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Source:
+    pure: PureNetwork
+    choices: Choices
+    layout: Layout
+    make_evaluator: MakeEvaluator
+    make_plain: MakeEvaluator  # for the clean network alone
+    make_judge: MakeEvaluator | None  # for the swarm's reward
+    sign: float = 1.0  # a score, times this, is what the logs show
+    # On data.
+    probe: Probe | None = None
+    survey: Survey | None = None
+    plan: Plan | None = None
+    # On a simulator: the fitness's, then the reward's.
+    simulations: tuple[Simulation, ...] = ()
+
+
+def objective_of(model: keras.Model, scorer: Scorer | None, probe: Probe) -> Objective:
+    if scorer is None:
+        return LossObjective(model)
+    objective = FitnessObjective(model, scorer)
+    probe.check_pairing(objective)
+    return objective
+
+
+def data_source(
+    model: keras.Model, request: Request, choices: Choices, batch: Batch, update: UpdateMetrics
+) -> Source:
+    if not model.built:
+        model(batch.x, training=False)
+    pure = PureNetwork(model.network)
+    watcher = Watcher(pure, batch.x)
+    with Scope(lambda variable: None):  # losses and metrics build when they are first called
+        update(batch, watcher.predictions)
+        if request.reward:
+            request.reward.update_state(batch.y, watcher.predictions, batch.sample_weight)
+    refusals.check_trainable(pure)
+    probe = Probe(batch, watcher.predictions)
+    objective = objective_of(model, request.scorer, probe)
+    if request.strategy is None and choices.strategy is None:
+        choices = choices._replace(strategy=_automatic_strategy(objective, probe))
+    strategy: Any = request.strategy_under(choices)
+    refusals.check_objective(objective, strategy, probe)
+
+    found = survey(pure, batch, watcher, projects=strategy._credit == "example")
+    problem = Problem(pure, found, objective, update)
+    kind: Any = MinibatchExampleEvaluator if strategy._credit == "example" else MinibatchEvaluator
+    plan, estimates = None, isinstance(strategy, EstimatingStrategy)
+    if strategy._credit == "layer":
+        plan = planning.stages(model, problem, batch, survey_rules(pure, batch, watcher), strategy)
+        kind = functools.partial(MinibatchLayerEvaluator, plan)
+    factorable = frozenset(tap.indices[0] for tap in found.dense)
+    chunk_size = getattr(strategy, "chunk_size", None) or choices.chunk_size
+    if not chunk_size and estimates and (plan is None or plan.survey.rest):
+        chunk_size = planning.chunk_size(model, problem, batch, strategy._sampling, factorable)
+    layout = Layout(int(chunk_size or 2), factorable)
+    if model._jit_is_automatic and not model.run_eagerly:
+        model._jit_compile = choices.jit_compile
+        if choices.jit_compile is None:
+            preferred = model._resolve_auto_jit_compile()
+            model._jit_compile = preferred and planning.can_use_xla(problem, batch, request.reward)
+
+    plain: Any = functools.partial(CleanPass, problem, layout)
+    judge: Any = None
+    if request.reward:
+        reward = FitnessObjective(None, request.reward)
+        probe.check_pairing(reward)
+        judge = functools.partial(CleanPass, Problem(pure, found, reward, _no_metrics), layout)
+    return Source(
+        pure=pure,
+        choices=Choices(choices.strategy, layout.chunk_size, bool(model.jit_compile)),
+        layout=layout,
+        make_evaluator=functools.partial(kind, problem, layout) if estimates else plain,
+        make_plain=plain,
+        make_judge=judge,
+        sign=objective.sign,
+        probe=probe,
+        survey=found,
+        plan=plan,
+    )
+
+
+def simulator_source(
+    model: keras.Model, request: Request, choices: Choices, batch: Batch, update: UpdateMetrics
+) -> Source:
+    compiling = Compiling(model.run_eagerly, None if model._jit_is_automatic else model.jit_compile)
+    scorers: list[Any] = list(filter(None, (request.scorer, request.reward)))
+    simulations = [Simulation(model.network, s.simulator, s.sign, compiling) for s in scorers]
+    pure = PureNetwork(model.network)
+    refusals.check_trainable(pure)
+    asked = getattr(request.strategy, "chunk_size", None)
+    matrices = frozenset(i for i, weight in enumerate(pure.weights) if len(weight.shape) == 2)
+    layout = Layout(int(asked or simulations[0].block_size), matrices)
+    makers = [
+        functools.partial(SimulatorEvaluator, simulation, pure, layout, counter)
+        for simulation, counter in zip(simulations, (update, _no_metrics), strict=False)
+    ]
+    return Source(
+        pure=pure,
+        choices=Choices(),
+        layout=layout,
+        make_evaluator=makers[0],
+        make_plain=makers[0],
+        make_judge=makers[1] if request.reward else None,
+        simulations=tuple(simulations),
+    )
+
+
+def _automatic_strategy(objective: Objective, probe: Probe) -> str:
+    try:
+        probe.check_per_example(objective)
+    except NotPerExample:
+        return "open_es"
+    return "per_example_es"
+
+
+def _no_metrics(batch: Batch, predictions: Tree) -> list[Tensor]:
+    return []

@@ -1,0 +1,156 @@
+"""A `RandomWalk` walker as a file of seeds. docs/saving.md has the format."""
+
+import io
+import json
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_es.backends import backend
+from keras_es.core import noise, trees
+from keras_es.core.types import Key, Tensor
+from keras_es.model import ESModel
+from keras_es.strategies.random_walk import RandomWalk, follow, seeded_weights
+from keras_es.taps.passes import PureNetwork, constrained
+
+CHAIN_VERSION = 1
+_Arrays = dict[str, np.ndarray]
+
+
+def save_chain(model: ESModel, path: str | os.PathLike[str]) -> None:
+    """Writes the best walker of a `RandomWalk` swarm as its chain of seeds.
+
+    The file also holds the non-trainable state, and the chain's base weights unless
+    `RandomWalk(initial_seed=...)` gives them.
+
+    Args:
+        model: An `ESModel` that has been trained with `RandomWalk`.
+        path: The file to write.
+    """
+    strategy = getattr(model, "strategy", None)
+    if not isinstance(model, ESModel) or not isinstance(strategy, RandomWalk):
+        raise ValueError(
+            "Only a `RandomWalk` walker is a chain of seeds. Pass an `ESModel` with that strategy, "
+            f"or use `model.save`. Received: {type(strategy or model).__name__}"
+        )
+    memory, pure = model._run.memory, PureNetwork(model.network)
+    if (length := memory.array("chain.length")) is None:
+        raise ValueError("There is no chain yet. Call `fit` before `save_chain`.")
+    base, arrays = memory.arrays("chain.base"), {}
+    for name in ("seeds", "sigmas"):
+        arrays[name] = np.asarray(memory.array(f"chain.{name}"))[: int(length)]
+    if trees.differ(backend.read(pure.weights), memory.arrays("swarm.shown.weights")):
+        base, arrays = trees.to_numpy(pure.weights), {k: v[:0] for k, v in arrays.items()}
+    places = {id(variable): place for place, variable in enumerate(model.network.weights)}
+    held = {places[id(v)]: v.numpy() for v in pure.buffers if id(v) in places}
+    moved = [places[id(variable)] for variable in pure.weights]
+    if strategy.initial_seed is None or trees.differ(base, strategy._first_weights(base)):
+        held |= dict(zip(moved, base, strict=True))
+    else:
+        arrays["base_seed"] = np.array(trees.to_numpy(noise.key_of(strategy.initial_seed)))
+    header = {
+        "format_version": CHAIN_VERSION,
+        "capacity": int(strategy.capacity),
+        "shapes": _shapes(model.network),
+        "moved": moved,
+    }
+    arrays |= {f"weight_{place}": value for place, value in held.items()}
+    content = io.BytesIO()
+    np.savez_compressed(content, allow_pickle=False, header=json.dumps(header), **arrays)
+    Path(path).write_bytes(content.getvalue())
+
+
+def load_chain(network: keras.Model, path: str | os.PathLike[str]) -> keras.Model:
+    """Rebuilds a walker's weights from a file of `save_chain`. A bad file changes nothing.
+
+    Args:
+        network: A built network of the same architecture. It is given the weights.
+        path: The file to read.
+
+    Returns:
+        The network.
+    """
+    if isinstance(network, ESModel) or not (isinstance(network, keras.Model) and network.built):
+        raise ValueError(
+            "`network` must be a plain Keras model that is built. For an `ESModel`, pass its "
+            f"`.network`. Received: network={network!r}"
+        )
+    header, arrays = _read(path)
+    if header["shapes"] != _shapes(network):
+        raise ValueError(
+            f"{path} is a chain for another architecture. Build the network that it was saved "
+            f"from, whose weights have the shapes {header['shapes']}. Received: {_shapes(network)}"
+        )
+    moved = [network.weights[place] for place in header["moved"]]
+    values = [arrays.get(f"weight_{place}") for place in range(len(network.weights))]
+    if "base_seed" in arrays:
+        base = seeded_weights(Key(*trees.to_tensors(list(arrays["base_seed"]))), moved)
+    else:
+        base = [ops.cast(values[p], v.dtype) for p, v in zip(header["moved"], moved, strict=True)]
+
+    def replay(base: list[Tensor], seeds: Tensor, sigmas: Tensor) -> list[Tensor]:
+        def link(i: Tensor, weights: list[Tensor]) -> list[Tensor]:
+            return follow(weights, seeds[i], sigmas[i], lambda w: constrained(moved, w))
+
+        return ops.fori_loop(0, seeds.shape[0], link, base)
+
+    if len(arrays["sigmas"]):
+        base = backend.compile_pure(replay)(base, arrays["seeds"], arrays["sigmas"])
+    for place, weight in zip(header["moved"], trees.to_numpy(base), strict=True):
+        values[place] = weight
+    network.set_weights(values)
+    return network
+
+
+def _shapes(network: keras.Model) -> list[list[int]]:
+    return [list(weight.shape) for weight in network.weights]
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], _Arrays]:
+    content = io.BytesIO(Path(path).read_bytes())
+    try:
+        with np.lib.npyio.NpzFile(content) as file:
+            arrays = dict(file)
+        header = json.loads(str(arrays["header"]))
+        if header["format_version"] <= CHAIN_VERSION:
+            _check_whole(header, arrays)
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, *_BAD_CONTENT) as error:
+        raise ValueError(
+            f"{path} is damaged, or is not a file of `save_chain`. Use a backup. "
+            f"Reading it gave {type(error).__name__}: {error}"
+        ) from error
+    if header["format_version"] > CHAIN_VERSION:
+        raise ValueError(
+            f"{path} has chain format version {header['format_version']}, but this keras_es reads "
+            f"up to version {CHAIN_VERSION}. A newer release wrote it: upgrade keras_es."
+        )
+    if len(arrays["sigmas"]) > header["capacity"]:
+        raise ValueError(
+            f"{path} holds {len(arrays['sigmas'])} seeds, which is past its stated capacity of "
+            f"{header['capacity']}, so it has been damaged or edited. Use a backup."
+        )
+    return header, arrays
+
+
+_BAD_CONTENT = (KeyError, IndexError, TypeError, ValueError, RuntimeError)
+
+
+def _check_whole(header: dict[str, Any], arrays: _Arrays) -> None:
+    shapes, moved = header["shapes"], header["moved"]
+    wanted = {f"weight_{p}": tuple(shape) for p, shape in enumerate(shapes)}
+    if "base_seed" in arrays:
+        wanted = {k: v for p, (k, v) in enumerate(wanted.items()) if p not in moved}
+        wanted["base_seed"] = (2,)
+    wanted |= {"sigmas": (len(arrays["sigmas"]),), "seeds": (len(arrays["sigmas"]), 2)}
+    for name, shape in wanted.items():
+        if arrays[name].shape != shape:
+            raise ValueError(f"`{name}` has shape {arrays[name].shape}, not {shape}")
+    known = set(moved) <= set(range(len(shapes))) and isinstance(header["capacity"], int)
+    if not (known and arrays["seeds"].dtype == np.uint32 and np.isfinite(arrays["sigmas"]).all()):
+        raise ValueError("its header, seeds or sigmas are not valid")

@@ -1,0 +1,64 @@
+"""Small operations on trees of tensors."""
+
+import functools
+
+import keras
+from keras import ops
+
+from keras_es.core.types import Tensor, Tree
+
+# `SwapEMAWeights` swaps by adding and subtracting, so what it puts back is off by rounding.
+_ROUNDING = 1e-5
+
+
+def select(condition: Tensor, chosen: Tree, other: Tree) -> Tree:
+    """`chosen` if the scalar `condition` holds, else `other`."""
+    return keras.tree.map_structure(
+        lambda a, b: a if a is b else ops.where(condition, a, b), chosen, other
+    )
+
+
+def all_finite(tree: Tree) -> Tensor:
+    floats = (leaf for leaf in keras.tree.flatten(tree) if _is_float(leaf))
+    flags = (ops.all(ops.isfinite(leaf)) for leaf in floats)
+    return functools.reduce(ops.logical_and, flags, ops.convert_to_tensor(True))
+
+
+def differ(tree: Tree, reference: Tree) -> Tensor:
+    """Whether any leaf is further from the reference's than rounding explains."""
+
+    def same(a: Tensor, b: Tensor) -> Tensor:
+        if not _is_float(b):
+            return ops.all(a == b)
+        close = ops.abs(a - b) <= _ROUNDING * ops.max(ops.abs(b))
+        return ops.all(ops.logical_or(a == b, close))
+
+    flags = map(same, keras.tree.flatten(tree), keras.tree.flatten(reference))
+    return ops.logical_not(functools.reduce(ops.logical_and, flags, ops.convert_to_tensor(True)))
+
+
+def repeat(tree: Tree, count: int) -> Tree:
+    """`count` copies of each leaf, on a new first axis."""
+    return keras.tree.map_structure(lambda leaf: ops.stack([leaf] * count), tree)
+
+
+def take(stack: Tree, rows: Tensor) -> Tree:
+    return keras.tree.map_structure(lambda leaf: ops.take(leaf, rows, axis=0), stack)
+
+
+def append(stack: Tree, row: Tree) -> Tree:
+    return keras.tree.map_structure(
+        lambda rows, last: ops.concatenate([rows, ops.expand_dims(last, 0)]), stack, row
+    )
+
+
+def to_numpy(tree: Tree) -> Tree:
+    return keras.tree.map_structure(lambda v: v if v is None else ops.convert_to_numpy(v), tree)
+
+
+def to_tensors(tree: Tree) -> Tree:
+    return keras.tree.map_structure(lambda v: v if v is None else ops.convert_to_tensor(v), tree)
+
+
+def _is_float(leaf: Tensor) -> bool:
+    return bool(keras.backend.is_float_dtype(leaf.dtype))

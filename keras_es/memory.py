@@ -1,0 +1,98 @@
+"""The variables that hold, between steps, whatever strategies and steppers remember.
+
+They are weights of the model, so callbacks that copy or restore its weights cover them.
+"""
+
+import warnings
+from collections.abc import Mapping
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_es.core.types import Tree
+
+
+class Memory:
+    """Each variable is named by its path in the state's memory, such as `chain.base.0`."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.variables: dict[str, keras.Variable] = {}
+        self._model = model
+        self._loaded: set[str] = set()  # entries from a file that no stepper has claimed yet
+
+    def recall(self, entry: str, first: Tree) -> Tree:
+        """What is held under `entry`, if it has the form of `first`; else `first`."""
+        wanted = _named({entry: first})
+        held = {name: v for name, v in self.variables.items() if _entry(name) == entry}
+        if _shapes(held) != _shapes(wanted):
+            return first
+        self._loaded.discard(entry)
+        values = [ops.convert_to_tensor(held[name].numpy()) for name in wanted]
+        return keras.tree.pack_sequence_as(first, values)
+
+    def hold(self, memory: dict[str, Tree]) -> dict[str, Tree]:
+        """Keep just these values. Returns their variables, in the same tree."""
+        if self._loaded:
+            warnings.warn(
+                f"The loaded file's {' and '.join(sorted(self._loaded))} state does not fit this "
+                "model's settings or optimizer, so training starts afresh from the network's "
+                "weights. To resume exactly, build and compile the model as it was saved.",
+                stacklevel=2,
+            )
+            self._loaded.clear()
+        named = _named(memory)
+        self._replace(named)
+        return keras.tree.pack_sequence_as(memory, [self.variables[name] for name in named])
+
+    def holds(self, tree: Tree) -> bool:
+        """Whether these are still the variables in use."""
+        return set(map(id, keras.tree.flatten(tree))) == set(map(id, self.variables.values()))
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._replace(arrays)
+        self._loaded = set(map(_entry, arrays))
+
+    def drop(self, entry: str) -> None:
+        self._replace({n: v.value for n, v in self.variables.items() if _entry(n) != entry})
+        self._loaded.discard(entry)
+
+    def array(self, name: str) -> np.ndarray | None:
+        return self.variables[name].numpy() if name in self.variables else None
+
+    def arrays(self, name: str) -> list[np.ndarray]:
+        """The list that is held under `name`."""
+        count = sum(held.startswith(f"{name}.") for held in self.variables)
+        return [self.variables[f"{name}.{index}"].numpy() for index in range(count)]
+
+    def _replace(self, values: Mapping[str, Tree]) -> None:
+        """Variables whose shapes still fit stay the same objects, since a trace may hold them."""
+        if _shapes(values) == _shapes(self.variables):
+            for name, value in values.items():
+                self.variables[name].assign(value)
+            return
+        old = set(map(id, self.variables.values()))
+        self.variables = {
+            name: keras.Variable(
+                ops.convert_to_numpy(value),
+                dtype=keras.backend.standardize_dtype(value.dtype),
+                trainable=False,
+                autocast=False,
+                name=name,
+            )
+            for name, value in sorted(values.items())
+        }
+        listed = self._model._non_trainable_variables
+        listed[:] = [v for v in listed if id(v) not in old] + list(self.variables.values())
+
+
+def _named(tree: Tree) -> dict[str, Tree]:
+    return {".".join(map(str, path)): leaf for path, leaf in keras.tree.flatten_with_path(tree)}
+
+
+def _shapes(named: Mapping[str, Tree]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(value.shape) for name, value in named.items()}
+
+
+def _entry(name: str) -> str:
+    return name.partition(".")[0]

@@ -1,0 +1,157 @@
+"""Behaviour-guided search (Pacchiano et al. 2020, arXiv 1906.04349). It runs eagerly, in NumPy."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from scipy.spatial.distance import cdist
+from scipy.special import logsumexp
+
+from keras_es.core import checks, noise, trees
+from keras_es.core.population import Population
+from keras_es.core.seams import Estimate, Estimator, Recall
+from keras_es.core.settings import Settings
+from keras_es.core.shaping import demote_non_finite, z_score
+from keras_es.core.types import Key, State, Tensor, Tree
+
+_FEATURES, _UPDATES, _RATE = 1000, 100, 0.05
+_SMOOTHING = 0.05  # of the transport plan, over the mean cost
+_NOVELTY_STREAM = 2**32 - 1  # the candidates' streams count up from 0
+
+
+@keras.saving.register_keras_serializable("keras_es")
+@dataclasses.dataclass(frozen=True)
+class Novelty(Settings):
+    """Rewards a simulator's candidates for behaving unlike earlier ones.
+
+    The strategy is given `(1 - weight) * z(score) + weight * z(novelty)`, where z is the z-score
+    over the population.
+
+    Args:
+        weight: From 0, plain search, to 1, novelty alone. Defaults to `0.5`.
+        score: `"density"` (the default) is a penalty on all behaviour that has been visited, by a
+            running kernel estimate. `"wasserstein"` is a candidate's share in the entropic
+            Wasserstein distance between its population's behaviour and the last one's.
+        bandwidth: For `"density"`: behaviours closer than about this count as alike.
+            Defaults to `1.0`.
+    """
+
+    weight: float = 0.5
+    _: dataclasses.KW_ONLY
+    score: str = "density"
+    bandwidth: float = 1.0
+
+    def __post_init__(self) -> None:
+        checks.fraction("weight", self.weight, or_one=True)
+        checks.choice("score", self.score, ("density", "wasserstein"))
+        checks.positive("bandwidth", self.bandwidth)
+
+
+def density_scores(
+    recent: np.ndarray, present: np.ndarray, duals: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The scores of the paper's public code, and its two dual vectors after this generation.
+
+    F = exp(p1.phi(x) - p2.phi(y) - |x - y|^2) is nearly always 0. So p2 sums the features of what
+    has been visited, and -p2.phi(y) is minus a kernel density.
+    """
+    (first, second), costs = duals.astype("float64"), cdist(recent, present, "sqeuclidean")
+    old, new = random_features(recent), random_features(present)
+    for x, y in rng.integers((len(old), len(new)), size=(_UPDATES, 2)):
+        step = _RATE * (1 - _capped_exp(first @ old[x] - second @ new[y] - costs[x, y]))
+        first, second = first + step * old[x], second + step * new[y]
+    gaps = (old @ first)[:, None] - new @ second
+    return (gaps + _capped_exp(gaps - costs)).mean(0), np.stack([first, second])
+
+
+def random_features(points: np.ndarray) -> np.ndarray:
+    """phi(x), such that phi(x).phi(y) is about exp(-|x - y|^2 / 2)."""
+    rng = np.random.default_rng(0)
+    phases = rng.uniform(0, 2 * np.pi, _FEATURES)
+    angles = points @ rng.normal(size=(points.shape[1], _FEATURES)) + phases
+    return np.sqrt(2 / _FEATURES) * np.cos(angles)
+
+
+def transport_potentials(costs: np.ndarray, smoothing: float) -> tuple[np.ndarray, np.ndarray]:
+    """The optimal duals (f, g) of entropic transport between two uniform sets, by Sinkhorn.
+
+    The distance is mean(f) + mean(g), and it grows by g[j] for each unit of mass put on point j.
+    """
+
+    def best_reply(other: np.ndarray, table: np.ndarray) -> np.ndarray:
+        return -smoothing * logsumexp((other - table) / smoothing, 1, 1 / len(other))
+
+    f, g = np.zeros(costs.shape[0]), np.zeros(costs.shape[1])
+    for _ in range(2000):
+        f, before = best_reply(g, costs), g
+        g = best_reply(f, costs.T)
+        if np.abs(g - before).max() < 1e-3 * smoothing:
+            break
+    return f, g
+
+
+class GuidedStrategy:
+    """An `Estimator` that shows another one its scores blended with novelty."""
+
+    def __init__(self, inner: Estimator, novelty: Novelty, shape: tuple[int, int]) -> None:
+        """`shape` is that of a population's behaviours."""
+        self._inner, self._novelty, self._shape = inner, novelty, shape
+
+    def _init(self, state: State, recall: Recall) -> State:
+        shapes = {"recent": self._shape, "duals": (2, _FEATURES), "started": ()}
+        first = {name: ops.zeros(shape, "float32") for name, shape in shapes.items()}
+        return self._inner._init(state, recall).remember(novelty=recall("novelty", first))
+
+    def _estimate(self, state: State, evaluator: Any, key: Key, sigma: Tensor) -> Estimate:
+        rng = np.random.default_rng(
+            noise.as_integer(noise.fold_in(key, np.uint32(_NOVELTY_STREAM)))
+        )
+        guided = _GuidedEvaluator(evaluator, self._novelty, state.memory["novelty"], rng)
+        estimate = self._inner._estimate(state, guided, key, sigma)  # type: ignore[arg-type]
+        memory = {**estimate.memory, "novelty": trees.to_tensors(guided.memory)}
+        return estimate._replace(scores=guided.raw_scores, memory=memory)
+
+
+class _GuidedEvaluator:
+    def __init__(
+        self, inner: Any, novelty: Novelty, memory: Tree, rng: np.random.Generator
+    ) -> None:
+        self.layout, self.memory = inner.layout, trees.to_numpy(memory)
+        self._inner, self._novelty, self._rng = inner, novelty, rng
+
+    def scores(self, population: Population) -> Tensor:
+        table = self._inner.scores(population)
+        raw = self.raw_scores = ops.ravel(table)
+        novel = ops.convert_to_tensor(self._novelties(self._inner.behaviors), raw.dtype)
+        weight = float(self._novelty.weight)
+        parts = [z_score(demote_non_finite(part)) for part in (raw, novel)]
+        blend = ops.where(ops.isfinite(raw), (1 - weight) * parts[0] + weight * parts[1], np.nan)
+        return ops.reshape(blend, table.shape)
+
+    def _novelties(self, behaviors: np.ndarray | None) -> np.ndarray:
+        """A behaviour that is not finite gets NaN, and is not remembered."""
+        recent, duals = self.memory["recent"], self.memory["duals"]
+        if behaviors is None or behaviors.shape != recent.shape:
+            raise ValueError(
+                f"`Novelty` needs a behaviour of length {recent.shape[1]} from every rollout, as "
+                f"from the first. Received: {None if behaviors is None else behaviors.shape[1]}"
+            )
+        sound = np.isfinite(behaviors).all(1)
+        present, scores = behaviors[sound], np.where(sound, 0.0, np.nan)
+        if not sound.any():
+            return scores
+        if self.memory["started"] and self._novelty.score == "density":
+            scaled = (points / self._novelty.bandwidth for points in (recent, present))
+            scores[sound], duals = density_scores(*scaled, duals, self._rng)  # type: ignore[call-arg]
+        elif self.memory["started"] and (costs := cdist(recent, present, "sqeuclidean")).any():
+            scores[sound] = transport_potentials(costs, _SMOOTHING * costs.mean())[1]
+        values = {"recent": np.resize(present, recent.shape), "duals": duals, "started": 1}
+        self.memory = {name: np.asarray(value, "float32") for name, value in values.items()}
+        return scores - np.nanmean(scores)
+
+
+def _capped_exp(exponent: Any) -> Any:
+    """Where behaviours stand still, F is not small, and one large F would blow the duals up."""
+    return np.exp(np.minimum(exponent, 3.0))

@@ -1,0 +1,1 @@
+"""Private: scoring candidates in a simulator, in this process or in others."""

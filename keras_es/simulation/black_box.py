@@ -1,0 +1,96 @@
+"""Runs a `fitness.BlackBox`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_es.core.types import Tree
+from keras_es.fitness.simulators import BlackBox
+from keras_es.simulation.messages import Job, Outcome, Task
+from keras_es.simulation.observations import Moments
+from keras_es.simulation.policy import Policies
+
+
+class Policy:
+    """One candidate: a function from a batch of NumPy inputs to NumPy outputs."""
+
+    def __init__(
+        self, policies: Policies, weights: list[np.ndarray], observations: Moments | None
+    ) -> None:
+        self.weights = [np.array(weight) for weight in weights]  # the user's own, to keep or change
+        self._bind = functools.partial(policies.single, weights)
+        self._observations = observations
+
+    def __call__(self, x: Tree) -> Tree:
+        if isinstance(x, dict):
+            x = {name: _standard(part) for name, part in x.items()}
+        elif isinstance(x, list | tuple) and all(np.ndim(part) > 1 for part in x):
+            x = list(map(_standard, x))  # several inputs
+        else:
+            x = _standard(x)
+        return self._run(x if self._observations is None else self._observations.normalize(x))
+
+    @functools.cached_property
+    def _run(self) -> Callable[[Tree], Tree]:
+        return self._bind()
+
+
+class BlackBoxPlayer:
+    def __init__(self, black_box: BlackBox, policies: Policies) -> None:
+        self._fn, self._policies = black_box.fn, policies
+
+    def play(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> Outcome:
+        results = []
+        for row in range(task.candidates):
+            weights = [stacks[i][row] if i in stacks else w for i, w in enumerate(job.weights)]
+            for seed in task.seeds:
+                policy = Policy(self._policies, weights, job.observations)
+                results.append(_parsed(self._fn(policy, seed)))
+        scores, behaviors = zip(*results, strict=True)
+        shape = (task.candidates, len(task.seeds))
+        stacked = stack_behaviors(list(behaviors))
+        return Outcome(
+            np.reshape(scores, shape),
+            None if stacked is None else stacked.reshape(*shape, -1).mean(1),
+        )
+
+    def warm_up(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> None:
+        """Only the function knows the shape of its inputs."""
+
+    def close(self) -> None:
+        pass
+
+
+def stack_behaviors(behaviors: list[np.ndarray | None]) -> np.ndarray | None:
+    shapes = {None if behavior is None else behavior.shape[-1] for behavior in behaviors}
+    if len(shapes) > 1:
+        raise ValueError(
+            "Every rollout must give a behaviour vector of one length, or none may. Pad it to a "
+            f"fixed length. Received: lengths {sorted(shapes, key=str)}"
+        )
+    given = [behavior for behavior in behaviors if behavior is not None]
+    return np.vstack(given) if given else None
+
+
+def _parsed(result: Any) -> tuple[float, np.ndarray | None]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    score, behavior = result if is_pair else (result, None)
+    if isinstance(score, tuple | list) or np.size(score) != 1 or not _is_numeric(score):
+        raise ValueError(
+            "A `BlackBox` function must return one number, or a pair of a number and a behaviour "
+            f"vector. Received: {result!r}"
+        )
+    vector = None if behavior is None else np.asarray(behavior, "float32").ravel()
+    return float(np.asarray(score).item()), vector
+
+
+def _is_numeric(value: Any) -> bool:
+    return np.asarray(value).dtype.kind in "biuf"
+
+
+def _standard(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array

@@ -1,0 +1,111 @@
+"""The evaluator that scores candidates in a simulator. It runs eagerly, never in a trace."""
+
+import functools
+from collections.abc import Callable
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_es.core import noise, trees
+from keras_es.core.directions import Direction
+from keras_es.core.population import Layout, Population
+from keras_es.core.seams import Clean
+from keras_es.core.types import Batch, Key, State, Tensor, Tree
+from keras_es.simulation.black_box import stack_behaviors
+from keras_es.simulation.messages import Job, Noise, Outcome, Task
+from keras_es.simulation.simulation import Simulation
+from keras_es.taps.passes import PureNetwork, Scope
+
+
+def episode_seeds(key: Key, count: int) -> list[int]:
+    """Small enough for every generator that a simulator may seed."""
+    return np.random.default_rng(noise.as_integer(key)).integers(2**31, size=count).tolist()
+
+
+def job_for(pure: PureNetwork, state: State) -> Job:
+    variables = map(id, pure.weights + pure.buffers)
+    values = dict(zip(variables, state.weights + state.buffers, strict=True))
+    weights = [values[id(variable)] for variable in pure.network.weights]
+    return Job(trees.to_numpy(weights), trees.to_numpy(state.memory.get("observations")), None)
+
+
+class SimulatorEvaluator:
+    """An `Evaluator`. Its `behaviors` are those of the candidates that it last scored."""
+
+    def __init__(
+        self,
+        simulation: Simulation,
+        pure: PureNetwork,
+        layout: Layout,
+        update_metrics: Callable[[Batch, Tree], list[Tensor]],
+        state: State,
+        batch: Batch,
+        key: Key,
+    ) -> None:
+        self.layout = layout
+        self.behaviors: np.ndarray | None = None
+        self._simulation, self._pure, self._state, self._key = simulation, pure, state, key
+        self._update_metrics = functools.partial(update_metrics, batch)
+        self._outcomes: list[Outcome] = []
+
+    @functools.cached_property
+    def clean(self) -> Clean:
+        task = Task(0, 1, self._seeds, len(self._seeds))
+        (outcome,) = self._simulation.run(job_for(self._pure, self._state), [task])
+        mean = _tensor(outcome.scores.mean(1))
+        with Scope(lambda variable: None):
+            metrics = self._update_metrics(mean)
+        behavior = [] if outcome.behaviors is None else _tensor(outcome.behaviors[0])
+        score = self._simulation.sign * mean[0] - self._penalty(self._state.weights.__getitem__)
+        return Clean(score, behavior, metrics)
+
+    def scores(self, population: Population) -> Tensor:
+        sampling = population.sampling
+        places = {id(variable): place for place, variable in enumerate(self._pure.network.weights)}
+        values = trees.to_numpy((population.sigmas, population.key, population.spreads))
+        drawn = Noise([places[id(v)] for v in self._pure.weights], *values, sampling, self.layout)
+        block = population.width * len(sampling.signs)
+        tasks = [
+            Task(position, min(block, sampling.size - start), self._seeds, len(self._seeds))
+            for position, start in enumerate(range(0, sampling.size, block))
+        ]
+        job = job_for(self._pure, self._state)._replace(noise=drawn)
+        self._outcomes = self._simulation.run(job, tasks)
+        self.behaviors = stack_behaviors([outcome.behaviors for outcome in self._outcomes])
+        means = np.concatenate([outcome.scores.mean(1) for outcome in self._outcomes])
+        scores = self._simulation.sign * _tensor(means.reshape(sampling.directions, -1))
+        if not any(variable.regularizer for variable in self._pure.weights):
+            return scores
+        return scores - population.map(functools.partial(self._penalties, population))
+
+    def observed(self, state: State) -> State:
+        if "observations" not in state.memory:
+            return state
+        sums = [outcome.observations for outcome in self._outcomes if outcome.observations]
+        moments = trees.to_numpy(state.memory["observations"]).including(sums)
+        return state.remember(observations=trees.to_tensors(moments))
+
+    @functools.cached_property
+    def _seeds(self) -> list[int]:
+        return episode_seeds(self._key, self._simulation.episodes)
+
+    def _penalties(self, population: Population, direction: Direction) -> Tensor:
+        def moved(sign: float, index: int) -> Tensor:
+            step = sign * population.sigmas[index]
+            return population.weights[index] + step * direction[index].formed()
+
+        signs = population.sampling.signs
+        return ops.stack([self._penalty(functools.partial(moved, sign)) for sign in signs])
+
+    def _penalty(self, weight: Callable[[int], Tensor]) -> Tensor:
+        return sum(
+            ops.cast(variable.regularizer(weight(index)), keras.config.floatx())
+            for index, variable in enumerate(self._pure.weights)
+            if variable.regularizer
+        )
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    with np.errstate(over="ignore"):
+        return ops.convert_to_tensor(array.astype(keras.config.floatx()))

@@ -1,0 +1,56 @@
+"""What passes between a step and the process that runs its simulator. It is all NumPy."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from keras_es.core.population import Layout, Sampling
+from keras_es.core.types import Key
+from keras_es.simulation.observations import Moments, Sums
+
+
+class Noise(NamedTuple):
+    """All that it takes to regenerate a `Population` around the weights."""
+
+    indices: list[int]  # where the perturbed weights stand among all of them
+    sigmas: list[np.ndarray]
+    key: Key
+    spreads: list[np.ndarray] | None
+    sampling: Sampling
+    layout: Layout
+
+
+class Job(NamedTuple):
+    """What a worker is sent once for all of a step's tasks."""
+
+    weights: list[np.ndarray]  # as `network.get_weights()` lists them
+    observations: Moments | None
+    noise: Noise | None  # None for the unperturbed network
+
+
+class Task(NamedTuple):
+    """One block of candidates, each of which plays an episode from each seed."""
+
+    position: int  # the population's chunk
+    candidates: int  # the last chunk may be padded with more
+    seeds: list[int]
+    width: int  # the episodes that the policy is compiled for; the last of a series may be fewer
+
+
+class Outcome(NamedTuple):
+    scores: np.ndarray  # (candidates, seeds)
+    behaviors: np.ndarray | None  # (candidates, size)
+    steps: int = 0
+    observations: Sums | None = None
+
+
+class Player(Protocol):
+    """Runs one kind of simulator."""
+
+    def play(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> Outcome:
+        """`stacks` holds the candidates' versions of those weights that differ from the job's."""
+
+    def warm_up(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> None:
+        """Compile what can be compiled, so that a time limit does not count it."""
+
+    def close(self) -> None: ...

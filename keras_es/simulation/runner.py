@@ -1,0 +1,61 @@
+"""Turns seeds into candidates and plays them. Every process that runs a simulator has one."""
+
+import functools
+from collections.abc import Callable
+
+import keras
+import numpy as np
+
+from keras_es.backends import backend
+from keras_es.core import trees
+from keras_es.core.population import Layout, Population, Sampling
+from keras_es.core.types import Key, Tensor
+from keras_es.fitness.simulators import BlackBox, Gym
+from keras_es.simulation.black_box import BlackBoxPlayer
+from keras_es.simulation.episodes import GymPlayer
+from keras_es.simulation.messages import Job, Outcome, Player, Task
+from keras_es.simulation.policy import Compiling, Policies
+
+
+class Runner:
+    def __init__(
+        self, network: keras.Model, simulator: BlackBox | Gym, compiling: Compiling
+    ) -> None:
+        policies = Policies(network, compiling)
+        self._player: Player = (
+            GymPlayer(simulator, policies)
+            if isinstance(simulator, Gym)
+            else BlackBoxPlayer(simulator, policies)
+        )
+        self._generator = functools.cache(_generator)
+
+    def run(self, job: Job, task: Task) -> Outcome:
+        return self._player.play(job, task, self._stacks(job, task))
+
+    def warm_up(self, job: Job, task: Task) -> None:
+        self._player.warm_up(job, task, self._stacks(job, task))
+
+    def close(self) -> None:
+        self._player.close()
+
+    def _stacks(self, job: Job, task: Task) -> dict[int, np.ndarray]:
+        if (noise := job.noise) is None:
+            return {}
+        weights = [job.weights[index] for index in noise.indices]
+        arguments = (weights, noise.sigmas, noise.key, noise.spreads, np.int32(task.position))
+        with keras.device("cpu:0"):  # as in a worker, so that both round alike
+            stacks = self._generator(noise.sampling, noise.layout)(*trees.to_tensors(arguments))
+        return dict(zip(noise.indices, trees.to_numpy(stacks), strict=True))
+
+
+def _generator(sampling: Sampling, layout: Layout) -> Callable[..., list[Tensor]]:
+    def candidates(
+        weights: list[Tensor],
+        sigmas: list[Tensor],
+        key: Key,
+        spreads: list[Tensor] | None,
+        position: Tensor,
+    ) -> list[Tensor]:
+        return Population(weights, sigmas, key, sampling, layout, spreads).candidates(position)
+
+    return backend.compile_pure(candidates)

@@ -1,0 +1,75 @@
+"""One simulator for one network: where its tasks run, and how many steps they took."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+
+from keras_es.core.blueprint import Blueprint
+from keras_es.fitness.simulators import BlackBox, Gym
+from keras_es.simulation.messages import Job, Outcome, Task
+from keras_es.simulation.observations import Moments
+from keras_es.simulation.policy import Compiling
+from keras_es.simulation.pool import Pool
+from keras_es.simulation.processes import Process
+from keras_es.simulation.runner import Runner
+from keras_es.simulation.spaces import Spaces
+
+# A block is what a worker takes at once. A Gym's shares its policy calls, so it is the larger.
+_GYM_BLOCK, _BLACK_BOX_BLOCK = 32, 4
+
+
+class Simulation:
+    """Making one refuses a network that does not fit the simulator."""
+
+    def __init__(
+        self, network: keras.Model, simulator: BlackBox | Gym, sign: float, compiling: Compiling
+    ) -> None:
+        self.sign = sign
+        self.steps = 0  # environment steps, for whoever counts them to reset
+        self.block_size, self.episodes, self.counts_steps = _BLACK_BOX_BLOCK, 1, False
+        self.first_moments: Moments | None = None
+        if isinstance(simulator, Gym):
+            spaces = Spaces(simulator)
+            spaces.check(network)
+            self.block_size, self.episodes, self.counts_steps = _GYM_BLOCK, simulator.episodes, True
+            if simulator.normalize:
+                self.first_moments = Moments.of_nothing(spaces.observation.shape)
+        elif not network.built:
+            raise ValueError(
+                "A `BlackBox` brings no data to build the network on. Start the network with a "
+                "`keras.Input`, or call it once before `fit`."
+            )
+        self._network, self._simulator, self._compiling = network, simulator, compiling
+        self._runner = Runner(network, simulator, compiling)
+        self._pool: Pool | None = None
+
+    def run(self, job: Job, tasks: list[Task]) -> list[Outcome]:
+        if self._pool is None:
+            outcomes = [self._runner.run(job, task) for task in tasks]
+        else:
+            outcomes = self._pool.run(job, tasks)
+        self.steps += sum(outcome.steps for outcome in outcomes)
+        return outcomes
+
+    def returns(self, job: Job, seeds: list[int]) -> np.ndarray:
+        """The unperturbed network's score in an episode from each seed."""
+        width = min(self.block_size, len(seeds))
+        tasks = [Task(0, 1, seeds[at : at + width], width) for at in range(0, len(seeds), width)]
+        return np.concatenate([outcome.scores[0] for outcome in self.run(job, tasks)])
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """Workers and environments live inside this only. Outside, tasks run in this process."""
+        simulator = self._simulator
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._runner.close)
+            if simulator.workers > 1 or simulator.timeout:
+                blueprint = Blueprint.of(self._network)
+                start = functools.partial(Process, blueprint, simulator, self._compiling)
+                stack.callback(setattr, self, "_pool", None)
+                self._pool = Pool(start, int(simulator.workers), simulator.timeout)
+                stack.callback(self._pool.close)
+            yield

@@ -1,0 +1,180 @@
+"""Perturbs one layer at a time, and each example apart."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+from keras import ops
+from scipy.linalg import hadamard
+
+from keras_es.core import checks, noise, scales
+from keras_es.core.population import Chunk, Population, Sampling
+from keras_es.core.seams import Estimate, LayerEvaluator, Stage
+from keras_es.core.shaping import mirrored_gains
+from keras_es.core.types import Key, State, Tensor, Tree
+from keras_es.strategies.base import EstimatingStrategy, Sigma
+
+_SIGMA = 0.5
+_WHOLE_PAIRS = 32
+_WHOLE_SHARE = 0.2  # of sigma, for a variable that is perturbed whole
+_PROBE_STREAM, _REST_STREAM, _SHARED_STREAM = range(3)
+
+
+@keras.saving.register_keras_serializable("keras_es")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layerwise(EstimatingStrategy):
+    """The fastest strategy on convolutions and deep networks. It has no population of models.
+
+    A probe perturbs one layer, differently for each example, and reruns only what follows it. With
+    P mirrored probes `+-s * eps_pi`, B examples and `d_pi` half the difference in example i's
+    loss, the credit is `c_i = sum_p d_pi * eps_pi / (P B s)`.
+
+    - For Dense, EinsumDense and Embedding, `eps` is on the units, and the estimate is
+      `sum_i x_i^T c_i`. That is node perturbation.
+    - For convolutions and normalisations, `eps` is on the weights, and the estimate is `sum_i c_i`.
+    - All other variables are perturbed whole, in a stage of their own.
+
+    Each example's score must depend on its own prediction alone.
+
+    Args:
+        probes: The number of mirrored probes in each stage. Defaults to `None`: a fixed rule gives
+            more to the stages that are cheap to rerun.
+        sigma: How far a probe moves a unit's pre-activation: a number, or a Keras
+            `LearningRateSchedule` over steps. Defaults to `None`, which means `0.5`.
+    """
+
+    probes: int | None = None
+    sigma: Sigma | None = None
+
+    _credit: ClassVar = "layer"
+
+    def __post_init__(self) -> None:
+        if self.probes is not None:
+            checks.integer("probes", self.probes, minimum=1)
+        super().__post_init__()
+
+    @property
+    def _sigma(self) -> Any:
+        return _SIGMA if self.sigma is None else self.sigma
+
+    @property
+    def _sampling(self) -> Sampling:
+        """Of the variables that are perturbed whole."""
+        return Sampling(2 * int(self.probes or _WHOLE_PAIRS), True, "rademacher", None)
+
+    def _estimate(
+        self, state: State, evaluator: LayerEvaluator, key: Key, sigma: Tensor
+    ) -> Estimate:
+        weights = state.weights
+        sigmas = [ops.cast(sigma, w.dtype) * _WHOLE_SHARE * scales.of_variable(w) for w in weights]
+        gradients, trials = evaluator.separable_slopes(sigmas), []
+
+        def add(slopes: Mapping[int, Tensor], scores: Tensor) -> None:
+            trials.append(scores)
+            for index, slope in slopes.items():
+                gradients[index] -= slope
+
+        def whole(
+            indices: list[int], stream: int, score: Callable[..., Tensor], clean: Tensor
+        ) -> None:
+            chosen = ([values[index] for index in indices] for values in (weights, sigmas))
+            population = Population(
+                *chosen, noise.fold_in(key, stream), self._sampling, evaluator.layout
+            )
+            add(*_whole_stage(population, indices, score, clean))
+
+        pulls: dict[int, Tensor] = {}
+        for stage in reversed(evaluator.stages):
+            add(*_probe_stage(evaluator, stage, noise.fold_in(key, _PROBE_STREAM), sigma, pulls))
+        if evaluator.rest:
+            whole(evaluator.rest, _REST_STREAM, evaluator.examples_with, evaluator.clean_examples)
+        scores = ops.concatenate([ops.reshape(t, (-1, ops.shape(t)[-1])) for t in trials])
+        informed = ops.any(ops.isfinite(scores))
+        if evaluator.clean_shared is not None:
+            everything = list(range(len(weights)))
+            whole(everything, _SHARED_STREAM, evaluator.shared_with, evaluator.clean_shared)
+        return Estimate(gradients, ops.mean(scores, 1), informed)
+
+
+def _probe_stage(
+    evaluator: LayerEvaluator, stage: Stage, key: Key, sigma: Tensor, pulls: dict[int, Tensor]
+) -> tuple[dict[int, Tensor], Tensor]:
+    """The score's slopes along the stage's variables, and its probes' scores.
+
+    Probe p of example i is that example's own signs, times row p of a Hadamard matrix. So probes
+    are orthogonal, and a layer with no more units than probes gets no noise from its other units.
+    """
+    rules = {place: evaluator.rules[place] for place in stage.rules}
+    dtype, order = keras.config.floatx(), 1 << (stage.probes - 1).bit_length()
+    sizes, signs, patterns, start = {}, {}, {}, 0
+    for place, rule in rules.items():
+        *rows, width = rule.noise_shape
+        keys = noise.fold_in(noise.fold_in(key, place), ops.arange(math.prod(rows), dtype="int"))
+        drawn = noise.draw(keys, [(width,)], "rademacher")[0]
+        signs[place] = ops.cast(ops.reshape(drawn, (*rows, width)), dtype)
+        columns = (start + np.arange(width)) % order
+        patterns[place] = ops.array(hadamard(order)[: stage.probes, columns], dtype)
+        sizes[place] = sigma * ops.cast(rule.unit(), dtype) / math.sqrt(len(rules))
+        start += width
+
+    def probe(pattern: dict[int, Tensor]) -> Tree:
+        moves = {p: rules[p].movement(signs[p] * (sizes[p] * row)) for p, row in pattern.items()}
+        plus, up = evaluator.nudged(moves)
+        minus, down = evaluator.nudged({place: -move for place, move in moves.items()})
+        return ops.stack([plus, minus]), {place: (up[place] - down[place]) / 2 for place in up}
+
+    scores, shifts = evaluator.over_probes(probe, patterns)
+    gains = mirrored_gains(scores, evaluator.clean_examples)
+    count = stage.probes * ops.cast(ops.shape(gains)[1], dtype)
+    for place in sorted(pulls.keys() & shifts.keys()):
+        gains -= _through_statistics(shifts[place], pulls[place])
+    slopes = {}
+    for place, rule in reversed(rules.items()):
+        sums = ops.matmul(ops.transpose(gains), patterns[place]) / (count * sizes[place])
+        credit = signs[place] * ops.expand_dims(sums, tuple(range(1, ops.ndim(signs[place]) - 1)))
+        slopes.update(zip(rule.indices, rule.carry(credit, sizes[place]), strict=True))
+        if rule.has_statistics:
+            blur = stage.blur * ops.mean(ops.square(gains)) / (count * sizes[place] ** 2)
+            pulls[place] = rule.pull(_shrunk(ops.sum(credit, 0), blur))
+            if place in shifts:
+                gains -= _through_statistics(shifts[place], pulls[place])
+    return slopes, scores
+
+
+def _through_statistics(shifts: Tensor, pull: Tensor) -> Tensor:
+    """What each example's probe would have cost the batch, by shifting a BatchNorm's statistics."""
+    cost = ops.sum(shifts * pull, -1)
+    return ops.where(ops.isfinite(cost), cost, 0.0)
+
+
+def _shrunk(slopes: Tensor, variance: Tensor) -> Tensor:
+    """Zero where the slopes are mostly noise, which would spread to every layer before them."""
+    ratio = ops.divide_no_nan(variance, ops.mean(ops.square(slopes)))
+    return slopes * ops.maximum(1 - ops.square(2 * ratio), 0.0)
+
+
+def _whole_stage(
+    population: Population,
+    indices: list[int],
+    score: Callable[[dict[int, Tensor]], Tensor],
+    clean: Tensor,
+) -> tuple[dict[int, Tensor], Tensor]:
+    """The slopes of the mean of `score` along these variables, and each candidate's scores."""
+
+    def pair(direction: Tree) -> Tensor:
+        parts = list(zip(indices, population.weights, population.sigmas, direction, strict=True))
+        moved = ({i: w + sign * s * e.formed() for i, w, s, e in parts} for sign in (1, -1))
+        return ops.stack([score(weights) for weights in moved])
+
+    def visit(chunk: Chunk) -> tuple[Tensor, list[Tensor]]:
+        scores = chunk.map(pair)
+        gains = ops.where(chunk.live, ops.mean(mirrored_gains(scores, clean), 1), 0.0)
+        return ops.mean(scores, -1), [e.weighted_sum(gains) for e in chunk.directions]
+
+    scores, sums = population.scan(visit, list(map(ops.zeros_like, population.weights)))
+    parts = zip(indices, sums, population.sigmas, strict=True)
+    slopes = {index: total / (population.sampling.directions * s) for index, total, s in parts}
+    return slopes, scores[..., None] + ops.zeros_like(clean)

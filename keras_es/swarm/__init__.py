@@ -1,0 +1,1 @@
+"""The fractal swarm. `Swarm` holds its settings; the rest is private."""

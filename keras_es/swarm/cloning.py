@@ -1,0 +1,55 @@
+"""The fractal rule (Hernández Cerezo and Duran Ballester 2018, arXiv 1803.05049).
+
+Each vector has an entry for every walker, with the elite last.
+"""
+
+import numpy as np
+from keras import ops
+
+from keras_es.core import noise
+from keras_es.core.types import Key, Tensor
+
+
+def relativize(values: Tensor, alive: Tensor) -> Tensor:
+    """With z the z-score among the living: e^z up to 0, and 1 + ln(1 + z) above. The dead get 1."""
+    count = ops.sum(ops.cast(alive, values.dtype))
+    # From the largest, so that equal values give exact zeros; then scaled, so that squares fit.
+    gaps = ops.where(alive, values - ops.max(ops.where(alive, values, -np.inf)), 0.0)
+    gaps = ops.divide_no_nan(gaps, ops.max(ops.abs(gaps)))
+    gaps = ops.where(alive, gaps - ops.divide_no_nan(ops.sum(gaps), count), 0.0)
+    z = ops.divide_no_nan(gaps, ops.sqrt(ops.divide_no_nan(ops.sum(ops.square(gaps)), count)))
+    return ops.where(z > 0, 1 + ops.log1p(ops.abs(z)), ops.exp(z))
+
+
+def log_virtual_reward(
+    rewards: Tensor, distances: list[Tensor], alive: Tensor, balance: float
+) -> Tensor:
+    """ln(R(reward)^balance * R(distance) * ...): a large balance would overflow without the ln."""
+    total = balance * ops.log(relativize(rewards, alive))
+    for distance in distances:
+        usable = ops.logical_and(alive, ops.isfinite(distance))
+        total += ops.log(relativize(distance, usable))
+    return total
+
+
+def clone_probability(own: Tensor, companion: Tensor) -> Tensor:
+    """clip((V_c - V) / V, 0, 1), from the logarithms of the two virtual rewards."""
+    return ops.clip(ops.expm1(companion - own), 0.0, 1.0)
+
+
+def companions(key: Key, alive: Tensor) -> Tensor:
+    """For each walker, another one that lives, at random. Where there is none: the elite."""
+    size = alive.shape[0]
+    eligible = ops.logical_and(alive[None], ~np.eye(size, dtype=bool))
+    counts = ops.cumsum(ops.cast(eligible, "float32"), 1)
+    passed = counts < noise.uniform(key, (size, 1)) * counts[:, -1:]
+    return ops.where(counts[:, -1] > 0, ops.sum(ops.cast(passed, "int32"), 1), size - 1)
+
+
+def sources(key: Key, log_virtual: Tensor, alive: Tensor) -> Tensor:
+    """Whose place each moving walker takes its state from: its own, unless it clones."""
+    others = companions(noise.fold_in(key, 0), alive)
+    chance = clone_probability(log_virtual, ops.take(log_virtual, others))
+    chance = ops.where(alive, ops.where(ops.take(alive, others), chance, 0.0), 1.0)
+    clones = noise.uniform(noise.fold_in(key, 1), tuple(alive.shape)) < chance
+    return ops.where(clones, others, np.arange(alive.shape[0], dtype="int32"))[:-1]

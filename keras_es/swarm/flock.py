@@ -1,0 +1,66 @@
+"""What the swarm remembers between steps. The names of the fields are part of the file format."""
+
+from typing import NamedTuple
+
+import numpy as np
+from keras import ops
+
+from keras_es.core import trees
+from keras_es.core.types import State, Tensor, Tree
+from keras_es.swarm import step_sizes
+from keras_es.swarm.settings import Swarm
+
+
+class Verdict(NamedTuple):
+    """How one walker did on a step's data."""
+
+    score: Tensor  # by the objective of the moves
+    reward: Tensor  # NaN if it is dead
+    behavior: Tree
+
+
+class Flock(NamedTuple):
+    walkers: State  # those that move, stacked
+    past: list[State]  # empty, or one stack of remembered walkers, the oldest first
+    shown: State  # what the last step left in the model's variables, to tell a user's change by
+    # These have a row for each walker, with the elite last. A clone takes its source's.
+    sizes: Tensor  # multipliers on sigma and on the learning rate
+    rewards: Tensor
+    moves: Tensor  # uint32: the steps made by the walker and its ancestors
+
+    bounds: Tensor  # of `sizes`
+    seen: Tensor  # the number of examples behind `rewards`
+    largest_batch: Tensor
+    copy_owed: Tensor  # 1 if the elite has changed since the last cloning
+    # For the lineage.
+    scored: Tensor  # each walker's score and reward in the last step, before any cloning
+    heir: Tensor  # uint32: whom the elite came from in the last step
+    sources: Tensor  # uint32: whom each moving walker came from in the last step
+
+    def with_rows(self, rows: Tensor) -> "Flock":
+        sizes, rewards, moves = trees.take((self.sizes, self.rewards, self.moves), rows)
+        return self._replace(sizes=sizes, rewards=rewards, moves=moves)
+
+
+def first_flock(start: State, swarm: Swarm, bounds: np.ndarray) -> Flock:
+    count = swarm.walkers
+    flock = Flock(
+        walkers=trees.repeat(start, count),
+        past=[trees.repeat(start._replace(slots=[]), swarm.memory)] if swarm.memory else [],
+        shown=start._replace(memory={}),
+        sizes=step_sizes.first(bounds, count),
+        rewards=ops.zeros((count + 1,)),
+        moves=np.zeros(count + 1, "uint32"),
+        bounds=bounds,
+        seen=ops.zeros(()),
+        largest_batch=ops.zeros(()),
+        copy_owed=ops.zeros(()),
+        scored=ops.zeros((count + 1, 2)),
+        heir=np.uint32(count),
+        sources=np.arange(count, dtype="uint32"),
+    )
+    return trees.to_tensors(flock)
+
+
+def network_of(state: State) -> list[Tensor]:
+    return state.weights + state.buffers

@@ -1,0 +1,26 @@
+"""The tap for EinsumDense, which attention is made of."""
+
+import string
+
+import keras
+from keras import ops
+
+from keras_es.core.types import Tensor
+from keras_es.taps.tap import UnitTap
+
+
+class EinsumDenseTap(UnitTap):
+    layer_types = (keras.layers.EinsumDense,)
+
+    def carry(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        equation = self.layer.equation
+        named = len(equation.partition(",")[0].replace("...", ""))
+        spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+        equation = equation.replace("...", spare[: ops.ndim(x) - named])
+        inputs, kernel, outputs = equation.replace("->", ",").split(",")
+        parts = [ops.einsum(f"{inputs},{outputs}->{kernel}", x, credit)]
+        for bias in self.variables[1:]:
+            shape = (1,) * (ops.ndim(credit) - len(bias.shape)) + tuple(bias.shape)
+            shared = tuple(axis for axis, side in enumerate(shape) if side == 1)
+            parts.append(ops.reshape(ops.sum(credit, shared), bias.shape))
+        return parts

@@ -1,0 +1,83 @@
+"""Watches one eager pass: each call of a layer, and each read of a trainable variable."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_es.core.types import Tensor, Tree
+from keras_es.taps.passes import PureNetwork, Scope
+from keras_es.taps.tap import Tap
+
+# A processor does about this many multiplications of a matrix product while it moves one number.
+_PRODUCTS_PER_NUMBER = 24
+
+
+class Call(NamedTuple):
+    inputs: Tensor
+    options: dict[str, Any]  # such as `training` and `mask`
+
+
+class Watcher:
+    def __init__(self, pure: PureNetwork, x: Tree) -> None:
+        self.positions = {id(variable): index for index, variable in enumerate(pure.weights)}
+        self.layers = pure.network._flatten_layers(include_self=False)
+        self.calls: dict[keras.Layer, list[Call]] = collections.defaultdict(list)
+        self.activations = 0  # how many numbers the layers put out
+        self.work = 0.0  # a rough cost, in numbers moved
+        self.work_until: dict[keras.Layer, float] = {}  # up to the end of its last call
+        self.work_of: dict[keras.Layer, float] = {}  # in its last call
+        self.first_read: dict[int, float] = {}  # the work done before a weight, by its position
+        self.early: set[keras.Layer] = set()  # called before any trainable variable was read
+        self._readers: dict[int, set[keras.Layer | None]] = collections.defaultdict(set)
+        self._open: list[keras.Layer | None] = [None]
+        with Scope(self._note_read):
+            self.predictions = pure.run(x, {layer: self._spy(layer) for layer in self.layers})
+
+    def taps(self, families: tuple[type[Tap], ...]) -> list[Tap]:
+        pairs = ((family, layer) for layer in self.layers for family in families)
+        return [f(layer, self.positions) for f, layer in pairs if f.serves(layer, self.positions)]
+
+    def sole(self, taps: list[Tap]) -> list[Tap]:
+        """Those that ran once, outside any traced loop, and alone read their weights; in order."""
+        return sorted(filter(self._is_sole, taps), key=lambda tap: self.work_until[tap.layer])
+
+    def _is_sole(self, tap: Tap) -> bool:
+        calls = self.calls[tap.layer]
+        if len(calls) != 1 or any(self._readers[id(v)] != {tap.layer} for v in tap.variables):
+            return False
+        # Neither backend lets a value out of a traced loop, and each says so in its own way.
+        with contextlib.suppress(TypeError, NotImplementedError, ValueError):
+            return bool(ops.convert_to_numpy(calls[0].inputs).dtype != object)
+        return False
+
+    def _note_read(self, variable: keras.Variable) -> None:
+        if id(variable) in self.positions:
+            self._readers[id(variable)].add(self._open[-1])
+            self.first_read.setdefault(self.positions[id(variable)], self.work)
+
+    def _spy(self, layer: keras.Layer) -> Callable[..., Tree]:
+        original = layer.call
+        own = sum(math.prod(v.shape) for v in layer._trainable_variables)
+
+        def call(*args: Any, **kwargs: Any) -> Tree:
+            options = {name: kwargs[name] for name in ("training", "mask") if name in kwargs}
+            self.calls[layer].append(Call(args[0] if args else kwargs.get("inputs"), options))
+            if not self._readers:
+                self.early.add(layer)
+            before = self.work
+            self._open.append(layer)
+            outputs = original(*args, **kwargs)
+            self._open.pop()
+            for output in filter(ops.is_tensor, keras.tree.flatten(outputs)):
+                sides = [side or 1 for side in output.shape] or [1]
+                self.activations += math.prod(sides)
+                self.work += math.prod(sides) * (1 + own / sides[-1] / _PRODUCTS_PER_NUMBER)
+            self.work_until[layer], self.work_of[layer] = self.work, self.work - before
+            return outputs
+
+        return call
