@@ -1,12 +1,23 @@
-"""The networks that the benchmarks share."""
+"""The networks and the data that the benchmarks share."""
 
 import keras
+import numpy as np
 from keras import layers
+
+Split = tuple[np.ndarray, np.ndarray]
 
 
 def mlp(*widths: int, activation: object = "relu") -> keras.Model:
     hidden = [layers.Dense(width, activation) for width in widths or (256,)]
     return keras.Sequential([keras.Input((28, 28, 1)), layers.Flatten(), *hidden, layers.Dense(10)])
+
+
+def sign() -> keras.Model:
+    return mlp(activation=keras.ops.sign)
+
+
+def linear() -> keras.Model:
+    return keras.Sequential([keras.Input((28, 28, 1)), layers.Flatten(), layers.Dense(10)])
 
 
 def cnn() -> keras.Model:
@@ -16,5 +27,50 @@ def cnn() -> keras.Model:
     return keras.Sequential([keras.Input((28, 28, 1)), *body, layers.Flatten(), layers.Dense(10)])
 
 
+def lenet() -> keras.Model:
+    body: list[keras.Layer] = []
+    for filters in (6, 16):
+        body += [layers.Conv2D(filters, 5, activation="tanh"), layers.MaxPool2D()]
+    body += [layers.Flatten(), layers.Dense(120, "tanh"), layers.Dense(84, "tanh")]
+    return keras.Sequential([keras.Input((32, 32, 3)), *body, layers.Dense(10)])
+
+
+def resnet20() -> keras.Model:
+    """He et al. 2015, for CIFAR-10."""
+
+    def convolved(x: object, filters: int, size: int = 3, strides: int = 1) -> object:
+        x = layers.Conv2D(filters, size, strides, "same", use_bias=False)(x)
+        return layers.BatchNormalization(momentum=0.9)(x)
+
+    inputs = keras.Input((32, 32, 3))
+    x = layers.ReLU()(convolved(inputs, 16))
+    for filters in (16, 16, 16, 32, 32, 32, 64, 64, 64):
+        strides = 1 if filters == x.shape[-1] else 2
+        branch = convolved(layers.ReLU()(convolved(x, filters, 3, strides)), filters)
+        x = layers.ReLU()(branch + (x if strides == 1 else convolved(x, filters, 1, 2)))
+    return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
+
+
 def cross_entropy() -> keras.Loss:
     return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def load(path: str, validate: bool = False) -> tuple[Split, Split]:
+    """MNIST in [0, 1] or CIFAR-10 in [-1, 1]: the training set, and the set to report on.
+
+    That is the test set; or, for tuning, 5,000 images that are held out of the training set.
+    """
+    splits = []
+    with np.load(path) as file:
+        for name in ("train", "test"):
+            x, y = file[f"x_{name}"].astype("float32") / 255, file[f"y_{name}"].ravel()
+            splits.append((x[..., None] if x.ndim == 3 else 2 * x - 1, y.astype("int32")))
+    if not validate:
+        return splits[0], splits[1]
+    x, y = splits[0]
+    held, kept = np.split(np.random.default_rng(0).permutation(len(x)), [5000])
+    return (x[kept], y[kept]), (x[held], y[held])
+
+
+def accuracy(network: keras.Model, split: Split) -> float:
+    return float(np.mean(network.predict(split[0], 500, verbose=0).argmax(-1) == split[1]))

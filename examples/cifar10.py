@@ -25,7 +25,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import keras_es
-from keras_es.strategies import OpenES, PerExampleES
+from keras_es.strategies import Layerwise, OpenES, PerExampleES
 
 SHAPE, CLASSES = (32, 32, 3), 10
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
@@ -46,6 +46,7 @@ RECIPES = {
     ("lenet", "per_example_es"): Recipe(
         PerExampleES(population_size=32, sigma=0.1), 4, 32, 1.8e-3, 0.05
     ),
+    ("lenet", "layerwise"): Recipe(Layerwise(), 10, 64, 1.5e-3, 0.05),
     ("lenet", "open_es"): Recipe(
         OpenES(population_size=128, sigma=0.005, noise_rank=1), 1, 32, 2e-3, 0.05
     ),
@@ -195,8 +196,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Train a network on CIFAR-10 without backprop.")
     option = parser.add_argument
     option("--network", default="lenet", type=str.lower, choices=["lenet"])
-    strategies = ["auto", "per_example_es", "open_es"]
+    strategies = ["auto", "per_example_es", "open_es", "layerwise"]
     option("--strategy", default="auto", type=str.lower, choices=strategies)
+    option("--swarm", type=int, metavar="N", help="train N walkers, which takes N times as long")
     option("--epochs", type=int, help="default: a few minutes' worth on all of CIFAR-10")
     option("--seed", type=int, default=0)
     option("--out", type=Path, default="runs/cifar10", help="the folder to write to")
@@ -204,6 +206,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if (args.epochs is not None and args.epochs < 1) or not 0 <= args.seed < 2**32:
         parser.error("--epochs must be at least 1, and --seed from 0 to 2**32 - 1")
+    if args.swarm is not None and args.swarm < 2:
+        parser.error("--swarm needs at least 2 walkers")
     return args
 
 
@@ -226,7 +230,13 @@ def main(argv: list[str] | None = None) -> None:
     rate = keras.optimizers.schedules.CosineDecay(recipe.learning_rate, steps)
 
     network = make_network(args.network)
-    model = keras_es.ESModel(network, recipe.strategy)
+    callbacks = [keras.callbacks.CSVLogger(args.out / "log.csv")]
+    swarm = None
+    if args.swarm:
+        rates = (recipe.learning_rate / 3, recipe.learning_rate * 3)
+        swarm = keras_es.Swarm(walkers=args.swarm, learning_rate_range=rates)
+        callbacks.append(keras_es.callbacks.SwarmLineage(args.out / "lineage.png"))
+    model = keras_es.ESModel(network, recipe.strategy, swarm=swarm)
     model.compile(
         optimizer=keras.optimizers.Adam(rate, weight_decay=recipe.weight_decay),
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
@@ -239,7 +249,7 @@ def main(argv: list[str] | None = None) -> None:
         batch_size=recipe.batch_size,
         epochs=epochs,
         validation_data=(x[held_out], y[held_out]),
-        callbacks=[keras.callbacks.CSVLogger(args.out / "log.csv")],
+        callbacks=callbacks,
         verbose=1 if sys.stdout.isatty() else 2,
     )
 

@@ -25,7 +25,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import keras_es
-from keras_es.strategies import OpenES, PerExampleES
+from keras_es.strategies import Layerwise, OpenES, PerExampleES
 
 SHAPE, CLASSES = (28, 28, 1), 10
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
@@ -48,6 +48,9 @@ RECIPES = {
     ),
     ("sign", "per_example_es"): Recipe(PerExampleES(population_size=32), 8, 128, 2e-3, 0.05),
     ("cnn", "per_example_es"): Recipe(PerExampleES(population_size=16), 7, 64, 5e-3, 0.1),
+    ("mlp", "layerwise"): Recipe(Layerwise(), 20, 256, 5e-3, 0.05),
+    ("sign", "layerwise"): Recipe(Layerwise(), 25, 256, 3e-3, 0.05),
+    ("cnn", "layerwise"): Recipe(Layerwise(), 10, 64, 3e-3, 0.05),
     ("mlp", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 4e-3, 0.05),
     ("sign", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 4e-3, 0.05),
     ("cnn", "open_es"): Recipe(OpenES(population_size=144, sigma=0.01), 1, 32, 5e-3, 0.05),
@@ -209,8 +212,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Train a network on MNIST without backprop.")
     option = parser.add_argument
     option("--network", default="mlp", type=str.lower, choices=["mlp", "sign", "cnn"])
-    strategies = ["auto", "per_example_es", "open_es"]
+    strategies = ["auto", "per_example_es", "open_es", "layerwise"]
     option("--strategy", default="auto", type=str.lower, choices=strategies)
+    option("--swarm", type=int, metavar="N", help="train N walkers, which takes N times as long")
     option("--epochs", type=int, help="default: a few minutes' worth on all of MNIST")
     option("--seed", type=int, default=0)
     option("--out", type=Path, default="runs/mnist", help="the folder to write to")
@@ -218,6 +222,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if (args.epochs is not None and args.epochs < 1) or not 0 <= args.seed < 2**32:
         parser.error("--epochs must be at least 1, and --seed from 0 to 2**32 - 1")
+    if args.swarm is not None and args.swarm < 2:
+        parser.error("--swarm needs at least 2 walkers")
     return args
 
 
@@ -240,7 +246,13 @@ def main(argv: list[str] | None = None) -> None:
     rate = keras.optimizers.schedules.CosineDecay(recipe.learning_rate, steps)
 
     network = make_network(args.network)
-    model = keras_es.ESModel(network, recipe.strategy)
+    callbacks = [keras.callbacks.CSVLogger(args.out / "log.csv")]
+    swarm = None
+    if args.swarm:
+        rates = (recipe.learning_rate / 3, recipe.learning_rate * 3)
+        swarm = keras_es.Swarm(walkers=args.swarm, learning_rate_range=rates)
+        callbacks.append(keras_es.callbacks.SwarmLineage(args.out / "lineage.png"))
+    model = keras_es.ESModel(network, recipe.strategy, swarm=swarm)
     model.compile(
         optimizer=keras.optimizers.Adam(rate, weight_decay=recipe.weight_decay),
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
@@ -253,7 +265,7 @@ def main(argv: list[str] | None = None) -> None:
         batch_size=recipe.batch_size,
         epochs=epochs,
         validation_data=(x[held_out], y[held_out]),
-        callbacks=[keras.callbacks.CSVLogger(args.out / "log.csv")],
+        callbacks=callbacks,
         verbose=1 if sys.stdout.isatty() else 2,
     )
 

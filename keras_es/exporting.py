@@ -43,7 +43,7 @@ def policy(network: keras.Model, request: Request, memory: Memory) -> keras.Mode
     if not isinstance(request.scorer, SimulatorScorer):
         raise ValueError(
             "`export_policy` is for a model whose `fitness` is a `Gym` or a `BlackBox`. If the "
-            "model's file could not hold it, set `model.fitness` again; on data, use `model.network`."
+            "model's file could not hold it, set `model.fitness`; on data, use `model.network`."
         )
     if not isinstance(gym := request.scorer.simulator, Gym):
         return copy_network(network)

@@ -86,8 +86,15 @@ class Memory:
         listed[:] = [v for v in listed if id(v) not in old] + list(self.variables.values())
 
 
-def _named(tree: Tree) -> dict[str, Tree]:
-    return {".".join(map(str, path)): leaf for path, leaf in keras.tree.flatten_with_path(tree)}
+def _named(tree: Tree, path: str = "") -> dict[str, Tree]:
+    """The leaves by their paths, in the order of `keras.tree.flatten`."""
+    if isinstance(tree, dict):
+        parts = sorted(tree.items())
+    elif isinstance(tree, list | tuple):
+        parts = list(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+    else:
+        return {path[1:]: tree}
+    return {k: v for name, part in parts for k, v in _named(part, f"{path}.{name}").items()}
 
 
 def _shapes(named: Mapping[str, Tree]) -> dict[str, tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""The automatic choices of XLA, chunk size and probes: fixed rules on layers, shapes and device."""
+"""The automatic choices of XLA, chunk size, probes and a policy's sigma: fixed rules on shapes."""
 
 import contextlib
 import itertools
@@ -24,6 +24,8 @@ from keras_es.taps.tap import KernelTap
 # How many numbers one chunk may hold. On a CPU, a chunk that outgrows the cache only gets slower.
 _CPU_BUDGET = 2**21
 _ACCELERATOR_BUDGET = 2**27
+
+_POLICY_SHARE = 0.6
 
 # Each stage of `Layerwise` traces and runs all that follows it, so deep networks share stages.
 _MOST_STAGES = 6
@@ -75,6 +77,18 @@ def chunk_size(
     budget = _ACCELERATOR_BUDGET if backend.on_accelerator() else _CPU_BUDGET
     directions = min(budget // per_direction, sampling.directions)
     return signs * directions if directions > 1 and _can_vectorize(problem, batch) else signs
+
+
+def policy_sigma(weights: list[keras.Variable]) -> float:
+    """A share of the size that new kernels of these shapes have, by Glorot's rule.
+
+    A policy's return is often flat until it acts quite differently, so the share is large.
+    """
+    shapes = [tuple(weight.shape) for weight in weights if len(weight.shape) > 1]
+    if not shapes:
+        return 0.1
+    variances = [2 * shape[-1] * shape[-2] / (shape[-1] + shape[-2]) for shape in shapes]
+    return float(f"{_POLICY_SHARE * math.sqrt(sum(variances) / sum(map(math.prod, shapes))):.2g}")
 
 
 def stages(

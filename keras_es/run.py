@@ -162,7 +162,7 @@ class Run:
     def estimate(self, batch: Batch, step: int | Tensor | None) -> list[Tensor]:
         if not isinstance(self._prepared.core, OptimizerStepper):
             raise ValueError(
-                f"`{type(self.strategy).__name__}` moves the weights itself, and makes no estimate. "
+                f"`{type(self.strategy).__name__}` moves the weights itself and makes no estimate. "
                 "For `estimate_gradient`, use a strategy such as `OpenES`."
             )
         if step is None:

@@ -22,6 +22,7 @@ LOST = object()
 
 _HOLDERS = {kind.__name__: kind for kind in (Minimize, NumPy, BlackBox, Gym, Swarm)}
 _MEMORY_PREFIX = "memory."
+_SAVED_CHOICES = ("strategy", "chunk_size", "jit_compile")
 
 
 def check_version(version: Any) -> None:
@@ -74,14 +75,14 @@ def _is_known(thing: Any) -> bool:
 
 
 def choices_config(choices: Choices) -> dict[str, Any]:
-    return {**choices._asdict(), "platform": _platform()}
+    return {**{name: getattr(choices, name) for name in _SAVED_CHOICES}, "platform": _platform()}
 
 
 def choices_from_config(config: dict[str, Any]) -> Choices:
     """What was chosen for speed is kept only on the kind of platform that it was chosen for."""
     if config["platform"] != _platform():
         return Choices(config["strategy"])
-    return Choices(*(config[name] for name in Choices._fields))
+    return Choices(*(config[name] for name in _SAVED_CHOICES))
 
 
 def _platform() -> str:

@@ -61,6 +61,7 @@ def normalisations():
         layers.BatchNormalization(),
         layers.Dense(4),
         layers.LayerNormalization(),
+        layers.RMSNormalization(),
         layers.PReLU(),
         layers.Dense(2),
     )

@@ -11,12 +11,16 @@ import pytest
 from keras import layers, ops
 
 import keras_es
-from keras_es.strategies import OpenES, PerExampleES
+from keras_es.strategies import ARS, PGPE, SNES, Layerwise, OpenES, PerExampleES
 
 ROOT = Path(__file__).parents[1]
 BACKEND = keras.backend.backend()
 
-every_strategy = pytest.mark.parametrize("make_strategy", [OpenES, PerExampleES])
+ESTIMATING = [OpenES, PerExampleES, Layerwise, PGPE, SNES, ARS]
+every_strategy = pytest.mark.parametrize("make_strategy", ESTIMATING)
+# One for each way in which a minibatch's candidates are run. The others share that of OpenES.
+every_evaluator = pytest.mark.parametrize("make_strategy", ESTIMATING[:3])
+whole_model = pytest.mark.parametrize("make_strategy", ESTIMATING[:2])
 tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="about TensorFlow itself")
 
 
@@ -37,19 +41,28 @@ def class_data(count=16):
     return x, y.argmax(1).astype("int32")
 
 
-def compiled(
-    network=None, strategy="auto", *, optimizer="adam", loss="mse", fitness=None, seed=1, **options
-):
+def compiled(network=None, strategy="auto", *, optimizer="adam", loss="mse", seed=1, **options):
+    features = {n: options.pop(n, None) for n in ("fitness", "swarm", "novelty", "sparsity")}
     # XLA takes seconds for each model. Tests that are about it ask for it.
-    options.setdefault("jit_compile", BACKEND == "jax")
-    model = keras_es.ESModel(network or small_network(), strategy, fitness=fitness, seed=seed)
+    options.setdefault("jit_compile", BACKEND == "jax" and not options.get("run_eagerly"))
+    model = keras_es.ESModel(network or small_network(), strategy, seed=seed, **features)
     model.compile(optimizer=optimizer, loss=loss, **options)
     return model
 
 
+def sized(make_strategy, **options):
+    """Any strategy, from arguments that are named as those of `OpenES`."""
+    if make_strategy is Layerwise and "population_size" in options:
+        options["probes"] = min(options.pop("population_size") // 2, 256)
+    if make_strategy in (PGPE, SNES) and "sigma" in options:
+        options["initial_sigma"] = options.pop("sigma")
+    return make_strategy(**options)
+
+
 def unshaped(make_strategy, **options):
-    """The strategy in the form whose estimate has the gradient's own length."""
-    return make_strategy(**options, **({"shaping": None} if make_strategy is OpenES else {}))
+    """The strategy in the form whose estimate grows with the gradient, where it has one."""
+    raw = {"shaping": None} if make_strategy in (OpenES, PGPE) else {}
+    return sized(make_strategy, **options, **raw)
 
 
 def numbers(tensors):

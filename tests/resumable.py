@@ -13,27 +13,64 @@ import numpy as np
 from keras import layers
 
 import keras_es
+from keras_es.chains import CHAIN_VERSION
+from keras_es.fitness import Gym, Minimize
 from keras_es.saving import FORMAT_VERSION
 from keras_es.schedules import FlooredExponentialDecay
-from keras_es.strategies import OpenES, PerExampleES
-from tests.helpers import class_data
+from keras_es.strategies import PGPE, Layerwise, OpenES, PerExampleES, RandomWalk
+from tests.helpers import BACKEND, class_data
 
 FIXTURES = Path(__file__).parent / "fixtures"
+SIGMA = FlooredExponentialDecay(0.2, 0.9, 0.01)
+# Between them, these use every entry of the file format.
+RUNS = {
+    "per_example_es": {"strategy": PerExampleES(population_size=8, sigma=SIGMA)},
+    "open_es": {
+        "strategy": OpenES(population_size=8, sigma=SIGMA),
+        "fitness": Minimize(keras.losses.SparseCategoricalCrossentropy()),
+    },
+    "swarm": {
+        "strategy": Layerwise(probes=1),
+        "swarm": keras_es.Swarm(
+            walkers=3, clone_every=3, memory=1, learning_rate_range=(1e-3, 0.1)
+        ),
+        "sparsity": keras_es.Sparsity(0.5, every=3),
+    },
+    "random_walk": {
+        "strategy": RandomWalk(sigma=SIGMA, capacity=20, initial_seed=3),
+        "swarm": keras_es.Swarm(walkers=4, sigma_range=(0.05, 0.3)),
+    },
+    "gym": {
+        "strategy": PGPE(population_size=4, initial_sigma=0.5),
+        "fitness": Gym("Pendulum-v1", max_steps=4),
+        "novelty": keras_es.Novelty(),
+    },
+}
 
 
-def make(make_strategy=PerExampleES, seed=None, fitness=None, dropout=0.3):
+def make(name="per_example_es", seed=None, dropout=0.3):
+    if name == "gym":
+        network = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
+        model = keras_es.ESModel(network, **RUNS[name], seed=seed)
+        model.compile(keras_es.optimizers.ClipUp())
+        return model
     body = [layers.Dense(4, "tanh"), layers.BatchNormalization(), layers.Dropout(dropout)]
     network = keras.Sequential([keras.Input((4,)), *body, layers.Dense(3, "softmax")])
-    strategy = make_strategy(population_size=8, sigma=FlooredExponentialDecay(0.2, 0.9, 0.01))
-    model = keras_es.ESModel(network, strategy, fitness=fitness, seed=seed)
-    model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy")
+    model = keras_es.ESModel(network, **RUNS[name], seed=seed)
+    jit_compile = "auto" if name == "per_example_es" else BACKEND == "jax"
+    model.compile(
+        keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", jit_compile=jit_compile
+    )
     return model
 
 
 def train(model, epochs=2, callbacks=()):
     halve = keras_es.callbacks.SigmaScheduler(lambda epoch, sigma: sigma / 2)
-    options = {"batch_size": 8, "shuffle": False, "verbose": 0}
-    return model.fit(*class_data(), epochs=epochs, callbacks=[halve, *callbacks], **options)
+    x, y = class_data()
+    data = {"x": x, "y": y, "batch_size": 8, "shuffle": False}
+    if isinstance(model.fitness, Gym):
+        data = {"steps_per_epoch": 2}
+    return model.fit(**data, epochs=epochs, callbacks=[halve, *callbacks], verbose=0)
 
 
 def state(model):
@@ -56,24 +93,21 @@ def main(task, *paths):
             model = keras.saving.load_model(path)
             train(model)
             np.savez(f"{path}.npz", *state(model))
+        network = keras_es.load_chain(make().network, Path(paths[0]).parent / "best.chain")
+        np.savez(Path(paths[0]).parent / "chain.npz", *network.get_weights())
     elif task == "killed":
-        train(make(), 4, [keras.callbacks.BackupAndRestore(paths[0]), Kill()])
+        train(make("open_es"), 4, [keras.callbacks.BackupAndRestore(paths[0]), Kill()])
     elif task == "fixtures":
-        for name, make_strategy, fitness in (
-            ("per_example_es", PerExampleES, None),
-            (
-                "open_es",
-                OpenES,
-                keras_es.fitness.Minimize(keras.losses.get("SparseCategoricalCrossentropy")),
-            ),
-        ):
+        for name in RUNS:
             # No dropout: Keras draws other masks on each backend.
-            model, stem = make(make_strategy, 7, fitness, 0), FIXTURES / f"v{FORMAT_VERSION}_{name}"
+            model, stem = make(name, 7, 0), FIXTURES / f"v{FORMAT_VERSION}_{name}"
             train(model)
             model.save(f"{stem}.keras")
             model.save_weights(f"{stem}.weights.h5")
             train(model)
             np.savez_compressed(f"{stem}_resumed.npz", *model.network.get_weights())
+            if name == "random_walk":
+                keras_es.save_chain(model, FIXTURES / f"v{CHAIN_VERSION}.chain")
 
 
 if __name__ == "__main__":

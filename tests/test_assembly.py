@@ -99,9 +99,9 @@ def test_run_eagerly_shows_layers_real_values():
 def test_the_chunk_does_not_grow_with_the_population():
     network = keras.Sequential([keras.Input((4,)), layers.Dense(2048), layers.Dense(3)])
     sizes = [
-        chosen(network, regression_data(), strategy=OpenES(population_size=n))._run.training.layout[
-            0
-        ]
+        chosen(
+            network, regression_data(), strategy=OpenES(population_size=n)
+        )._run.training.source.layout[0]
         for n in (256, 25600)
     ]
     assert 2 < sizes[0] == sizes[1] < 256

@@ -7,14 +7,20 @@ import numpy as np
 import pytest
 from keras import layers
 
-from tests.helpers import assert_identical, compiled, every_strategy, regression_data, small_network
+from tests.helpers import (
+    assert_identical,
+    compiled,
+    every_evaluator,
+    regression_data,
+    small_network,
+)
 
 
 def attributes(network):
     return [(vars(layer).get("call"), vars(layer).get("activation")) for layer in network.layers]
 
 
-@every_strategy
+@every_evaluator
 def test_ctrl_c_while_a_candidate_is_traced_leaves_the_layers_as_they_were(make_strategy):
     network, data = small_network(), regression_data()
 
@@ -22,8 +28,8 @@ def test_ctrl_c_while_a_candidate_is_traced_leaves_the_layers_as_they_were(make_
         armed = True
 
         def call(self, x):
-            patched = vars(network.layers[0]).get("call")
-            if self.armed and "moved_call" in getattr(patched, "__qualname__", ""):
+            patch = getattr(vars(network.layers[0]).get("call"), "__name__", "")
+            if self.armed and model._run.training and patch in ("<lambda>", "clean_call"):
                 raise KeyboardInterrupt
             return x
 

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_es.fitness import Minimize, NumPy
-from keras_es.strategies import OpenES, PerExampleES
+import keras_es
+from keras_es.fitness import BlackBox, Gym, Minimize, NumPy
+from keras_es.strategies import OpenES
 from tests import families, resumable
 from tests.helpers import (
     ROOT,
@@ -39,44 +40,41 @@ def reloaded(model, folder):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """Each strategy's files after N steps, and its state after 2N."""
-    folder, states = tmp_path_factory.mktemp("saved"), {}
-    for kind in (OpenES, PerExampleES):
-        keras.utils.set_random_seed(0)
-        model = make(kind)
-        train(model)
-        model.save(folder / f"{kind.__name__}.keras")
-        model.save_weights(folder / f"{kind.__name__}.weights.h5")
-        train(model)
-        states[kind] = state(model)
-    return folder, states
+    """The files of a run that has made a few steps."""
+    folder, model = tmp_path_factory.mktemp("saved"), make("gym")
+    train(model, 1)
+    model.save(folder / "run.keras")
+    model.save_weights(folder / "run.weights.h5")
+    return folder
 
 
-def test_resuming_in_a_new_process_is_bit_identical(saved):
-    folder, states = saved
-    paths = [folder / f"{kind.__name__}.keras" for kind in states]
-    run_python("-m", "tests.resumable", "resume", *paths, cwd=ROOT)
-    for path, wanted in zip(paths, states.values(), strict=True):
+def test_resuming_in_a_new_process_is_bit_identical(tmp_path):
+    states = {}
+    for name in resumable.RUNS:
+        model = make(name)
+        train(model)
+        model.save(tmp_path / f"{name}.keras")
+        train(model)
+        states[tmp_path / f"{name}.keras"] = state(model)
+        if name == "random_walk":
+            keras_es.save_chain(model, tmp_path / "best.chain")
+            best = model.network.get_weights()
+    run_python("-m", "tests.resumable", "resume", *states, cwd=ROOT)
+    for path, wanted in states.items():
         assert_identical(arrays(f"{path}.npz"), wanted)
+    assert_close(arrays(tmp_path / "chain.npz"), best, tolerance=1e-6)
 
 
-def test_weights_alone_resume_a_new_model_bit_identically(saved):
-    folder, states = saved
-    model = make(OpenES, seed=123)
-    model.load_weights(folder / "OpenES.weights.h5")
-    train(model)
-    assert_identical(state(model), states[OpenES])
-
-
-def test_backup_and_restore_resumes_after_sigkill(saved, tmp_path):
+def test_backup_and_restore_resumes_after_sigkill(tmp_path):
     command = [sys.executable, "-m", "tests.resumable", "killed", str(tmp_path)]
     assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == -signal.SIGKILL
-    model = make(seed=123)
+    whole, model = make("open_es"), make("open_es", seed=123)
+    train(whole, 4)
     assert train(model, 4, [keras.callbacks.BackupAndRestore(tmp_path)]).epoch == [2, 3]
-    assert_identical(state(model), saved[1][PerExampleES])
+    assert_identical(state(model), state(whole))
 
 
-@pytest.mark.parametrize("name", ["v1_per_example_es", "v1_open_es"])
+@pytest.mark.parametrize("name", [f"v1_{name}" for name in resumable.RUNS])
 def test_files_of_every_format_version_go_on_training(name):
     """TensorFlow wrote them, so on JAX this also shows that a run can change backends."""
     model = keras.saving.load_model(resumable.FIXTURES / f"{name}.keras")
@@ -85,6 +83,22 @@ def test_files_of_every_format_version_go_on_training(name):
     assert_close(model.network.get_weights(), arrays(resumable.FIXTURES / f"{name}_resumed.npz"))
     model.load_weights(resumable.FIXTURES / f"{name}.weights.h5")
     assert_identical(state(model), loaded)
+
+
+def test_weights_alone_resume_a_new_model_of_the_same_settings(saved):
+    models = [keras.saving.load_model(saved / "run.keras"), make("gym", seed=123)]
+    models[1].load_weights(saved / "run.weights.h5")
+    for model in models:
+        train(model, 1)
+    assert_identical(*map(state, models))
+
+
+def test_a_file_of_other_settings_is_reported_and_its_network_goes_on(saved):
+    model = keras_es.ESModel(make("gym").network, fitness=Gym("Pendulum-v1", max_steps=2))
+    model.compile(keras_es.optimizers.ClipUp())
+    model.load_weights(saved / "run.weights.h5")
+    with pytest.warns(UserWarning, match="novelty and spreads state does not fit"):
+        model.train_on_batch()
 
 
 def test_a_lambda_is_asked_for_again_and_then_resumes_exactly(tmp_path):
@@ -114,7 +128,10 @@ class Unregistered(keras.metrics.AUC):
     pass
 
 
-@pytest.mark.parametrize("fitness", ["accuracy", Minimize("mse"), registered, NumPy(registered)])
+@pytest.mark.parametrize(
+    "fitness",
+    ["accuracy", Minimize("mse"), registered, NumPy(registered), Gym("CartPole-v1", episodes=2)],
+)
 def test_a_fitness_with_a_name_is_saved(fitness, tmp_path):
     assert reloaded(compiled(fitness=fitness), tmp_path).fitness == fitness
 
@@ -129,6 +146,7 @@ def test_a_keras_metric_is_saved_with_its_settings(tmp_path):
     "fitness",
     [
         NumPy(np.dot),
+        BlackBox(lambda policy, seed: 0),
         Minimize(lambda y, p: p),
         Unregistered(),
         keras.metrics.MeanMetricWrapper(lambda y, p: p),
@@ -137,7 +155,8 @@ def test_a_keras_metric_is_saved_with_its_settings(tmp_path):
 def test_code_is_never_saved(fitness, tmp_path):
     model = reloaded(compiled(fitness=fitness), tmp_path)
     assert model.fitness is None
-    assert model._run.lost_fitness
+    with pytest.raises(ValueError, match=r"model\.fitness = "):
+        model.fit(*regression_data())
 
 
 def test_a_custom_loop_goes_on_with_fresh_noise_after_loading(tmp_path):
@@ -170,7 +189,7 @@ def test_a_subclassed_network_that_was_not_yet_built_resumes(tmp_path):
 
 def test_a_newer_model_file_is_refused(saved, tmp_path):
     with (
-        zipfile.ZipFile(saved[0] / "OpenES.keras") as old,
+        zipfile.ZipFile(saved / "run.keras") as old,
         zipfile.ZipFile(tmp_path / "new.keras", "w") as new,
     ):
         config = json.loads(old.read("config.json"))
@@ -186,19 +205,20 @@ def test_a_newer_model_file_is_refused(saved, tmp_path):
     [
         ("newer", "format version 99"),
         ("step", "damaged: it lacks keras_es's `step`"),
+        ("memory.spreads.0", "damaged: it lacks some"),
         ("plain", "model.network.load_weights"),
     ],
 )
 def test_bad_weights_are_refused_and_change_nothing(saved, tmp_path, damage, message):
     path = tmp_path / "bad.weights.h5"
-    path.write_bytes((saved[0] / "OpenES.weights.h5").read_bytes())
+    path.write_bytes((saved / "run.weights.h5").read_bytes())
     with h5py.File(path, "r+") as file:
-        del file["vars/step" if damage == "step" else "vars/format_version"]
+        del file["vars/format_version" if damage in ("newer", "plain") else f"vars/{damage}"]
         if damage == "newer":
             file["vars/format_version"] = 99
     if damage == "plain":
-        make().network.save_weights(path)
-    model = make(OpenES)
+        make("gym").network.save_weights(path)
+    model = make("gym")
     model.optimizer.build(model.trainable_variables)
     before = state(model)
     with pytest.raises(ValueError, match=message):

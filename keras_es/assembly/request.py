@@ -21,8 +21,6 @@ _STRATEGIES: dict[str, Callable[[], Strategy]] = {
     "random_walk": strategies.RandomWalk,
     "noisy_backprop": strategies.NoisyBackprop,
 }
-# A policy is small, and its returns are often flat until it acts quite differently.
-_FOR_SIMULATORS = strategies.OpenES(population_size=64, sigma=0.1)
 
 
 class Choices(NamedTuple):
@@ -31,6 +29,7 @@ class Choices(NamedTuple):
     strategy: str | None = None
     chunk_size: int | None = None
     jit_compile: bool | None = None
+    sigma: float | None = None  # on a simulator; it follows from the shapes, so is not saved
 
 
 class Request(NamedTuple):
@@ -49,7 +48,7 @@ class Request(NamedTuple):
         if self.strategy is not None:
             return self.strategy
         if self.simulates:
-            return _FOR_SIMULATORS
+            return strategies.OpenES(population_size=64, sigma=choices.sigma or 0.1)
         return get_strategy(choices.strategy or "per_example_es")
 
 

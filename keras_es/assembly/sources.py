@@ -135,7 +135,7 @@ def simulator_source(
     ]
     return Source(
         pure=pure,
-        choices=Choices(),
+        choices=Choices(sigma=planning.policy_sigma(pure.weights)),
         layout=layout,
         make_evaluator=makers[0],
         make_plain=makers[0],

@@ -17,7 +17,7 @@ HAS_GRAPH_MODE = False
 
 
 class Trainer(keras.Model):
-    """Puts `_prepare`, `_advance`, `_play` and `_count` of a subclass under `fit` and `evaluate`.
+    """Puts a subclass's `_prepare`, `_advance`, `_play` and `_count` under Keras's loops.
 
     Keras hands its steps the only copy of the weights, so an error or Ctrl-C can lose them. Here a
     step neither empties the variables nor donates their buffers.

@@ -19,7 +19,7 @@ HAS_GRAPH_MODE = True
 
 
 class Trainer(keras.Model):
-    """Puts `_prepare`, `_advance`, `_play` and `_count` of a subclass under `fit` and `evaluate`."""
+    """Puts a subclass's `_prepare`, `_advance`, `_play` and `_count` under Keras's loops."""
 
     train_function: Any
 

@@ -78,7 +78,7 @@ class GymPlayer:
     def _policy(
         self, job: Job, task: Task, stacks: dict[int, np.ndarray]
     ) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
-        """A function from a row for each episode to a row of outputs, and a table for those rows."""
+        """A function from a row for each episode to a row of outputs; and a blank table of rows."""
         stacked, shape = self._policies.stacked(job.weights, stacks), self._spaces.observation.shape
         count = len(next(iter(stacks.values()))) if stacks else 1
         mean, deviation = np.float32(0), np.float32(1)

@@ -38,8 +38,9 @@ class Spaces:
         self.discrete = isinstance(self.action, spaces.Discrete)
         if not isinstance(self.observation, spaces.Box):
             raise ValueError(
-                "`fitness.Gym` needs `Box` observations. Pass a function that wraps the environment "
-                f"in `gymnasium.wrappers.FlattenObservation`. Received: {self.observation}"
+                "`fitness.Gym` needs `Box` observations. Pass a function that wraps the "
+                "environment in `gymnasium.wrappers.FlattenObservation`. "
+                f"Received: {self.observation}"
             )
         if not (self.discrete or isinstance(self.action, spaces.Box)):
             raise ValueError(

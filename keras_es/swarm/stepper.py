@@ -67,7 +67,7 @@ class SwarmStepper(Stepper):
             elite, flock, _Round(features, distances, alive), batch, tick
         )
 
-        lives, size = ops.any(alive), ops.cast(batch.size, rewards.dtype)
+        size = ops.cast(batch.size, rewards.dtype)
         means = [(rewards[-1], size), (_mean(rewards[:-1], alive[:-1]), size), clone_rate]
         means.append((_mean(distances[:-1], alive[:-1]), size))
         latest = {"swarm_sigma": tick.sigma * flock.sizes[-1, 0]}
@@ -77,7 +77,7 @@ class SwarmStepper(Stepper):
         report = Report(
             metrics,
             ops.take(scores, leader, axis=0) if scores.shape[1] else verdicts.reward,
-            ops.logical_and(lives, ops.any(applied)),
+            ops.any(ops.logical_and(alive[:-1], applied)),
             ops.cast(ops.sum(ops.cast(passes, "int")) + self.swarm.walkers + 1, "uint32"),
             dict(zip(MEAN_LOGS, means, strict=True)),
             latest,
@@ -180,7 +180,7 @@ class SwarmStepper(Stepper):
 
 
 def _rated(flock: Flock, verdicts: Verdict, batch: Batch, batches: int) -> Flock:
-    """Count this minibatch in the running rewards, by its size: the last of an epoch may be tiny."""
+    """Count this minibatch in the running rewards by its size: an epoch's last may be tiny."""
     size = ops.cast(batch.size, flock.seen.dtype)
     largest = ops.maximum(flock.largest_batch, size)
     seen = ops.minimum(flock.seen + size, batches * largest)

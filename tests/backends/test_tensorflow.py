@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 from keras import layers
 
-from tests.helpers import compiled, every_strategy, regression_data, small_network, tensorflow_only
+from keras_es.strategies import Layerwise, OpenES, PerExampleES
+from tests.helpers import (
+    compiled,
+    every_evaluator,
+    regression_data,
+    small_network,
+    tensorflow_only,
+    whole_model,
+)
 
 tf = pytest.importorskip("tensorflow")
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op  # noqa: E402
@@ -42,13 +50,19 @@ def sizes(op):
     return [tensor.shape.num_elements() or 0 for tensor in op.outputs if tensor.shape.rank]
 
 
-@every_strategy
-@pytest.mark.parametrize("options", [{}, {"distribution": "gaussian", "noise_rank": 1}])
-def test_the_step_can_stay_on_a_gpu(make_strategy, options):
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        OpenES(population_size=8, chunk_size=4),
+        PerExampleES(population_size=8, chunk_size=4, distribution="gaussian", noise_rank=1),
+        Layerwise(probes=2),
+    ],
+)
+def test_the_step_can_stay_on_a_gpu(strategy):
     if not tf.test.is_built_with_cuda():
         pytest.skip("this build of TensorFlow lists no GPU kernels")
     network = keras.Sequential([keras.Input((4,)), layers.Dense(4096, "relu"), layers.Dense(3)])
-    model = compiled(network, make_strategy(population_size=8, chunk_size=4, **options))
+    model = compiled(network, strategy)
     found = operations(model, regression_data())
     assert not {op.type for op in found} & {"PyFunc", "EagerPyFunc", "PyFuncStateless"}
     large = [op for op in found if max(sizes(op), default=0) >= 256]
@@ -59,7 +73,7 @@ def test_the_step_can_stay_on_a_gpu(make_strategy, options):
     assert not any(variable.dtype == "int32" for variable in model.variables)
 
 
-@every_strategy
+@every_evaluator
 def test_no_derivative_is_taken(make_strategy, monkeypatch):
     for name in ("GradientTape", "gradients"):
         monkeypatch.setattr(tf, name, None)
@@ -67,7 +81,7 @@ def test_no_derivative_is_taken(make_strategy, monkeypatch):
     assert not [op.name for op in found if "grad" in op.type.lower()]
 
 
-@every_strategy
+@whole_model
 def test_low_rank_candidates_never_have_kernels_of_their_own(make_strategy):
     network = keras.Sequential(
         [keras.Input((4,)), layers.Dense(200, "relu"), layers.Dense(300, "relu"), layers.Dense(3)]

@@ -12,14 +12,14 @@ from tests.helpers import (
     assert_identical,
     class_data,
     compiled,
-    every_strategy,
     numbers,
     regression_data,
     small_network,
+    whole_model,
 )
 
 
-@every_strategy
+@whole_model
 def test_early_stopping_and_checkpoints_follow_val_fitness_with_no_mode(make_strategy, tmp_path):
     x, y = class_data(64)
     model = compiled(

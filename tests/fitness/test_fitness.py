@@ -14,7 +14,7 @@ from tests.helpers import (
     assert_identical,
     class_data,
     compiled,
-    every_strategy,
+    every_evaluator,
     numbers,
     regression_data,
     small_network,
@@ -103,7 +103,7 @@ def test_a_metric_is_fresh_for_each_candidate_and_whole_for_the_epoch():
     assert ours.evaluate(x, y, batch_size=7, verbose=0) == pytest.approx(wanted, rel=1e-4)
 
 
-@every_strategy
+@every_evaluator
 def test_minimising_a_loss_as_a_fitness_equals_compiling_it(make_strategy):
     network, data = small_network(kernel_regularizer="l2"), (*regression_data(48), WEIGHTS)
     strategy = unshaped(make_strategy)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-import keras_es
+from keras_es.core.trees import to_tensors
 from keras_es.core.types import Batch
 from keras_es.fitness.loss import LossObjective
 from keras_es.strategies import OpenES, PerExampleES
@@ -16,7 +16,7 @@ from tests.helpers import (
     assert_close,
     class_data,
     compiled,
-    every_strategy,
+    every_evaluator,
     regression_data,
     small_network,
     unshaped,
@@ -33,7 +33,7 @@ def test_each_example_gets_its_own_part_of_a_masked_sequence_loss(reduction, wei
     y, weights = rng.integers(0, 3, x.shape), rng.uniform(size=x.shape) if weighted else None
     loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=2, reduction=reduction)
     model = compiled(network, loss=loss, loss_weights=0.5)
-    batch = Batch(*keras_es.backends.backend.as_tensors((x, y, weights)))
+    batch = Batch(*to_tensors((x, y, weights)))
     with Scope(lambda variable: None):
         predictions = model(batch.x)
         total = float(LossObjective(model).total(batch, predictions))
@@ -44,7 +44,7 @@ def test_each_example_gets_its_own_part_of_a_masked_sequence_loss(reduction, wei
     np.testing.assert_allclose(values, total * len(x) * parts / parts.sum(), rtol=1e-4)
 
 
-@every_strategy
+@every_evaluator
 def test_several_outputs_with_weights_of_every_kind(make_strategy):
     inputs = keras.Input((4,))
     hidden = layers.Dense(3, "tanh")(inputs)

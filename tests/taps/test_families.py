@@ -5,19 +5,21 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from keras_es.strategies import OpenES, PerExampleES
+from keras_es.strategies import Layerwise, OpenES, PerExampleES
 from tests import families, reference
 from tests.helpers import (
     assert_agrees_with_autodiff,
     assert_close,
     compiled,
     cosine,
-    every_strategy,
+    every_evaluator,
     mean_estimate,
     numbers,
     regression_data,
+    sized,
     small_network,
     unshaped,
+    whole_model,
 )
 
 TARGETS = np.random.default_rng(1).normal(1, 1, (families.COUNT, 2)).astype("float32")
@@ -29,7 +31,7 @@ def options(family):
     return {"jit_compile": True} if looped else {}
 
 
-@every_strategy
+@every_evaluator
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_the_mean_estimate_is_the_gradient(make_strategy, family):
     network, x = family()
@@ -60,7 +62,7 @@ def test_layers_are_projected_where_that_is_exact(family, projected):
     network, x = family()
     model = compiled(network)
     model._prepare(keras.tree.map_structure(ops.convert_to_tensor, (x, TARGETS)))
-    roles = model._run.training.problem.survey.roles
+    roles = model._run.training.source.survey.roles
     assert [type(role.tap.layer).__name__ for role in roles if role.projected] == projected
 
 
@@ -76,7 +78,7 @@ def lookup(z, take, index):
     ],
     ids=["rounding", "argmax and lookup"],
 )
-@every_strategy
+@whole_model
 def test_a_layer_with_no_gradient_follows_the_smoothed_loss(make_strategy, activation, in_numpy):
     x, y = regression_data()
     network = small_network(activation)
@@ -100,7 +102,7 @@ def test_a_layer_with_no_gradient_follows_the_smoothed_loss(make_strategy, activ
     assert np.linalg.norm(estimate) == pytest.approx(np.linalg.norm(wanted), rel=0.1)
 
 
-@every_strategy
+@whole_model
 def test_candidates_share_dropout_masks_and_steps_do_not(make_strategy):
     # The prediction is the mask, whatever the weights are.
     inputs = keras.Input((4,))
@@ -124,18 +126,20 @@ def test_layers_that_were_given_one_seed_stay_in_step():
     assert same == 0 < different
 
 
-@every_strategy
+@every_evaluator
 def test_batch_norm_statistics_advance_once_from_the_clean_pass(make_strategy):
     x, y = regression_data()
     norm = layers.BatchNormalization(momentum=0.5)
     network = keras.Sequential([small_network(), norm])
     clean = network.layers[0].predict(x, verbose=0)
-    compiled(network, make_strategy()).train_on_batch(x, y)
+    compiled(network, sized(make_strategy, population_size=4), run_eagerly=True).train_on_batch(
+        x, y
+    )
     statistics = numbers([norm.moving_mean, norm.moving_variance])
     assert_close(statistics, [clean.mean(0) / 2, (1 + clean.var(0)) / 2], tolerance=1e-5)
 
 
-@every_strategy
+@every_evaluator
 def test_a_regulariser_shrinks_its_kernel_and_a_constraint_holds(make_strategy):
     network = keras.Sequential(
         [
@@ -151,8 +155,10 @@ def test_a_regulariser_shrinks_its_kernel_and_a_constraint_holds(make_strategy):
     assert network.get_weights()[2].min() >= 0
 
 
-@every_strategy
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize(
+    ("make_strategy", "policy"),
+    [(OpenES, "mixed_float16"), (PerExampleES, "mixed_bfloat16"), (Layerwise, "mixed_float16")],
+)
 def test_mixed_precision_takes_the_step_that_float32_takes(make_strategy, policy):
     x, y = regression_data()
     moves = []
@@ -163,7 +169,8 @@ def test_mixed_precision_takes_the_step_that_float32_takes(make_strategy, policy
             network = small_network()
         finally:
             keras.config.set_dtype_policy("float32")
-        strategy = unshaped(make_strategy, sigma=0.1, noise_rank=1)
+        rank = {} if make_strategy is Layerwise else {"noise_rank": 1}
+        strategy = unshaped(make_strategy, sigma=0.1, **rank)
         before = network.get_weights()
         compiled(network, strategy, optimizer="sgd").train_on_batch(x, y)
         moves.append([a - b for a, b in zip(network.get_weights(), before, strict=True)])

@@ -1,0 +1,156 @@
+"""What is particular to `Layerwise`. The families of layers are in tests/taps."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import keras_es
+from keras_es.core.trees import to_tensors
+from keras_es.strategies import Layerwise
+from keras_es.taps.conv import ConvTap
+from keras_es.taps.rule_survey import _FAMILIES, _agrees
+from keras_es.taps.rules import rule_maker
+from keras_es.taps.watcher import Call
+from tests import families
+from tests.helpers import (
+    assert_agrees_with_autodiff,
+    assert_close,
+    autodiff,
+    compiled,
+    numbers,
+    regression_data,
+    small_network,
+    tensorflow_only,
+)
+
+TARGETS = np.random.default_rng(1).normal(1, 1, (families.COUNT, 2)).astype("float32")
+
+
+def stages(network, x):
+    """What `summary` says of each layer that has weights."""
+    model, lines = compiled(network, "layerwise", run_eagerly=True), []
+    model._prepare(to_tensors((x, TARGETS)))
+    model.summary(print_fn=lines.append)
+    return model, [line.partition("): ")[2] for line in lines[2:]]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: layers.Conv1D(2, 3, padding="causal", dilation_rate=2), (7, 2)),
+        (lambda: layers.Conv1D(2, 1, strides=3, padding="same"), (8, 2)),
+        (lambda: layers.Conv2D(3, (2, 3), strides=(2, 3), padding="same"), (5, 7, 2)),
+        (lambda: layers.Conv2D(4, 2, dilation_rate=(1, 2), groups=2, padding="same"), (4, 5, 4)),
+        (lambda: layers.Conv3D(2, 2, strides=2, use_bias=False), (3, 4, 5, 1)),
+        (lambda: layers.DepthwiseConv2D(2, 2, "same", depth_multiplier=2), (5, 4, 3)),
+        (lambda: layers.SeparableConv1D(3, 2, depth_multiplier=2, dilation_rate=2), (6, 2)),
+        (lambda: layers.Dense(2), (2, 3, 4)),
+        (lambda: layers.EinsumDense("...b,bcd->...cd", (2, 3), bias_axes="c"), (4, 5)),
+        (lambda: layers.LayerNormalization(axis=(1, 2), center=False), (3, 4)),
+        (lambda: layers.GroupNormalization(2), (3, 4)),
+        (lambda: layers.BatchNormalization(axis=1, scale=False), (3, 4)),
+    ],
+)
+def test_a_fast_rule_equals_really_perturbed_weights(layer, shape):
+    layer, x = layer(), ops.convert_to_tensor(families.floats(*shape))
+    layer.build(x.shape)
+    positions = {id(variable): index for index, variable in enumerate(layer.trainable_variables)}
+    (tap,) = (family(layer, positions) for family in _FAMILIES if family.serves(layer, positions))
+    options = {"training": True} if isinstance(layer, layers.BatchNormalization) else {}
+    assert _agrees(rule_maker(tap)(), Call(x, options))
+
+
+def test_a_rule_that_disagrees_falls_back_and_the_summary_shows_it(monkeypatch):
+    real = ConvTap.example_response
+    monkeypatch.setattr(ConvTap, "example_response", lambda *args: ops.flip(real(*args), 1))
+    network, x = families.chain(
+        families.floats(4, 2), layers.Conv1D(2, 2), layers.Flatten(), layers.Dense(2)
+    )
+    model, lines = stages(network, x)
+    assert lines == [
+        "no fast rule, so perturbed in the whole-variable stage",
+        "stage 1, 2 probe(s) per example on its units",
+    ]
+    model.compile("adam", "mse")
+    assert_agrees_with_autodiff(model, x, TARGETS)
+
+
+@pytest.mark.parametrize(
+    ("family", "fast"),
+    [
+        (families.attention, [True] * 7),
+        (families.normalisations, [True, True, True, True, True, False, True]),
+        (families.tied_and_subclassed, [False, False, True]),
+        (families.rows_that_are_not_examples, [False, True]),
+    ],
+)
+def test_which_layers_have_a_fast_rule(family, fast):
+    assert [line.startswith("stage") for line in stages(*family())[1]] == fast
+
+
+def test_as_many_probes_as_units_give_the_exact_slope_of_a_quadratic():
+    network, (x, y) = small_network(activation=None), regression_data()
+    model = compiled(network, "layerwise")
+    assert_close(numbers(model.estimate_gradient(x, y)), autodiff(model, x, y), tolerance=1e-4)
+
+
+def test_a_step_on_sign_units_equals_central_differences_in_numpy():
+    body = [layers.Dense(1, ops.sign), layers.Dense(3, trainable=False)]
+    network, (x, y) = keras.Sequential([keras.Input((4,)), *body]), regression_data()
+    kernel, _, head, _ = network.get_weights()
+    z = x @ kernel
+    step = 0.5 * min(z.std(), 1)
+    plus, minus = (np.mean((np.sign(z + s) @ head - y) ** 2, 1) for s in (step, -step))
+    credit = (plus - minus)[:, None] / (2 * step * len(x))
+    estimate = compiled(network, "layerwise", run_eagerly=True).estimate_gradient(x, y)
+    assert credit.any()
+    assert_close(numbers(estimate), [x.T @ credit, credit.sum(0)])
+
+
+def test_deep_networks_share_stages_and_what_flows_through_batch_norm_is_counted():
+    inputs = keras.Input((4, 2))
+    x = layers.Masking()(inputs)
+    for _ in range(4):
+        x = x + layers.BatchNormalization(center=False)(layers.Dense(2, "tanh")(x))
+    network = keras.Model(inputs, layers.GlobalAveragePooling1D()(x))
+    data = families.floats(4, 2)
+    data[::2, -1] = 0
+    model = compiled(network, Layerwise(probes=64, sigma=0.01))
+    assert_agrees_with_autodiff(model, data, TARGETS)
+    assert [len(stage.rules) for stage in model._run.training.source.plan.stages] == [
+        1,
+        2,
+        1,
+        2,
+        1,
+        1,
+    ]
+
+
+def test_probes_share_dropout_masks():
+    inputs = keras.Input((4,))
+    network = keras.Model(inputs, layers.Dropout(0.5)(0 * layers.Dense(4)(inputs) + inputs))
+    x = regression_data()[0]
+    assert not numbers(compiled(network, "layerwise").estimate_gradient(x, x + 1))[0].any()
+
+
+@tensorflow_only
+def test_sequences_of_changing_length_train_in_one_trace():
+    results = []
+    for eager in (True, False):
+        keras.utils.set_random_seed(0)
+        body = [layers.Conv1D(2, 3, 2, "same"), layers.Dense(2), layers.GlobalAveragePooling1D()]
+        network = keras.Sequential([keras.Input((None, 2)), *body])
+        model = compiled(network, Layerwise(probes=2), optimizer="sgd", run_eagerly=eager)
+        for length in (5, 6, 7):
+            model.train_on_batch(families.floats(length, 2), TARGETS)
+        results.append(network.get_weights())
+    assert_close(*results)
+
+
+def test_a_coupled_objective_and_a_simulator_are_refused():
+    with pytest.raises(ValueError, match=r"`Layerwise` needs.*`OpenES`"):
+        compiled(None, "layerwise", loss=lambda y, p: ops.std(y - p)).fit(*regression_data())
+    with pytest.raises(ValueError, match=r"`Layerwise`.*simulator.*`OpenES`"):
+        keras_es.ESModel(small_network(), "layerwise", fitness=keras_es.fitness.Gym("CartPole-v1"))
