@@ -45,18 +45,19 @@ def random_walk(path: str) -> Iterator[str]:
 
 
 def rates(path: str) -> Iterator[str]:
-    """A swarm that must find its learning rate, beside single runs at the best of a grid."""
+    """A swarm that must find its learning rate, beside a single run on its best cosine decay."""
 
     def run(rate: float, swarm: Swarm | None, validate: bool) -> tuple[float, dict[str, Any]]:
         train, report = load(path, validate)
         keras.utils.set_random_seed(0)
         model = keras_es.ESModel(mlp(), FAST, swarm=swarm)
-        model.compile(keras.optimizers.Adam(rate), cross_entropy())
+        decay = keras.optimizers.schedules.CosineDecay(rate, 1200)
+        model.compile(keras.optimizers.Adam(rate if swarm else decay), cross_entropy())
         history = model.fit(**batches(train, 128, 1200)).history
         return accuracy(model.network, report), history
 
-    best = max((1e-3, 2e-3, 4e-3, 8e-3), key=lambda rate: run(rate, None, True)[0])
-    yield f"one walker at the best rate, {best}: {run(best, None, False)[0]:.2%}"
+    best = max((3e-3, 1e-2, 3e-2), key=lambda rate: run(rate, None, True)[0])
+    yield f"one walker, decaying from {best}: {run(best, None, False)[0]:.2%}"
     score, history = run(1e-3, Swarm(walkers=WALKERS, learning_rate_range=(1e-5, 1)), False)
     yield f"swarm: {score:.2%}; rate by epoch {np.round(history['swarm_learning_rate'], 5)}"
 

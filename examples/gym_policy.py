@@ -17,14 +17,14 @@ import numpy as np
 import keras_es
 
 STEPS_PER_EPOCH = 10
-EPOCHS = {"CartPole-v1": 4, "Acrobot-v1": 12, "Pendulum-v1": 40}
+EPOCHS = {"CartPole-v1": 4, "Acrobot-v1": 10, "Pendulum-v1": 36}
 
 
 def make_network(env_id: str) -> keras.Model:
     with gymnasium.make(env_id) as environment:
         observations, actions = environment.observation_space, environment.action_space
     outputs = getattr(actions, "n", None) or np.prod(actions.shape or 1)
-    hidden = [keras.layers.Flatten(), keras.layers.Dense(32, "tanh")]
+    hidden = [keras.layers.Flatten(), keras.layers.Dense(32, "relu")]
     return keras.Sequential(
         [keras.Input(observations.shape), *hidden, keras.layers.Dense(int(outputs))]
     )

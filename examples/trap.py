@@ -38,13 +38,13 @@ class Trap(gymnasium.Env[np.ndarray, np.ndarray]):
         self.vx += ACCELERATION * SECONDS * push_x
         self.vy += ACCELERATION * SECONDS * push_y
         x, y = self.x + SECONDS * self.vx, self.y + SECONDS * self.vy
-        # A wall takes away the speed across it. The point moves along x, and then along y.
-        if abs(self.y) <= SIDE and (self.x < BACK) != (x < BACK):
-            x, self.vx = self.x, 0.0
-        if MOUTH <= x <= BACK and any((self.y < arm) != (y < arm) for arm in (-SIDE, SIDE)):
-            y, self.vy = self.y, 0.0
-        self.x, self.y = x, y
-        return self.observe(), -math.dist((x, y), GOAL), False, False, {}
+        hits_back = abs(y) <= SIDE and (self.x < BACK) != (x < BACK)
+        hits_arm = MOUTH <= x <= BACK and (abs(self.y) < SIDE) != (abs(y) < SIDE)
+        if hits_back or hits_arm:
+            self.vx = self.vy = 0.0  # the wall is rough: it stops the point dead
+        else:
+            self.x, self.y = x, y
+        return self.observe(), -math.dist((self.x, self.y), GOAL), False, False, {}
 
     def observe(self) -> np.ndarray:
         way = (GOAL[0] - self.x, GOAL[1] - self.y)
@@ -76,8 +76,13 @@ def path_of(policy: keras.Model) -> np.ndarray:
     return np.array(observations)[:, :2]
 
 
+def escapes(path: np.ndarray) -> bool:
+    """Whether it goes round the wall and gains by it. No path into the trap returns above -745."""
+    return bool(-np.linalg.norm(path[1:] - GOAL, axis=1).sum() > -730)
+
+
 def train(novelty: keras_es.Novelty | None, seed: int, steps: int) -> list[np.ndarray]:
-    """The policy's path after each tenth of the training."""
+    """The policy's path after every five steps, until it escapes."""
     keras.utils.set_random_seed(seed)
     body = [keras.layers.Rescaling(0.1), Toeplitz(16), Toeplitz(16), Toeplitz(2)]
     network = keras.Sequential([keras.Input((6,)), *body])
@@ -85,15 +90,18 @@ def train(novelty: keras_es.Novelty | None, seed: int, steps: int) -> list[np.nd
         Trap, max_steps=STEPS, normalize=False, behavior=lambda states, *_: states[-1, :2]
     )
     strategy = keras_es.strategies.OpenES(
-        population_size=100, sigma=0.01, shaping="z_score", distribution="gaussian", chunk_size=100
+        population_size=100, sigma=0.005, shaping="z_score", distribution="gaussian", chunk_size=100
     )
     model = keras_es.ESModel(network, strategy, fitness=gym, novelty=novelty)
-    model.compile(optimizer=keras.optimizers.Adam(0.01))
+    model.compile(optimizer=keras.optimizers.SGD(4e-4))
     paths: list[np.ndarray] = []
-    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: paths.append(path_of(network)))
-    model.fit(
-        epochs=min(10, steps), steps_per_epoch=max(1, steps // 10), callbacks=[watch], verbose=0
-    )
+
+    def watch(epoch: int, logs: Any) -> None:
+        paths.append(path_of(network))
+        model.stop_training = escapes(paths[-1])
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=watch)]
+    model.fit(epochs=math.ceil(steps / 5), steps_per_epoch=5, callbacks=callbacks, verbose=0)
     return paths
 
 
@@ -117,7 +125,7 @@ def main(argv: list[str] | None = None) -> None:
         choices=["none", "density", "wasserstein"],
     )
     parser.add_argument("--seeds", type=int, default=3, help="how many runs of each")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--out", type=Path, default="runs/trap.png")
     args = parser.parse_args(argv)
     if min(args.seeds, args.steps) < 1:
@@ -126,15 +134,12 @@ def main(argv: list[str] | None = None) -> None:
     figure = Figure(figsize=(4.5 * len(args.scores), 3.6), layout="constrained")
     panels = figure.subplots(1, len(args.scores), squeeze=False)[0]
     for axes, score in zip(panels, args.scores, strict=True):
-        novelty = None if score == "none" else keras_es.Novelty(score=score)
+        novelty = None if score == "none" else keras_es.Novelty(score=score, bandwidth=3.0)
         runs = [train(novelty, seed, args.steps) for seed in range(args.seeds)]
-        distances = [np.linalg.norm(paths[-1][1:] - GOAL, axis=1) for paths in runs]
-        # Inside the trap, nothing is nearer to the goal than its back is.
-        escapes = sum(distance.min() < GOAL[0] - BACK - 1 for distance in distances)
-        title = (
-            f"{f'Novelty, {score}' if novelty else 'plain ES'}: {escapes} of {args.seeds} escape"
-        )
-        print(f"{title}; returns {[round(-distance.sum()) for distance in distances]}", flush=True)
+        escaped = sum(escapes(paths[-1]) for paths in runs)
+        name = f"Novelty, {score}" if novelty else "plain ES"
+        title = f"{name}: {escaped} of {args.seeds} escape"
+        print(f"{title}; steps made {[5 * len(paths) for paths in runs]}", flush=True)
         draw(axes, title, runs)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.out)

@@ -9,16 +9,15 @@ from keras import ops
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
-from keras_es.core import checks, noise, trees
+from keras_es.core import checks, trees
 from keras_es.core.population import Population
 from keras_es.core.seams import Estimate, Estimator, Recall
 from keras_es.core.settings import Settings
 from keras_es.core.shaping import demote_non_finite, z_score
 from keras_es.core.types import Key, State, Tensor, Tree
 
-_FEATURES, _UPDATES, _RATE = 1000, 100, 0.05
+_FEATURES = 1000
 _SMOOTHING = 0.05  # of the transport plan, over the mean cost
-_NOVELTY_STREAM = 2**32 - 1  # the candidates' streams count up from 0
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -49,21 +48,15 @@ class Novelty(Settings):
         checks.positive("bandwidth", self.bandwidth)
 
 
-def density_scores(
-    recent: np.ndarray, present: np.ndarray, duals: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """The scores of the paper's public code, and its two dual vectors after this generation.
+def density_scores(present: np.ndarray, visited: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Minus a kernel density at each behaviour, and `visited` with this generation added.
 
-    F = exp(p1.phi(x) - p2.phi(y) - |x - y|^2) is nearly always 0. So p2 sums the features of what
-    has been visited, and -p2.phi(y) is minus a kernel density.
+    `visited` sums the mean features of all generations. It is what the second dual vector of the
+    paper's public code comes to while that code's damping term F is 0, as it is in its own runs.
     """
-    (first, second), costs = duals.astype("float64"), cdist(recent, present, "sqeuclidean")
-    old, new = random_features(recent), random_features(present)
-    for x, y in rng.integers((len(old), len(new)), size=(_UPDATES, 2)):
-        step = _RATE * (1 - _capped_exp(first @ old[x] - second @ new[y] - costs[x, y]))
-        first, second = first + step * old[x], second + step * new[y]
-    gaps = (old @ first)[:, None] - new @ second
-    return (gaps + _capped_exp(gaps - costs)).mean(0), np.stack([first, second])
+    features = random_features(present)
+    visited = visited + features.mean(0)
+    return -features @ visited, visited
 
 
 def random_features(points: np.ndarray) -> np.ndarray:
@@ -100,26 +93,21 @@ class GuidedStrategy:
         self._inner, self._novelty, self._shape = inner, novelty, shape
 
     def _init(self, state: State, recall: Recall) -> State:
-        shapes = {"recent": self._shape, "duals": (2, _FEATURES), "started": ()}
+        shapes = {"recent": self._shape, "visited": (_FEATURES,), "started": ()}
         first = {name: ops.zeros(shape, "float32") for name, shape in shapes.items()}
         return self._inner._init(state, recall).remember(novelty=recall("novelty", first))
 
     def _estimate(self, state: State, evaluator: Any, key: Key, sigma: Tensor) -> Estimate:
-        rng = np.random.default_rng(
-            noise.as_integer(noise.fold_in(key, np.uint32(_NOVELTY_STREAM)))
-        )
-        guided = _GuidedEvaluator(evaluator, self._novelty, state.memory["novelty"], rng)
+        guided = _GuidedEvaluator(evaluator, self._novelty, state.memory["novelty"])
         estimate = self._inner._estimate(state, guided, key, sigma)  # type: ignore[arg-type]
         memory = {**estimate.memory, "novelty": trees.to_tensors(guided.memory)}
         return estimate._replace(scores=guided.raw_scores, memory=memory)
 
 
 class _GuidedEvaluator:
-    def __init__(
-        self, inner: Any, novelty: Novelty, memory: Tree, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, inner: Any, novelty: Novelty, memory: Tree) -> None:
         self.layout, self.memory = inner.layout, trees.to_numpy(memory)
-        self._inner, self._novelty, self._rng = inner, novelty, rng
+        self._inner, self._novelty = inner, novelty
 
     def scores(self, population: Population) -> Tensor:
         table = self._inner.scores(population)
@@ -132,7 +120,7 @@ class _GuidedEvaluator:
 
     def _novelties(self, behaviors: np.ndarray | None) -> np.ndarray:
         """A behaviour that is not finite gets NaN, and is not remembered."""
-        recent, duals = self.memory["recent"], self.memory["duals"]
+        recent, visited = self.memory["recent"], self.memory["visited"]
         if behaviors is None or behaviors.shape != recent.shape:
             raise ValueError(
                 f"`Novelty` needs a behaviour of length {recent.shape[1]} from every rollout, as "
@@ -142,16 +130,13 @@ class _GuidedEvaluator:
         present, scores = behaviors[sound], np.where(sound, 0.0, np.nan)
         if not sound.any():
             return scores
-        if self.memory["started"] and self._novelty.score == "density":
-            scaled = (points / self._novelty.bandwidth for points in (recent, present))
-            scores[sound], duals = density_scores(*scaled, duals, self._rng)  # type: ignore[call-arg]
-        elif self.memory["started"] and (costs := cdist(recent, present, "sqeuclidean")).any():
-            scores[sound] = transport_potentials(costs, _SMOOTHING * costs.mean())[1]
-        values = {"recent": np.resize(present, recent.shape), "duals": duals, "started": 1}
+        if self._novelty.score == "density":
+            found, visited = density_scores(present / self._novelty.bandwidth, visited)
+        else:
+            costs = cdist(recent, present, "sqeuclidean")
+            found = transport_potentials(costs, _SMOOTHING * costs.mean() or 1.0)[1]
+        if self.memory["started"]:  # the first generation has nothing to differ from
+            scores[sound] = found - found.mean()
+        values = {"recent": np.resize(present, recent.shape), "visited": visited, "started": 1}
         self.memory = {name: np.asarray(value, "float32") for name, value in values.items()}
-        return scores - np.nanmean(scores)
-
-
-def _capped_exp(exponent: Any) -> Any:
-    """Where behaviours stand still, F is not small, and one large F would blow the duals up."""
-    return np.exp(np.minimum(exponent, 3.0))
+        return scores

@@ -34,15 +34,10 @@ def test_a_candidates_score_is_the_exact_distances_slope_in_its_mass():
 
 
 def test_the_density_score_is_minus_a_kernel_density_of_what_was_visited():
-    far, duals, rng = OLD + 50, np.zeros((2, 1000)), np.random.default_rng(0)
-    visited = np.repeat(NEW, [20, 1, 1, 8, 1, 3], 0)
-    for _ in range(30):
-        scores, duals = novelty.density_scores(far, visited, duals, rng)
-    density = np.exp(-cdist(visited, visited, "sqeuclidean") / 2).mean(1)
-    wanted = -30 * 100 * 0.05 * density
-    np.testing.assert_allclose(
-        scores - scores.mean(), wanted - wanted.mean(), atol=0.1 * np.ptp(wanted)
-    )
+    visited = novelty.density_scores(OLD, np.zeros(1000))[1]
+    scores = novelty.density_scores(NEW, visited)[0]
+    kernel = np.exp(-cdist(NEW, np.r_[OLD, NEW], "sqeuclidean") / 2)
+    np.testing.assert_allclose(scores, -kernel.sum(1) / 6, atol=0.06)
 
 
 def test_the_estimate_is_method_d_and_the_logs_stay_raw():

@@ -48,7 +48,9 @@ class Request(NamedTuple):
         if self.strategy is not None:
             return self.strategy
         if self.simulates:
-            return strategies.OpenES(population_size=64, sigma=choices.sigma or 0.1)
+            # Ranks would count a small gain for as much as the rare rollout that finds a new way.
+            sigma = choices.sigma or 0.1
+            return strategies.OpenES(population_size=64, sigma=sigma, shaping="z_score")
         return get_strategy(choices.strategy or "per_example_es")
 
 

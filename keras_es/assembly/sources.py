@@ -121,7 +121,9 @@ def data_source(
 def simulator_source(
     model: keras.Model, request: Request, choices: Choices, batch: Batch, update: UpdateMetrics
 ) -> Source:
-    compiling = Compiling(model.run_eagerly, None if model._jit_is_automatic else model.jit_compile)
+    automatic = None if planning.prefers_xla(model) else False
+    jit_compile = automatic if model._jit_is_automatic else model.jit_compile
+    compiling = Compiling(model.run_eagerly, jit_compile)
     scorers: list[Any] = list(filter(None, (request.scorer, request.reward)))
     simulations = [Simulation(model.network, s.simulator, s.sign, compiling) for s in scorers]
     pure = PureNetwork(model.network)

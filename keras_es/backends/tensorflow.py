@@ -136,8 +136,15 @@ def compile_policy(
     function: Callable[[Tree, Tree], Tree], jit_compile: bool | None
 ) -> Callable[[Tree], Callable[[Tree], Tree]]:
     """`function(constants, x)`, in two calls. The second takes and gives NumPy, and is quick."""
-    compiled = _traced(function, bool(jit_compile))
     traces: dict[Any, Any] = {}
+
+    def traced(*arguments: Tree) -> Any:
+        # XLA runs a small policy on one thread. Graph mode spends longer on waking the others.
+        with tf.device("CPU"):
+            xla = jit_compile
+            if xla is None:
+                xla = can_use_xla(lambda both: function(*both), arguments)
+            return _traced(function, xla).get_concrete_function(*arguments)
 
     def bind(constants: Tree) -> Callable[[Tree], Tree]:
         with tf.device("CPU"):
@@ -148,10 +155,10 @@ def compile_policy(
         def call(x: Tree) -> Tree:
             arrays = tf.nest.flatten(x)
             form = (shapes, *((array.shape, array.dtype) for array in arrays))
+            if form not in traces:
+                traces[form] = traced(constants, to_tensors(x))
+            trace = traces[form]
             with tf.device("CPU"):
-                if form not in traces:
-                    traces[form] = compiled.get_concrete_function(constants, to_tensors(x))
-                trace = traces[form]
                 # A public call would spend most of its time on checking the arguments again.
                 flat = [*leaves, *map(tf.constant, arrays)]
                 outputs = trace._call_flat(flat, trace.captured_inputs)

@@ -15,7 +15,7 @@ from keras_es.taps.passes import Scope, call_network
 
 
 class Compiling(NamedTuple):
-    """What `compile` was told. None leaves the choice to the backend."""
+    """What `compile` was told. A `jit_compile` of None means XLA where that can run."""
 
     run_eagerly: bool
     jit_compile: bool | None

@@ -5,6 +5,7 @@ import pytest
 
 from keras_es import ESModel, Swarm
 from keras_es.fitness import Gym
+from keras_es.strategies import OpenES
 from tests import reference
 from tests.helpers import assert_identical
 from tests.simulation.toys import Drift, linear, simulated
@@ -127,6 +128,14 @@ def test_action_noise_is_shared_by_the_candidates_and_spares_the_clean_policy():
     assert 0.02 < np.std(jitters[0]) < 0.1
     for jitter in jitters:
         np.testing.assert_allclose(jitter, jitters[0], atol=1e-6)
+
+
+def test_a_policy_with_a_loop_and_a_convolution_plays_alike_in_a_block_and_alone():
+    body = [keras.layers.Reshape((2, 1)), keras.layers.Conv1D(2, 1), keras.layers.SimpleRNN(2)]
+    network = keras.Sequential([keras.Input((2,)), keras.layers.Rescaling(0.01), *body])
+    model = simulated(Gym(Drift), network, OpenES(population_size=4, sigma=1e-6))
+    logs = model.train_on_batch(return_dict=True)
+    assert logs["population_mean"] == pytest.approx(logs["fitness"], rel=1e-5)
 
 
 def test_a_policy_that_gives_nan_scores_nan_and_nothing_moves():

@@ -6,6 +6,7 @@ import numpy as np
 
 import keras_es
 from keras_es.strategies import OpenES
+from tests.helpers import BACKEND
 
 
 class Drift(gymnasium.Env):
@@ -44,5 +45,5 @@ def linear(inputs=2, outputs=2, **options):
 def simulated(fitness, network=None, strategy=None, optimizer="sgd", **features):
     strategy = strategy or OpenES(population_size=6, sigma=0.5, chunk_size=4)
     model = keras_es.ESModel(network or linear(), strategy, fitness=fitness, seed=1, **features)
-    model.compile(optimizer)
+    model.compile(optimizer, jit_compile=BACKEND == "jax")
     return model

@@ -35,7 +35,7 @@ def options(family):
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_the_mean_estimate_is_the_gradient(make_strategy, family):
     network, x = family()
-    strategy = unshaped(make_strategy, population_size=2048, sigma=0.01)
+    strategy = unshaped(make_strategy, population_size=2048, sigma=0.003)
     assert_agrees_with_autodiff(compiled(network, strategy, **options(family)), x, TARGETS)
 
 
