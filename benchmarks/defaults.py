@@ -1,4 +1,4 @@
-"""Real training runs with the default strategy and `optimizer="adam"`: nothing is tuned.
+"""Real training runs with default arguments and `optimizer="adam"`: nothing is tuned.
 
     python benchmarks/defaults.py MNIST.npz [RUN ...]
 
@@ -24,9 +24,14 @@ Digits = dict[str, np.ndarray]
 
 
 def classify(
-    network: keras.Model, data: Digits, epochs: int, fitness: str | None = None, **fit: Any
+    network: keras.Model,
+    data: Digits,
+    epochs: int,
+    fitness: str | None = None,
+    strategy: str = "auto",
+    **fit: Any,
 ) -> str:
-    model = keras_es.ESModel(network, fitness=fitness)
+    model = keras_es.ESModel(network, strategy, fitness=fitness)
     model.compile("adam", None if fitness else cross_entropy(), metrics=["accuracy"])
     history = model.fit(
         data["x_train"], data["y_train"], **{"batch_size": 128, **fit}, epochs=epochs, verbose=0
@@ -38,7 +43,7 @@ def classify(
     )
 
 
-def residual(data: Digits) -> str:
+def residual(data: Digits, strategy: str = "auto") -> str:
     """Two residual blocks with BatchNorm, on digits pooled to 7 x 7."""
     inputs = keras.Input((28, 28, 1))
     x = layers.Dense(32)(layers.Flatten()(layers.AveragePooling2D(4)(inputs)))
@@ -51,7 +56,7 @@ def residual(data: Digits) -> str:
             max(np.abs(weight.numpy()).max() for weight in network.trainable_weights)
         )
     )
-    result = classify(network, data, 12, callbacks=[watch], batch_size=32)
+    result = classify(network, data, 12, strategy=strategy, callbacks=[watch], batch_size=32)
     return (
         f"{result}; largest weight by epoch: {', '.join(f'{size:.2f}' for size in largest[2::3])}"
     )
@@ -84,6 +89,7 @@ RUNS: dict[str, Callable[[Digits], str]] = {
     "sign": lambda data: classify(mlp(activation=keras.ops.sign), data, 5),
     "accuracy": lambda data: classify(mlp(), data, 10, fitness="accuracy"),
     "residual": residual,
+    "residual_layerwise": functools.partial(residual, strategy="layerwise"),
     "lstm": lstm,
     "thousands": functools.partial(regression, scale=3000, epochs=600),
     "thousandths": functools.partial(regression, scale=0.001, epochs=600),

@@ -1,5 +1,7 @@
 """The networks and the data that the benchmarks share."""
 
+from typing import Any
+
 import keras
 import numpy as np
 from keras import layers
@@ -38,7 +40,7 @@ def lenet() -> keras.Model:
 def resnet20() -> keras.Model:
     """He et al. 2015, for CIFAR-10."""
 
-    def convolved(x: object, filters: int, size: int = 3, strides: int = 1) -> object:
+    def convolved(x: Any, filters: int, size: int = 3, strides: int = 1) -> Any:
         x = layers.Conv2D(filters, size, strides, "same", use_bias=False)(x)
         return layers.BatchNormalization(momentum=0.9)(x)
 

@@ -18,7 +18,7 @@ class Progress:
     def __init__(self, model: keras.Model, seed: int | None) -> None:
         self.given_seed = seed if seed is None else checks.integer("seed", seed, minimum=0)
         # `keras.utils.set_random_seed` seeds Python's generator.
-        entropy = random.getrandbits(64) if seed is None else self.given_seed
+        entropy = random.getrandbits(64) if seed is None else seed
 
         def counter(name: str, shape: tuple[int, ...]) -> keras.Variable:
             return model.add_weight(shape, "zeros", "uint32", trainable=False, name=name)

@@ -176,7 +176,7 @@ def can_vectorize(function: Callable[[Batch], Tree], batch: Batch) -> bool:
     return True
 
 
-def can_use_xla(function: Callable[[Batch], Tree], batch: Batch) -> bool:
+def can_use_xla(function: Callable[[Tree], Tree], batch: Tree) -> bool:
     return True
 
 

@@ -89,13 +89,14 @@ def descend(
     """The state after one update. TensorFlow's optimizers work only in their own variables."""
     held = variables.weights + variables.slots
     before = read(held)
-    # Weight decay needs no gradient, so it could run even in a step whose fitness then raises.
-    with tf.control_dependencies(gradients):
-        _assign(held, state.weights + state.slots)
-        optimizer.apply([optimizer.scale_loss(g) for g in gradients], variables.weights)
-    after = state._replace(weights=read(variables.weights), slots=read(variables.slots))
-    _assign(held, before)
-    return after
+    try:
+        # Weight decay needs no gradient, so it could run even in a step whose fitness then raises.
+        with tf.control_dependencies(gradients):
+            _assign(held, state.weights + state.slots)
+            optimizer.apply([optimizer.scale_loss(g) for g in gradients], variables.weights)
+        return state._replace(weights=read(variables.weights), slots=read(variables.slots))
+    finally:
+        _assign(held, before)
 
 
 def gradient(
@@ -211,7 +212,7 @@ def can_vectorize(function: Callable[[Batch], Tree], batch: Batch) -> bool:
     return not any(op.type in ("While", "StatelessWhile") for op in graph.get_operations())
 
 
-def can_use_xla(function: Callable[[Batch], Tree], batch: Batch) -> bool:
+def can_use_xla(function: Callable[[Tree], Tree], batch: Tree) -> bool:
     """Whether XLA has a kernel for every operation in `function`."""
     try:
         _traced(function, jit_compile=True).experimental_get_compiler_ir(batch)(stage="hlo")

@@ -96,7 +96,7 @@ def _draw_lineage(axes: Any, steps: np.ndarray, sources: np.ndarray) -> None:
     lanes, strokes = [], []
     for step, row in zip(steps, sources, strict=True):
         founders[elite] = founders[row[elite]]  # the elite changes before the others clone
-        for walker in np.flatnonzero(row[:-1] != np.arange(elite)):
+        for walker in np.flatnonzero(row[:-1] != np.arange(elite)).tolist():
             lanes.append(([(since[walker], walker), (step, walker)], founders[walker]))
             strokes.append(([(step - slant, row[walker]), (step, walker)], founders[row[walker]]))
             since[walker] = step

@@ -28,7 +28,7 @@ class Blueprint(NamedTuple):
     @classmethod
     def of(cls, network: keras.Model) -> "Blueprint":
         parts = [p for layer in network._flatten_layers() for p in (layer, *vars(layer).values())]
-        code = [p for p in parts if inspect.isfunction(p)]
+        code: list[Any] = [p for p in parts if inspect.isfunction(p)]
         code += [type(p) for p in parts if hasattr(type(p), "get_config")]
         own = [c for c in code if not str(c.__module__).startswith("keras.")]
         with contextlib.ExitStack() as stack:

@@ -63,8 +63,11 @@ class SimulatorEvaluator:
     def scores(self, population: Population) -> Tensor:
         sampling = population.sampling
         places = {id(variable): place for place, variable in enumerate(self._pure.network.weights)}
-        values = trees.to_numpy((population.sigmas, population.key, population.spreads))
-        drawn = Noise([places[id(v)] for v in self._pure.weights], *values, sampling, self.layout)
+        sigmas, key, spreads = trees.to_numpy(
+            (population.sigmas, population.key, population.spreads)
+        )
+        indices = [places[id(variable)] for variable in self._pure.weights]
+        drawn = Noise(indices, sigmas, key, spreads, sampling, self.layout)
         block = population.width * len(sampling.signs)
         tasks = [
             Task(position, min(block, sampling.size - start), self._seeds, len(self._seeds))

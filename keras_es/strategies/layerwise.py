@@ -80,10 +80,9 @@ class Layerwise(EstimatingStrategy):
         def whole(
             indices: list[int], stream: int, score: Callable[..., Tensor], clean: Tensor
         ) -> None:
-            chosen = ([values[index] for index in indices] for values in (weights, sigmas))
-            population = Population(
-                *chosen, noise.fold_in(key, stream), self._sampling, evaluator.layout
-            )
+            chosen, sizes = ([values[index] for index in indices] for values in (weights, sigmas))
+            own = noise.fold_in(key, stream)
+            population = Population(chosen, sizes, own, self._sampling, evaluator.layout)
             add(*_whole_stage(population, indices, score, clean))
 
         pulls: dict[int, Tensor] = {}
@@ -131,7 +130,7 @@ def _probe_stage(
     count = stage.probes * ops.cast(ops.shape(gains)[1], dtype)
     for place in sorted(pulls.keys() & shifts.keys()):
         gains -= _through_statistics(shifts[place], pulls[place])
-    slopes = {}
+    slopes: dict[int, Tensor] = {}
     for place, rule in reversed(rules.items()):
         sums = ops.matmul(ops.transpose(gains), patterns[place]) / (count * sizes[place])
         credit = signs[place] * ops.expand_dims(sums, tuple(range(1, ops.ndim(signs[place]) - 1)))

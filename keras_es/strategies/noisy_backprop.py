@@ -33,7 +33,7 @@ class NoisyBackprop(Strategy):
     sigma: Sigma = 0.1
 
     def __post_init__(self) -> None:
-        counts = [checks.integer("steps", n, minimum=1) for n in self._counts or [self.steps]]
+        counts = [checks.integer("steps", n, minimum=1) for n in self._counts or [0]]
         object.__setattr__(self, "steps", tuple(counts) if np.ndim(self.steps) else counts[0])
         super().__post_init__()
 
@@ -53,7 +53,9 @@ class _BackpropStepper(Stepper):
         return state
 
     def step(self, state: State, batch: Batch, tick: Tick) -> tuple[State, Report]:
-        count = ops.take(np.int32(self._counts), ops.cast(tick.walker, "int32") % len(self._counts))
+        count = ops.take(
+            np.array(self._counts, "int32"), ops.cast(tick.walker, "int32") % len(self._counts)
+        )
         moved, metrics = self._descend(state, batch, tick, 0)
         if max(self._counts) > 1:
             moved = ops.fori_loop(1, count, lambda i, s: self._descend(s, batch, tick, i)[0], moved)

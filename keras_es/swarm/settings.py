@@ -4,14 +4,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_es.core import checks
+from keras_es.core.settings import Settings
 from keras_es.swarm.distances import NAMES
 
 
+@keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Swarm:
+class Swarm(Settings):
     """Trains several whole networks, which clone better ones by the fractal rule.
 
     In a step, every walker moves by the model's strategy, and all are then scored on the same

@@ -26,7 +26,7 @@ def bounds(swarm: Swarm, sigma: float, learning_rate: float) -> np.ndarray:
 
 def first(limits: np.ndarray, walkers: int) -> np.ndarray:
     """Spread evenly on a log scale; the elite's, last, are in the middle."""
-    table = np.geomspace(*limits, walkers)
+    table = np.geomspace(limits[0], limits[1], walkers)
     # In another order, so that a large sigma does not always come with a large rate.
     table[:, 0] = table[np.argsort(np.arange(walkers) * 0.618034 % 1), 0]
     return np.vstack([table, np.sqrt(limits.prod(0))]).astype(limits.dtype)

@@ -21,6 +21,7 @@ class NormalizationTap(KernelTap):
         keras.layers.RMSNormalization,
     )
     kernel_names = ()
+    shift: keras.Variable | None
 
     def __init__(self, layer: keras.Layer, positions: dict[int, int]) -> None:
         self.layer = layer

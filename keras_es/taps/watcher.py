@@ -65,7 +65,7 @@ class Watcher:
         own = sum(math.prod(v.shape) for v in layer._trainable_variables)
 
         def call(*args: Any, **kwargs: Any) -> Tree:
-            options = {name: kwargs[name] for name in ("training", "mask") if name in kwargs}
+            options = {name: v for name, v in kwargs.items() if name in ("training", "mask")}
             self.calls[layer].append(Call(args[0] if args else kwargs.get("inputs"), options))
             if not self._readers:
                 self.early.add(layer)

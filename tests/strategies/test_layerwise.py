@@ -116,7 +116,7 @@ def test_deep_networks_share_stages_and_what_flows_through_batch_norm_is_counted
     network = keras.Model(inputs, layers.GlobalAveragePooling1D()(x))
     data = families.floats(4, 2)
     data[::2, -1] = 0
-    model = compiled(network, Layerwise(probes=64, sigma=0.01))
+    model = compiled(network, Layerwise(probes=16, sigma=0.002))
     assert_agrees_with_autodiff(model, data, TARGETS)
     assert [len(stage.rules) for stage in model._run.training.source.plan.stages] == [
         1,

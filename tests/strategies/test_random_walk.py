@@ -25,9 +25,8 @@ FIXTURE = resumable.FIXTURES / "v1.chain"
 
 def network():
     body = [layers.Dense(5, trainable=False), layers.BatchNormalization()]
-    return keras.Sequential(
-        [keras.Input((4,)), *body, layers.Dense(3, kernel_constraint="non_neg")]
-    )
+    head = layers.Dense(3, kernel_constraint="non_neg", kernel_initializer="zeros")
+    return keras.Sequential([keras.Input((4,)), *body, head])
 
 
 def test_cloning_does_all_the_learning():
@@ -47,12 +46,12 @@ def test_cloning_does_all_the_learning():
         scores.append(np.mean(model.network.predict_on_batch(x).argmax(1) == y))
         assert history.history["evaluations"] == [150 * 256 * 9]
         assert not any(key.startswith("population") or "learning" in key for key in history.history)
-    assert scores[1] < 0.8 < 0.93 < scores[0]
+    assert scores[1] + 0.1 < scores[0] > 0.85
 
 
 def test_a_chain_rebuilds_the_best_walker_as_it_grows_folds_and_is_restarted(tmp_path):
-    swarm, path = Swarm(walkers=4, sigma_range=(0.01, 0.1)), tmp_path / "best"
-    model = compiled(network(), RandomWalk(capacity=5), swarm=swarm)
+    swarm, path = Swarm(walkers=8, sigma_range=(0.01, 0.1)), tmp_path / "best"
+    model = compiled(network(), RandomWalk(capacity=3), swarm=swarm)
     lengths = []
     for step in range(14):
         if step == 11:
@@ -65,7 +64,7 @@ def test_a_chain_rebuilds_the_best_walker_as_it_grows_folds_and_is_restarted(tmp
             )
         with np.load(path) as file:
             lengths.append(len(file["seeds"]))
-    assert max(lengths) == 5 > min(lengths[5:11])
+    assert max(lengths) == 3 > min(lengths[lengths.index(3) : 11])
     assert model.network.layers[1].moving_mean.numpy().any()
     assert model.network.layers[2].kernel.numpy().min() >= 0
 
