@@ -33,14 +33,16 @@ def batches(split: Split, size: int, steps: int) -> dict[str, Any]:
 
 
 def random_walk(path: str) -> Iterator[str]:
-    """A linear classifier, with accuracy as the only signal."""
+    """A linear classifier on centred pixels, with accuracy as the only signal."""
     train, test = load(path)
-    for label, every in (("cloning", 1), ("cloning off", None)):
+    mean = train[0].mean(0)
+    train, test = ((x - mean, y) for x, y in (train, test))
+    for label, every, steps in (("cloning", 1, 2320), ("cloning off", None, 580)):
         keras.utils.set_random_seed(0)
-        start, swarm = time.perf_counter(), Swarm(walkers=32, clone_every=every)
+        start, swarm = time.perf_counter(), Swarm(walkers=32, clone_every=every, balance=10)
         model = keras_es.ESModel(linear(), RandomWalk(), fitness="accuracy", swarm=swarm)
         model.compile()
-        model.fit(**batches(train, 1024, 2320))
+        model.fit(**batches(train, 1024, steps))
         yield f"{label}: {accuracy(model.network, test):.2%} in {time.perf_counter() - start:.0f} s"
 
 
@@ -66,7 +68,7 @@ def cost(path: str) -> Iterator[str]:
     """The time of a step and the wait for the first, by the number of walkers."""
     train, _ = load(path)
     models, waits = {}, {}
-    for count in (1, 2, 8, 32):
+    for count in (1, 2, 16):
         model = keras_es.ESModel(mlp(), swarm=Swarm(walkers=count) if count > 1 else None)
         model.compile("adam", cross_entropy())
         start = time.perf_counter()
@@ -76,8 +78,8 @@ def cost(path: str) -> Iterator[str]:
     for _ in range(3):
         for count, model in models.items():
             start = time.perf_counter()
-            model.fit(**batches(train, 128, 64 // count))
-            times[count].append((time.perf_counter() - start) / 64)
+            model.fit(**batches(train, 128, 32 // count))
+            times[count].append((time.perf_counter() - start) / 32)
     for count, rounds in times.items():
         ratio = statistics.median(rounds) / statistics.median(times[1])
         yield f"{count} walker(s): {ratio:.2f} x W single steps; first step {waits[count]:.1f} s"
@@ -126,7 +128,7 @@ def mnist(path: str) -> Iterator[str]:
     def trial(swarm: Swarm | None) -> float:
         model = keras_es.ESModel(mlp(64), FAST, swarm=swarm)
         model.compile(keras.optimizers.Adam(3e-3), cross_entropy())
-        model.fit(**batches(train, 128, equal_steps(model, 300)))
+        model.fit(**batches(train, 128, equal_steps(model, 200)))
         return 100 * accuracy(model.network, test)
 
     return compared(trial, "predictions")
@@ -140,7 +142,7 @@ def rastrigin(path: str) -> Iterator[str]:
         model = keras_es.ESModel(Rastrigin(), OpenES(population_size=8, sigma=0.1), swarm=swarm)
         model.compile(keras.optimizers.Adam(0.3), "mae", jit_compile=False)
         best = _Best()
-        model.fit(**batches((blank, blank), 1, equal_steps(model, 600)), callbacks=[best])
+        model.fit(**batches((blank, blank), 1, equal_steps(model, 400)), callbacks=[best])
         return best.loss
 
     return compared(trial, "weights")

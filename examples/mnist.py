@@ -53,7 +53,7 @@ RECIPES = {
     ("cnn", "layerwise"): Recipe(Layerwise(), 10, 64, 3e-3, 0.05),
     ("mlp", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 4e-3, 0.05),
     ("sign", "open_es"): Recipe(WIDE_OPEN_ES, 3, 64, 4e-3, 0.05),
-    ("cnn", "open_es"): Recipe(OpenES(population_size=144, sigma=0.01), 1, 32, 5e-3, 0.05),
+    ("cnn", "open_es"): Recipe(OpenES(population_size=192, sigma=0.01), 1, 32, 5e-3, 0.05),
 }
 
 

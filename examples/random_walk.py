@@ -33,7 +33,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train on CIFAR-10 by cloning alone.")
     option = parser.add_argument
     option("--walkers", type=int, default=16)
-    option("--epochs", type=int, default=16)
+    option("--epochs", type=int, default=12)
     option("--no-cloning", action="store_true", help="leave the walkers independent")
     option("--seed", type=int, default=0)
     option("--out", type=Path, default="runs/random_walk", help="the folder to write to")
@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         (x, y), (x_test, y_test) = cifar10.load(args.data)
         swarm = keras_es.Swarm(
-            walkers=args.walkers, clone_every=None if args.no_cloning else 1, balance=3.0
+            walkers=args.walkers, clone_every=None if args.no_cloning else 1, balance=10.0
         )
         lineage = keras_es.callbacks.SwarmLineage(args.out / "lineage.png")
     except (ValueError, OSError) as error:

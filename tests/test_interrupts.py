@@ -29,7 +29,7 @@ def test_ctrl_c_while_a_candidate_is_traced_leaves_the_layers_as_they_were(make_
 
         def call(self, x):
             patch = getattr(vars(network.layers[0]).get("call"), "__name__", "")
-            if self.armed and model._run.training and patch in ("<lambda>", "clean_call"):
+            if self.armed and patch in ("<lambda>", "clean_call"):
                 raise KeyboardInterrupt
             return x
 

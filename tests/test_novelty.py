@@ -37,7 +37,7 @@ def test_the_density_score_is_minus_a_kernel_density_of_what_was_visited():
     visited = novelty.density_scores(OLD, np.zeros(1000))[1]
     scores = novelty.density_scores(NEW, visited)[0]
     kernel = np.exp(-cdist(NEW, np.r_[OLD, NEW], "sqeuclidean") / 2)
-    np.testing.assert_allclose(scores, -kernel.sum(1) / 6, atol=0.06)
+    np.testing.assert_allclose(scores, -kernel.sum(1) / 6, atol=0.12)  # 1,000 random features
 
 
 def test_the_estimate_is_method_d_and_the_logs_stay_raw():

@@ -15,7 +15,7 @@ from tests.helpers import (
 )
 
 X, Y = regression_data(8)
-TINY = OpenES(population_size=4)
+TINY = OpenES(population_size=4, sigma=0.5, distribution="gaussian")
 
 
 def kernels(weights):

@@ -29,6 +29,7 @@ class PlotHistory(keras.callbacks.Callback):
         super().__init__()
         self.every = every if every is None else checks.integer("every", every, minimum=1)
         self._picture = Picture(filepath, type(self).__name__)
+        self.filepath = self._picture.path
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._curves: dict[str, dict[int, float]] = collections.defaultdict(dict)

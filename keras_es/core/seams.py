@@ -95,7 +95,7 @@ class Rule(Protocol):
         """The size of its noise where sigma is 1."""
 
     def movement(self, noise: Tensor) -> Tensor:
-        """How far this noise moves the pre-activation."""
+        """How far a noise, flattened to one row for each example, moves the pre-activation."""
 
     def carry(self, credit: Tensor, size: Tensor) -> list[Tensor]:
         """From slopes along the entries of a noise of that size, to slopes along its variables."""

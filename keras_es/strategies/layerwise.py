@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import keras
-import numpy as np
 from keras import ops
 from scipy.linalg import hadamard
 
@@ -108,19 +107,22 @@ def _probe_stage(
     """
     rules = {place: evaluator.rules[place] for place in stage.rules}
     dtype, order = keras.config.floatx(), 1 << (stage.probes - 1).bit_length()
+    matrix = ops.array(hadamard(order)[: stage.probes], dtype)
     sizes, signs, patterns, start = {}, {}, {}, 0
     for place, rule in rules.items():
         *rows, width = rule.noise_shape
         keys = noise.fold_in(noise.fold_in(key, place), ops.arange(math.prod(rows), dtype="int"))
         drawn = noise.draw(keys, [(width,)], "rademacher")[0]
-        signs[place] = ops.cast(ops.reshape(drawn, (*rows, width)), dtype)
-        columns = (start + np.arange(width)) % order
-        patterns[place] = ops.array(hadamard(order)[: stage.probes, columns], dtype)
+        signs[place] = ops.cast(ops.reshape(drawn, (rows[0], -1)), dtype)
+        dimensions = math.prod(rows[1:]) * width
+        columns = (ops.arange(dimensions, dtype="int32") + start) % order
+        patterns[place] = ops.take(matrix, columns, axis=1)
         sizes[place] = sigma * ops.cast(rule.unit(), dtype) / math.sqrt(len(rules))
-        start += width
+        start += dimensions
 
     def probe(pattern: dict[int, Tensor]) -> Tree:
-        moves = {p: rules[p].movement(signs[p] * (sizes[p] * row)) for p, row in pattern.items()}
+        noises = {place: signs[place] * (sizes[place] * row) for place, row in pattern.items()}
+        moves = {place: rules[place].movement(e) for place, e in noises.items()}
         plus, up = evaluator.nudged(moves)
         minus, down = evaluator.nudged({place: -move for place, move in moves.items()})
         return ops.stack([plus, minus]), {place: (up[place] - down[place]) / 2 for place in up}
@@ -133,7 +135,7 @@ def _probe_stage(
     slopes: dict[int, Tensor] = {}
     for place, rule in reversed(rules.items()):
         sums = ops.matmul(ops.transpose(gains), patterns[place]) / (count * sizes[place])
-        credit = signs[place] * ops.expand_dims(sums, tuple(range(1, ops.ndim(signs[place]) - 1)))
+        credit = signs[place] * sums
         slopes.update(zip(rule.indices, rule.carry(credit, sizes[place]), strict=True))
         if rule.has_statistics:
             blur = stage.blur * ops.mean(ops.square(gains)) / (count * sizes[place] ** 2)

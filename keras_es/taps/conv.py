@@ -1,6 +1,5 @@
 """The taps for convolutions. An example feels all of a kernel's noise, so nothing is projected."""
 
-import itertools
 import math
 
 import keras
@@ -21,21 +20,20 @@ class ConvTap(KernelTap):
         count = len(self.kernel_names)
         change = self._kernel_response(rows, *noises[:count])
         if len(noises) > count:
-            change += noises[count][:, None]
-        change = ops.reshape(change, (-1, *sides, change.shape[-1]))
-        return change if self.layer.data_format == "channels_last" else ops.moveaxis(change, -1, 1)
+            change += noises[count][..., None]
+        change = ops.reshape(change, (-1, change.shape[1], *sides))
+        return ops.moveaxis(change, 1, -1) if self.layer.data_format == "channels_last" else change
 
     def _kernel_response(self, rows: Tensor, *kernels: Tensor) -> Tensor:
-        """From (examples, places, window, channels) to (examples, places, filters)."""
-        (window, channels), groups, filters = rows.shape[2:], self.layer.groups, self.layer.filters
+        """From (examples, window, channels, places) to (examples, filters, places)."""
+        (window, channels), groups, filters = rows.shape[1:3], self.layer.groups, self.layer.filters
         if groups == 1:
-            rows = _last_axes(rows, 2, (window * channels,))
-            return ops.matmul(rows, ops.reshape(kernels[0], (-1, window * channels, filters)))
-        rows = _last_axes(rows, 1, (groups, channels // groups))
+            return _mixed(_middle(rows, window * channels), kernels[0])
+        rows = _middle(rows, window, groups, channels // groups)
         kernel = ops.reshape(
             kernels[0], (-1, window, channels // groups, groups, filters // groups)
         )
-        return _last_axes(ops.einsum("bpwgc,bwcgf->bpgf", rows, kernel), 2, (filters,))
+        return _middle(ops.einsum("bwgcp,bwcgf->bgfp", rows, kernel), filters)
 
 
 class DepthwiseConvTap(ConvTap):
@@ -58,31 +56,35 @@ class SeparableConvTap(ConvTap):
     def _kernel_response(self, rows: Tensor, *kernels: Tensor) -> Tensor:
         depthwise, pointwise = (ops.cast(v, rows.dtype)[None] for v in self.variables[:2])
         pairs = ((kernels[0], pointwise), (depthwise, kernels[1]))  # each kernel's own change
-        return sum(
-            ops.matmul(_depthwise(rows, first), ops.reshape(second, (-1, *second.shape[-2:])))
-            for first, second in pairs
-        )
+        return sum(_mixed(_depthwise(rows, first), second) for first, second in pairs)
+
+
+def _mixed(rows: Tensor, kernels: Tensor) -> Tensor:
+    kernels = ops.reshape(kernels, (-1, rows.shape[1], kernels.shape[-1]))
+    return ops.matmul(ops.swapaxes(kernels, 1, 2), rows)
 
 
 def _depthwise(rows: Tensor, kernels: Tensor) -> Tensor:
-    (window, channels), multiplier = rows.shape[2:], kernels.shape[-1]
-    kernels = ops.reshape(kernels, (-1, 1, window, channels, multiplier))
-    return _last_axes(ops.sum(rows[..., None] * kernels, 2), 2, (channels * multiplier,))
+    (window, channels), multiplier = rows.shape[1:3], kernels.shape[-1]
+    kernels = ops.reshape(kernels, (-1, window, channels, multiplier, 1))
+    return _middle(ops.sum(rows[:, :, :, None] * kernels, 1), channels * multiplier)
 
 
-def _last_axes(x: Tensor, count: int, shape: tuple[int, ...]) -> Tensor:
-    return ops.reshape(x, (*ops.shape(x)[:-count], *shape))
+def _middle(x: Tensor, *sides: int) -> Tensor:
+    """`x`, with other axes between its first and its last."""
+    return ops.reshape(x, (-1, *sides, ops.shape(x)[-1]))
 
 
 def _patches(layer: keras.Layer, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """What the kernel sees, as (examples, places, window, channels); and the output's sides.
+    """What the kernel sees, as (examples, window, channels, places); and the output's sides.
 
-    A side of the input may be known only when the step runs.
+    The places come last, so that each copy moves long runs of numbers. A side of the input may be
+    known only when the step runs.
     """
-    x = x if layer.data_format == "channels_last" else ops.moveaxis(x, 1, -1)
-    pads, sides, cuts = [], [], []
-    axes = (ops.shape(x)[1:-1], layer.kernel_size, layer.strides, layer.dilation_rate)
-    for length, size, stride, dilation in zip(*axes, strict=True):
+    x = ops.moveaxis(x, -1, 1) if layer.data_format == "channels_last" else x
+    channels, sides = x.shape[1], list[Tensor]()
+    axes = zip(ops.shape(x)[2:], layer.kernel_size, layer.strides, layer.dilation_rate, strict=True)
+    for axis, (length, size, stride, dilation) in reversed(list(enumerate(axes, 2))):
         reach = dilation * (size - 1)
         pad = 0 if layer.padding == "valid" else reach
         side = (length + pad - reach - 1) // stride + 1
@@ -90,11 +92,12 @@ def _patches(layer: keras.Layer, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         if layer.padding == "same":  # of the padding that is needed, the smaller half comes first
             needed = (side - 1) * stride + reach + 1 - length
             start = pad - (needed + abs(needed)) // 4
-        firsts = [start + offset * dilation for offset in range(size)]
-        cuts.append([slice(first, first + (side - 1) * stride + 1, stride) for first in firsts])
-        pads.append((pad, pad))
-        sides.append(side)
-    x = ops.pad(x, [(0, 0), *pads, (0, 0)])
-    shifted = [x[(slice(None), *cut)] for cut in itertools.product(*cuts)]
-    shape = (-1, math.prod(sides), len(shifted), x.shape[-1])
-    return ops.reshape(ops.concatenate(shifted, -1), shape), sides
+        if pad:
+            x = ops.pad(
+                x, [(pad, pad) if other == axis else (0, 0) for other in range(ops.ndim(x))]
+            )
+        firsts = (start + offset * dilation for offset in range(size))
+        cuts = (slice(first, first + (side - 1) * stride + 1, stride) for first in firsts)
+        x = ops.concatenate([x[(*[slice(None)] * axis, cut)] for cut in cuts], 1)
+        sides.insert(0, side)
+    return ops.reshape(x, (-1, math.prod(layer.kernel_size), channels, math.prod(sides))), sides

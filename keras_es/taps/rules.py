@@ -96,9 +96,10 @@ class UnitRule(LayerRule):
         return self.spread
 
     def movement(self, noise: Tensor) -> Tensor:
-        return noise
+        return ops.reshape(noise, self.noise_shape)
 
     def carry(self, credit: Tensor, size: Tensor) -> list[Tensor]:
+        credit = ops.reshape(credit, self.noise_shape)
         if self._elementwise:
             up, down = (
                 self.tap.activate(self.z + ops.cast(s, self.z.dtype)) for s in (size, -size)
