@@ -25,5 +25,5 @@ $(BIN)/python:
 
 # Installs the package with one extra, and leaves a stamp named after it.
 $(VENV)/.%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

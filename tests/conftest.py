@@ -1,5 +1,6 @@
 import gc
 import os
+import zlib
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # else importing an example would change it
@@ -18,6 +19,30 @@ import pytest
 # Tracing is most of the suite's time, and both of these slow it.
 keras.config.disable_traceback_filtering()
 gc.set_threshold(200_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--share", action="store_true", help="run only this backend's half of the tests"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Both backends together would take CI too long, so there each runs half of the cases.
+
+    The tests of `core`, and those that are about one backend, always run.
+    """
+
+    def is_ours(item):
+        if item.nodeid.startswith("tests/core") or item.get_closest_marker("skipif"):
+            return True
+        return ("tensorflow", "jax")[
+            zlib.crc32(item.nodeid.encode()) % 2
+        ] == keras.backend.backend()
+
+    if config.getoption("share"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_ours(item)])
+        items[:] = filter(is_ours, items)
 
 
 @pytest.fixture(autouse=True)
