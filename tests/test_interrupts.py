@@ -44,7 +44,15 @@ def test_ctrl_c_while_a_candidate_is_traced_leaves_the_layers_as_they_were(make_
     assert np.isfinite(model.train_on_batch(*data))
 
 
-def test_ctrl_c_at_any_moment_leaves_the_unperturbed_weights():
+@pytest.fixture
+def interruptible():
+    """A process that a shell starts in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_at_any_moment_leaves_the_unperturbed_weights(interruptible):
     model, data = compiled(optimizer=keras.optimizers.SGD(0.0)), regression_data(64)
     options = {"batch_size": 8, "validation_data": data, "verbose": 0}
     model.fit(*data, **options)
@@ -63,7 +71,7 @@ def test_ctrl_c_at_any_moment_leaves_the_unperturbed_weights():
     for delay in np.linspace(0.05, 0.3, 12):  # noqa: B007
         arm = Arm()
         with pytest.raises(KeyboardInterrupt):
-            model.fit(*data, epochs=10_000, callbacks=[arm], **options)
+            model.fit(*data, epochs=2000, callbacks=[arm], **options)
         for timer in arm.timers:
             timer.cancel()
         assert_identical(model.network.get_weights(), weights)

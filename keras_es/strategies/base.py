@@ -9,8 +9,8 @@ from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
 from keras_es.core import checks, noise
-from keras_es.core.population import Sampling
-from keras_es.core.seams import Estimate, Recall, Stepper, Tools
+from keras_es.core.population import Population, Sampling
+from keras_es.core.seams import Estimate, Evaluator, Recall, Stepper, Tools
 from keras_es.core.settings import Settings
 from keras_es.core.stepper import OptimizerStepper
 from keras_es.core.types import Key, State, Tensor, Tree
@@ -107,6 +107,13 @@ class AdaptiveStrategy(PopulationStrategy):
 
     def _init(self, state: State, recall: Recall) -> State:
         return state.remember(spreads=recall("spreads", list(map(ops.ones_like, state.weights))))
+
+    def _population(
+        self, state: State, evaluator: Evaluator, key: Key, sigma: Tensor
+    ) -> Population:
+        spreads = state.memory["spreads"]
+        sigmas = [sigma] * len(spreads)
+        return Population(state.weights, sigmas, key, self._sampling, evaluator.layout, spreads)
 
     def _adaptation(self, memory: dict[str, Tree]) -> Tensor:
         spreads = [ops.cast(ops.ravel(s), keras.config.floatx()) for s in memory["spreads"]]

@@ -25,7 +25,7 @@ _PROBE_STREAM, _REST_STREAM, _SHARED_STREAM = range(3)
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layerwise(EstimatingStrategy):
-    """The fastest strategy on convolutions and deep networks. It has no population of models.
+    """A strategy for convolutions and deep networks. It has no population of models.
 
     A probe perturbs one layer, differently for each example, and reruns only what follows it. With
     P mirrored probes `+-s * eps_pi`, B examples and `d_pi` half the difference in example i's
@@ -115,7 +115,7 @@ def _probe_stage(
         drawn = noise.draw(keys, [(width,)], "rademacher")[0]
         signs[place] = ops.cast(ops.reshape(drawn, (rows[0], -1)), dtype)
         dimensions = math.prod(rows[1:]) * width
-        columns = (ops.arange(dimensions, dtype="int32") + start) % order
+        columns = (ops.arange(dimensions, dtype="int") + ops.cast(start, "int")) % order
         patterns[place] = ops.take(matrix, columns, axis=1)
         sizes[place] = sigma * ops.cast(rule.unit(), dtype) / math.sqrt(len(rules))
         start += dimensions

@@ -6,7 +6,6 @@ import keras
 from keras import ops
 
 from keras_es.core import checks
-from keras_es.core.population import Population
 from keras_es.core.seams import Estimate, Evaluator
 from keras_es.core.shaping import SHAPERS, demote_non_finite
 from keras_es.core.types import Key, State, Tensor
@@ -45,11 +44,10 @@ class PGPE(AdaptiveStrategy):
         super().__post_init__()
 
     def _estimate(self, state: State, evaluator: Evaluator, key: Key, sigma: Tensor) -> Estimate:
-        spreads, sampling = state.memory["spreads"], self._sampling
-        sigmas = [sigma] * len(spreads)
-        population = Population(state.weights, sigmas, key, sampling, evaluator.layout, spreads)
+        spreads = state.memory["spreads"]
+        population = self._population(state, evaluator, key, sigma)
         scores = ops.ravel(evaluator.scores(population))
-        utilities = SHAPERS[self.shaping](demote_non_finite(scores)) / sampling.size
+        utilities = SHAPERS[self.shaping](demote_non_finite(scores)) / population.sampling.size
         gradients = population.combine(-sigma * population.per_direction(utilities))
         # The utilities sum to zero, so the term in sigma^2 drops out.
         sums = population.combine(ops.sum(ops.reshape(utilities, (-1, 2)), 1), squared=True)

@@ -9,7 +9,6 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import checks
-from keras_es.core.population import Population
 from keras_es.core.seams import Estimate, Evaluator
 from keras_es.core.shaping import centered, demote_non_finite, places
 from keras_es.core.types import Key, State, Tensor
@@ -47,9 +46,8 @@ class SNES(AdaptiveStrategy):
         super().__post_init__()
 
     def _estimate(self, state: State, evaluator: Evaluator, key: Key, sigma: Tensor) -> Estimate:
-        spreads, sampling = state.memory["spreads"], self._sampling
-        sigmas = [sigma] * len(spreads)
-        population = Population(state.weights, sigmas, key, sampling, evaluator.layout, spreads)
+        spreads = state.memory["spreads"]
+        population = self._population(state, evaluator, key, sigma)
         scores = ops.ravel(evaluator.scores(population))
         utilities = _utilities(demote_non_finite(scores))
         gradients = population.combine(-sigma * utilities)

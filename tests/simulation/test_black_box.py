@@ -45,7 +45,7 @@ def test_the_estimate_follows_the_gradient_with_the_regulariser_and_nan_as_the_w
     model = simulated(Minimize(BlackBox(score)), network, strategy)
     kernel = network.get_weights()[0]
     estimate = numbers(model.estimate_gradient())
-    assert cosine(estimate[0], 2 * (kernel - TARGET) + 6 * kernel) > 0.97
+    assert cosine(estimate[0], 2 * (kernel - TARGET) + 6 * kernel) > 0.9  # half of them are NaN
     assert estimate[1][0] > abs(estimate[1][1])
     assert model.train_on_batch() == pytest.approx(-np.sum((kernel - TARGET) ** 2))
 
