@@ -81,7 +81,7 @@ def ours(workers: int) -> Callable[[], float]:
                 (logs["environment_steps"], time.perf_counter())
             )
         )
-        model.fit(epochs=4, callbacks=[mark], verbose=0)
+        model.fit(epochs=3, callbacks=[mark], verbose=0)
         steps, seconds = np.subtract(marks[-1], marks[0])
         return steps / seconds
 
