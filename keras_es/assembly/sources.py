@@ -69,7 +69,7 @@ def data_source(
     pure = PureNetwork(model.network)
     watcher = Watcher(pure, batch.x)
     with Scope(lambda variable: None):  # losses and metrics build when they are first called
-        update(batch, watcher.predictions)
+        update(batch, pure.run(batch.x, {}))  # a pass in this scope, for its `add_loss` terms
         if request.reward:
             request.reward.update_state(batch.y, watcher.predictions, batch.sample_weight)
     refusals.check_trainable(pure)

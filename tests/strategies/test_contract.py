@@ -46,7 +46,7 @@ def test_the_mean_estimate_is_the_gradient(make_strategy, head, rank):
     model = compiled(
         small_network(head=head),
         unshaped(
-            make_strategy, population_size=256, sigma=0.01, **({"noise_rank": 1} if rank else {})
+            make_strategy, population_size=1024, sigma=0.01, **({"noise_rank": 1} if rank else {})
         ),
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=head is None),
     )
