@@ -22,23 +22,23 @@ gc.set_threshold(200_000)
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--share", action="store_true", help="run only this backend's half of the tests"
-    )
+    parser.addoption("--share", action="store_true", help="run only this backend's part for CI")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Both backends together would take CI too long, so there each runs half of the cases.
+    """All cases on both backends would take CI too long, so there each case runs on one.
 
-    The tests of `core`, and those that are about one backend, always run.
+    JAX gets three in four, since it traces faster. The tests of `core`, and those that are about
+    one backend, always run. The benchmark of memory does not.
     """
 
     def is_ours(item):
+        if item.nodeid.startswith("tests/test_memory"):
+            return False
         if item.nodeid.startswith("tests/core") or item.get_closest_marker("skipif"):
             return True
-        return ("tensorflow", "jax")[
-            zlib.crc32(item.nodeid.encode()) % 2
-        ] == keras.backend.backend()
+        dealt = "jax" if zlib.crc32(item.nodeid.encode()) % 4 else "tensorflow"
+        return dealt == keras.backend.backend()
 
     if config.getoption("share"):
         config.hook.pytest_deselected(items=[item for item in items if not is_ours(item)])
