@@ -64,7 +64,7 @@ def test_the_plot_shows_the_history(tmp_path):
     plot = PlotHistory(tmp_path / "plots" / "run.PNG")
     history = fit(compiled(), 4, plot, validation_split=0.5, validation_freq=2)
     assert Image.open(plot.filepath).format == "PNG"
-    lines = {line.get_label(): line for axes in plot._figure.axes for line in axes.lines}
+    lines = {line.get_label(): line for axes in plot._picture._figure.axes for line in axes.lines}
     assert lines.keys() == history.keys() - {"evaluations"}
     assert list(lines["val_loss"].get_xdata()) == [2, 4]
     assert list(lines["val_loss"].get_ydata()) == history["val_loss"]
