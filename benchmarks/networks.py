@@ -1,5 +1,6 @@
 """The networks and the data that the benchmarks share."""
 
+import functools
 from typing import Any
 
 import keras
@@ -57,21 +58,25 @@ def cross_entropy() -> keras.Loss:
     return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
-def load(path: str, validate: bool = False) -> tuple[Split, Split]:
-    """MNIST in [0, 1] or CIFAR-10 in [-1, 1]: the training set, and the set to report on.
-
-    That is the test set; or, for tuning, 5,000 images that are held out of the training set.
-    """
+@functools.cache
+def load(path: str) -> tuple[Split, Split]:
+    """MNIST in [0, 1] or CIFAR-10 in [-1, 1]: the training set, shuffled, and the test set."""
     splits = []
     with np.load(path) as file:
         for name in ("train", "test"):
-            x, y = file[f"x_{name}"].astype("float32") / 255, file[f"y_{name}"].ravel()
-            splits.append((x[..., None] if x.ndim == 3 else 2 * x - 1, y.astype("int32")))
-    if not validate:
-        return splits[0], splits[1]
-    x, y = splits[0]
-    held, kept = np.split(np.random.default_rng(0).permutation(len(x)), [5000])
-    return (x[kept], y[kept]), (x[held], y[held])
+            order = np.random.default_rng(0).permutation(len(file[f"y_{name}"]))
+            x, y = file[f"x_{name}"][order].astype("float32"), file[f"y_{name}"][order]
+            x /= 255 if x.ndim == 3 else 127.5
+            x -= x.ndim == 4
+            splits.append((x.reshape(*x.shape[:3], -1), y.ravel().astype("int32")))
+    return splits[0], splits[1]
+
+
+@functools.cache
+def held_out(path: str) -> tuple[Split, Split]:
+    """For tuning: the training set less 5,000 images, and those."""
+    x, y = load(path)[0]
+    return (x[5000:], y[5000:]), (x[:5000], y[:5000])
 
 
 def accuracy(network: keras.Model, split: Split) -> float:

@@ -19,7 +19,7 @@ from keras_es.fitness.scorer import Scorer
 from keras_es.strategies import Layerwise
 from keras_es.taps.passes import Scope
 from keras_es.taps.rule_survey import Probed, RuleSurvey
-from keras_es.taps.tap import KernelTap
+from keras_es.taps.watcher import convolves
 
 # How many numbers one chunk may hold. On a CPU, a chunk that outgrows the cache only gets slower.
 _CPU_BUDGET = 2**21
@@ -30,8 +30,10 @@ _POLICY_SHARE = 0.6
 # Each stage of `Layerwise` traces and runs all that follows it, so deep networks share stages.
 _MOST_STAGES = 6
 _MOST_PROBES = 32
-_PASSES_PER_STAGE = 2.0  # what its probes may cost, in forward passes
-_OVERHEAD = 4000  # what a step costs for each example whatever its size, in `Watcher.work`
+_FEW_UNITS = 16  # a stage with no more than these gets the probes that make it exact
+_PASSES = 6.0  # what all probes may cost together, in forward passes
+# What a step, and a probe, cost for each example whatever their size, in `Watcher.work`.
+_STEP_OVERHEAD, _OVERHEAD = 4000, 200
 
 
 def prefers_xla(model: keras.Model) -> bool:
@@ -98,26 +100,46 @@ def stages(
     count = len(survey.layers)
     groups = min(count, _MOST_STAGES) - 1
     edges = [*np.linspace(0, count - 1, groups + 1).round().astype(int).tolist(), count]
+    spans = [range(*pair) for pair in itertools.pairwise(edges if count else [])]
+    members = [survey.layers[span.start : span.stop] for span in spans]
+    dimensions = [sum(layer.dimensions for layer in group) for group in members]
+    costs = [max(layer.work for layer in group) + _OVERHEAD for group in members]
+    shared = _share_probes(dimensions, costs, _PASSES * (survey.work + _STEP_OVERHEAD))
+    import os
+    if os.environ.get("P"): shared = list(map(int, os.environ["P"].split(",")))
+    # In graph mode, XLA is still far faster on a stage that reruns no convolution.
+    fuses = (
+        os.environ.get("FUSE", "1") == "1" and model._jit_is_automatic
+        and not (model.jit_compile or model.run_eagerly or model._calls_host)
+        and can_use_xla(problem, batch, None)
+    )
     planned = []
-    for start, end in itertools.pairwise(edges if count else []):
-        layers = survey.layers[start:end]
-        dimensions = sum(layer.dimensions for layer in layers)
-        probes = int(strategy.probes or _probes(layers, dimensions, survey.work))
-        planned.append(Stage(range(start, end), probes, max(0.0, 1 - probes / dimensions)))
+    for span, group, size, automatic in zip(spans, members, dimensions, shared, strict=True):
+        probes = int(strategy.probes or automatic)
+        convolving = group[0].precedes_convolution or group[0].on_weights
+        planned.append(Stage(span, probes, max(0.0, 1 - probes / size), fuses and not convolving))
     several = [survey.layers[stage.rules[0]] for stage in planned if stage.probes > 1]
     vectorized = not model.run_eagerly and _can_vectorize_probes(problem, batch, several[:1])
-    return Plan(survey, planned, vectorized)
-
-
-def _probes(layers: list[Probed], dimensions: int, work: float) -> int:
-    """A power of two that fits the stage's budget, and no more than make the estimate exact."""
-    own = sum(layer.work for layer in layers if isinstance(layer.tap, KernelTap))
-    affordable = _PASSES_PER_STAGE * (work + _OVERHEAD) / (2 * layers[0].work_after + own)
-    return min(
-        1 << (max(int(affordable), 1).bit_length() - 1),
-        1 << (dimensions - 1).bit_length(),
-        _MOST_PROBES,
+    # The last layer tells each example's importance, if all of the score passes through it. A
+    # chosen few would have other statistics than the batch, and gain nothing if probes are exact.
+    resamples = (
+        os.environ.get("RS", "1") == "1" and survey.has_one_output
+        and any(stage.blur for stage in planned[:-1])
+        and not survey.couples
     )
+    return Plan(survey, planned, vectorized, resamples)
+
+
+def _share_probes(dimensions: list[int], costs: list[float], budget: float) -> list[int]:
+    """A stage's variance is about `dimensions / probes`. Their sum is least, for the budget, with
+    probes in proportion to `sqrt(dimensions / cost)`."""
+    total = sum(math.sqrt(size * cost) for size, cost in zip(dimensions, costs, strict=True))
+    counts = []
+    for size, cost in zip(dimensions, costs, strict=True):
+        exact = 1 << (size - 1).bit_length()
+        wanted = budget * math.sqrt(size / cost) / total
+        counts.append(exact if exact <= _FEW_UNITS else min(max(round(wanted), 1), exact, _MOST_PROBES))
+    return counts
 
 
 def _can_vectorize_probes(problem: Problem, batch: Batch, layers: list[Probed]) -> bool:
@@ -156,5 +178,4 @@ def _pass(problem: Problem, batch: Batch, weights: list[Tensor]) -> Iterator[Tre
 
 
 def _convolves(network: keras.Model) -> bool:
-    # Every convolution in Keras has this attribute, and there is no public base class.
-    return any(hasattr(layer, "kernel_size") for layer in network._flatten_layers())
+    return any(map(convolves, network._flatten_layers()))

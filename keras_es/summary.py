@@ -8,7 +8,6 @@ from keras_es.assembly.request import Request
 from keras_es.assembly.training import Training
 from keras_es.fitness.layers import Plan
 from keras_es.strategies.base import PopulationStrategy, Strategy
-from keras_es.taps.tap import UnitTap
 
 # From a layer and the positions of its own trainable weights to how it is perturbed.
 _Describe = Callable[[keras.Layer, set[int]], str]
@@ -55,9 +54,10 @@ def _whole_model(training: Training) -> _Describe:
 def _in_stages(plan: Plan) -> _Describe:
     texts = {}
     for number, stage in enumerate(plan.stages, 1):
-        for tap in (plan.survey.layers[place].tap for place in stage.rules):
-            where = "units" if isinstance(tap, UnitTap) else "weights"
-            texts[tap.layer] = f"stage {number}, {stage.probes} probe(s) per example on its {where}"
+        for layer in (plan.survey.layers[place] for place in stage.rules):
+            where = "weights" if layer.on_weights else "units"
+            text = f"stage {number}, {stage.probes} probe(s) per example on its {where}"
+            texts[layer.tap.layer] = text
     return lambda layer, _: texts.get(
         layer, "no fast rule, so perturbed in the whole-variable stage"
     )

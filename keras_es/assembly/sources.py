@@ -84,6 +84,11 @@ def data_source(
     problem = Problem(pure, found, objective, update)
     kind: Any = MinibatchExampleEvaluator if strategy._credit == "example" else MinibatchEvaluator
     plan, estimates = None, isinstance(strategy, EstimatingStrategy)
+    if model._jit_is_automatic and not model.run_eagerly:
+        model._jit_compile = choices.jit_compile
+        if choices.jit_compile is None:
+            preferred = model._resolve_auto_jit_compile()
+            model._jit_compile = preferred and planning.can_use_xla(problem, batch, request.reward)
     if strategy._credit == "layer":
         plan = planning.stages(model, problem, batch, survey_rules(pure, batch, watcher), strategy)
         kind = functools.partial(MinibatchLayerEvaluator, plan)
@@ -92,11 +97,6 @@ def data_source(
     if not chunk_size and estimates and (plan is None or plan.survey.rest):
         chunk_size = planning.chunk_size(model, problem, batch, strategy._sampling, factorable)
     layout = Layout(int(chunk_size or 2), factorable)
-    if model._jit_is_automatic and not model.run_eagerly:
-        model._jit_compile = choices.jit_compile
-        if choices.jit_compile is None:
-            preferred = model._resolve_auto_jit_compile()
-            model._jit_compile = preferred and planning.can_use_xla(problem, batch, request.reward)
 
     plain: Any = functools.partial(CleanPass, problem, layout)
     judge: Any = None

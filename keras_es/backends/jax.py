@@ -111,6 +111,10 @@ def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
     return jax.lax.map(function, stack)
 
 
+def fused(function: Callable[[], Tree]) -> Tree:
+    return function()
+
+
 def compile_pure(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """A function of tensors alone, compiled even inside an eager step."""
     jitted = jax.jit(function)

@@ -128,6 +128,11 @@ def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
     return tf.map_fn(traced, indices, parallel_iterations=1, fn_output_signature=signature)
 
 
+def fused(function: Callable[[], Tree]) -> Tree:
+    """The result of `function`, by XLA, inside a step that runs in graph mode."""
+    return _traced(function, jit_compile=True)()
+
+
 def compile_pure(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """A function of tensors alone, compiled even inside an eager step."""
     return _traced(function, jit_compile=False)

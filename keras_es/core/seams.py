@@ -97,8 +97,11 @@ class Rule(Protocol):
     def movement(self, noise: Tensor) -> Tensor:
         """How far a noise, flattened to one row for each example, moves the pre-activation."""
 
-    def carry(self, credit: Tensor, size: Tensor) -> list[Tensor]:
-        """From slopes along the entries of a noise of that size, to slopes along its variables."""
+    def felt(self, credit: Tensor, size: Tensor) -> Tensor:
+        """Of the slopes along the entries of a noise of that size, those that can be real."""
+
+    def carry(self, felt: Tensor) -> list[Tensor]:
+        """From those, to slopes along its variables."""
 
     @property
     def has_statistics(self) -> bool:
@@ -114,6 +117,7 @@ class Stage(NamedTuple):
     rules: range
     probes: int
     blur: float  # the share of an estimate's noise that orthogonal probes leave
+    fused: bool  # whether it is compiled by itself, within a step that is not
 
 
 class LayerEvaluator(Protocol):
@@ -125,6 +129,13 @@ class LayerEvaluator(Protocol):
     rest: list[int]  # the weights that belong to no rule
     clean_examples: Tensor
     clean_shared: Tensor | None  # (1,): the terms that belong to no example, if there are any
+    resamples: bool  # whether the stages before the last should probe only some examples
+
+    def on_rows(self, rows: Tensor) -> tuple["LayerEvaluator", Tensor]:
+        """An evaluator on these examples alone; and what restores the scale of their scores."""
+
+    def run_stage(self, stage: Stage, function: Callable[[], Tree]) -> Tree:
+        """Call `function`, compiled as the stage says."""
 
     def over_probes(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
         """The stacked results of `function` on each row."""
@@ -149,6 +160,7 @@ class Estimate(NamedTuple):
     scores: Tensor  # the candidates' raw scores, as a vector
     informed: Tensor  # False where nothing at all was finite
     memory: Mapping[str, Tree] = _NOTHING  # the entries of the state's memory that change
+    passes: Tensor | None = None  # how often each example was scored, if not once for each score
 
 
 # Given an entry's name and its first value: the value that an earlier run left, or else that one.

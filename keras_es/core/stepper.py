@@ -30,7 +30,7 @@ class OptimizerStepper(Stepper):
         moved = self._tools.descend(state, estimate.gradients, tick.rate)
         applied = ops.logical_and(estimate.informed, trees.all_finite([moved.weights, moved.slots]))
         moved = evaluator.observed(moved).remember(**estimate.memory)
-        passes = np.uint32(estimate.scores.shape[0])
+        passes = np.uint32(estimate.scores.shape[0]) if estimate.passes is None else estimate.passes
         return trees.select(applied, moved, state), Report(
             metrics, estimate.scores, applied, passes
         )

@@ -43,7 +43,7 @@ def repeat(tree: Tree, count: int) -> Tree:
 
 
 def take(stack: Tree, rows: Tensor) -> Tree:
-    return keras.tree.map_structure(lambda leaf: ops.take(leaf, rows, axis=0), stack)
+    return keras.tree.map_structure(lambda v: v if v is None else ops.take(v, rows, axis=0), stack)
 
 
 def append(stack: Tree, row: Tree) -> Tree:

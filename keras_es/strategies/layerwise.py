@@ -11,6 +11,7 @@ from scipy.linalg import hadamard
 
 from keras_es.core import checks, noise, scales
 from keras_es.core.population import Chunk, Population, Sampling
+from keras_es.core.resampling import resample
 from keras_es.core.seams import Estimate, LayerEvaluator, Stage
 from keras_es.core.shaping import mirrored_gains
 from keras_es.core.types import Key, State, Tensor, Tree
@@ -19,7 +20,7 @@ from keras_es.strategies.base import EstimatingStrategy, Sigma
 _SIGMA = 0.5
 _WHOLE_PAIRS = 32
 _WHOLE_SHARE = 0.2  # of sigma, for a variable that is perturbed whole
-_PROBE_STREAM, _REST_STREAM, _SHARED_STREAM = range(3)
+_PROBE_STREAM, _REST_STREAM, _SHARED_STREAM, _ROW_STREAM = range(4)
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -71,8 +72,8 @@ class Layerwise(EstimatingStrategy):
         sigmas = [ops.cast(sigma, w.dtype) * _WHOLE_SHARE * scales.of_variable(w) for w in weights]
         gradients, trials = evaluator.separable_slopes(sigmas), []
 
-        def add(slopes: Mapping[int, Tensor], scores: Tensor) -> None:
-            trials.append(scores)
+        def add(slopes: Mapping[int, Tensor], scores: Tensor, shares: Tensor = 1.0) -> None:
+            trials.append(ops.reshape(scores * shares, (-1, ops.shape(scores)[-1])))
             for index, slope in slopes.items():
                 gradients[index] -= slope
 
@@ -85,22 +86,55 @@ class Layerwise(EstimatingStrategy):
             add(*_whole_stage(population, indices, score, clean))
 
         pulls: dict[int, Tensor] = {}
+        probed, shares, probes = evaluator, ops.ones(()), noise.fold_in(key, _PROBE_STREAM)
         for stage in reversed(evaluator.stages):
-            add(*_probe_stage(evaluator, stage, noise.fold_in(key, _PROBE_STREAM), sigma, pulls))
+            slopes, scores = _stage_slopes(probed, stage, probes, sigma, shares, pulls)
+            add(slopes, scores, shares)
+            if evaluator.resamples and probed is evaluator:
+                importance = ops.norm(mirrored_gains(scores, evaluator.clean_examples), axis=0)
+                rows, shares = resample(importance, noise.fold_in(key, _ROW_STREAM))
+                probed, scale = evaluator.on_rows(rows)
+                shares *= scale
         if evaluator.rest:
             whole(evaluator.rest, _REST_STREAM, evaluator.examples_with, evaluator.clean_examples)
-        scores = ops.concatenate([ops.reshape(t, (-1, ops.shape(t)[-1])) for t in trials])
-        informed = ops.any(ops.isfinite(scores))
+        means = ops.concatenate([ops.mean(scores, 1) for scores in trials])
+        informed = ops.any(ops.stack([ops.any(ops.isfinite(scores)) for scores in trials]))
+        passes = sum(map(ops.size, trials)) // ops.size(evaluator.clean_examples)
         if evaluator.clean_shared is not None:
             everything = list(range(len(weights)))
             whole(everything, _SHARED_STREAM, evaluator.shared_with, evaluator.clean_shared)
-        return Estimate(gradients, ops.mean(scores, 1), informed)
+        return Estimate(gradients, means, informed, passes=ops.cast(passes, "uint32"))
+
+
+def _stage_slopes(
+    evaluator: LayerEvaluator,
+    stage: Stage,
+    key: Key,
+    sigma: Tensor,
+    shares: Tensor,
+    pulls: dict[int, Tensor],
+) -> tuple[dict[int, Tensor], Tensor]:
+    """The score's slopes along the stage's variables, and its probes' scores."""
+    credits, scores, found = evaluator.run_stage(
+        stage, lambda: _probe_stage(evaluator, stage, key, sigma, shares, dict(pulls))
+    )
+    pulls.update(found)
+    slopes: dict[int, Tensor] = {}
+    for place, credit in credits.items():
+        rule = evaluator.rules[place]
+        slopes.update(zip(rule.indices, rule.carry(credit), strict=True))
+    return slopes, scores
 
 
 def _probe_stage(
-    evaluator: LayerEvaluator, stage: Stage, key: Key, sigma: Tensor, pulls: dict[int, Tensor]
-) -> tuple[dict[int, Tensor], Tensor]:
-    """The score's slopes along the stage's variables, and its probes' scores.
+    evaluator: LayerEvaluator,
+    stage: Stage,
+    key: Key,
+    sigma: Tensor,
+    shares: Tensor,
+    pulls: dict[int, Tensor],
+) -> tuple[dict[int, Tensor], Tensor, dict[int, Tensor]]:
+    """Each rule's credit, the probes' scores, and `pulls` with those of this stage.
 
     Probe p of example i is that example's own signs, times row p of a Hadamard matrix. So probes
     are orthogonal, and a layer with no more units than probes gets no noise from its other units.
@@ -113,7 +147,7 @@ def _probe_stage(
         *rows, width = rule.noise_shape
         keys = noise.fold_in(noise.fold_in(key, place), ops.arange(math.prod(rows), dtype="int"))
         drawn = noise.draw(keys, [(width,)], "rademacher")[0]
-        signs[place] = ops.cast(ops.reshape(drawn, (rows[0], -1)), dtype)
+        signs[place] = ops.cast(_computed_once(ops.reshape(drawn, (rows[0], -1))), dtype)
         dimensions = math.prod(rows[1:]) * width
         columns = (ops.arange(dimensions, dtype="int") + ops.cast(start, "int")) % order
         patterns[place] = ops.take(matrix, columns, axis=1)
@@ -128,21 +162,26 @@ def _probe_stage(
         return ops.stack([plus, minus]), {place: (up[place] - down[place]) / 2 for place in up}
 
     scores, shifts = evaluator.over_probes(probe, patterns)
-    gains = mirrored_gains(scores, evaluator.clean_examples)
+    gains = mirrored_gains(scores, evaluator.clean_examples) * shares
     count = stage.probes * ops.cast(ops.shape(gains)[1], dtype)
     for place in sorted(pulls.keys() & shifts.keys()):
         gains -= _through_statistics(shifts[place], pulls[place])
-    slopes: dict[int, Tensor] = {}
+    credits = {}
     for place, rule in reversed(rules.items()):
         sums = ops.matmul(ops.transpose(gains), patterns[place]) / (count * sizes[place])
         credit = signs[place] * sums
-        slopes.update(zip(rule.indices, rule.carry(credit, sizes[place]), strict=True))
+        credits[place] = rule.felt(credit, sizes[place])
         if rule.has_statistics:
             blur = stage.blur * ops.mean(ops.square(gains)) / (count * sizes[place] ** 2)
             pulls[place] = rule.pull(_shrunk(ops.sum(credit, 0), blur))
             if place in shifts:
                 gains -= _through_statistics(shifts[place], pulls[place])
-    return slopes, scores
+    return credits, scores, pulls
+
+
+def _computed_once(signs: Tensor) -> Tensor:
+    """The same signs. XLA repeats cheap arithmetic, such as their hash, in each probe; not a root."""
+    return ops.sqrt(2 * signs + 2) - 1
 
 
 def _through_statistics(shifts: Tensor, pull: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """The taps for convolutions. An example feels all of a kernel's noise, so nothing is projected."""
 
 import math
+from typing import NamedTuple
 
 import keras
 from keras import ops
 
 from keras_es.core.types import Tensor
-from keras_es.taps.tap import KernelTap, fan_in_norm
+from keras_es.taps.tap import KernelTap, UnitTap, fan_in_norm
 
 
 class ConvTap(KernelTap):
@@ -34,6 +35,42 @@ class ConvTap(KernelTap):
             kernels[0], (-1, window, channels // groups, groups, filters // groups)
         )
         return _middle(ops.einsum("bwgcp,bwcgf->bgfp", rows, kernel), filters)
+
+
+class PlainConvTap(ConvTap, UnitTap):
+    """Without groups, a convolution can also be perturbed on its feature maps."""
+
+    @classmethod
+    def is_stock(cls, layer: keras.Layer) -> bool:
+        return super().is_stock(layer) and layer.groups == 1
+
+    def carry(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        """The sum over examples and places of `patch^T credit`: a correlation of the two maps."""
+        layer = self.layer
+        if layer.data_format != "channels_last":
+            x, credit = (ops.moveaxis(maps, 1, -1) for maps in (x, credit))
+        margins, cuts = [(0, 0)], [slice(None)]
+        for length, axis in zip(ops.shape(x)[1:-1], _axes(layer), strict=True):
+            before, side = axis.fit(length)
+            margins.append((before, axis.pad))
+            cuts.append(slice((side - 1) * axis.stride + axis.reach + 1))
+        x = ops.pad(x, [*margins, (0, 0)])[tuple(cuts)]
+        # With the examples as channels, strides and dilations change places.
+        kernel = ops.conv(
+            ops.swapaxes(x, 0, -1),
+            ops.moveaxis(credit, 0, -2),
+            layer.dilation_rate,
+            data_format="channels_last",
+            dilation_rate=layer.strides,
+        )
+        bias = ops.sum(credit, tuple(range(ops.ndim(credit) - 1)))
+        return [ops.moveaxis(kernel, 0, -2), bias][: len(self.variables)]
+
+
+class GroupedConvTap(ConvTap):
+    @classmethod
+    def is_stock(cls, layer: keras.Layer) -> bool:
+        return super().is_stock(layer) and layer.groups > 1
 
 
 class DepthwiseConvTap(ConvTap):
@@ -75,6 +112,37 @@ def _middle(x: Tensor, *sides: int) -> Tensor:
     return ops.reshape(x, (-1, *sides, ops.shape(x)[-1]))
 
 
+class _Axis(NamedTuple):
+    """How a kernel moves along one side of its input."""
+
+    size: int
+    stride: int
+    dilation: int
+    padding: str
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.size - 1)
+
+    @property
+    def pad(self) -> int:
+        """As many zeros as either end can need."""
+        return 0 if self.padding == "valid" else self.reach
+
+    def fit(self, length: Tensor) -> tuple[Tensor, Tensor]:
+        """The zeros that come before an input of this length, and the output's side."""
+        side = (length + self.pad - self.reach - 1) // self.stride + 1
+        if self.padding != "same":
+            return self.pad, side
+        needed = (side - 1) * self.stride + self.reach + 1 - length
+        return (needed + abs(needed)) // 4, side  # the smaller half, or none
+
+
+def _axes(layer: keras.Layer) -> list[_Axis]:
+    parts = zip(layer.kernel_size, layer.strides, layer.dilation_rate, strict=True)
+    return [_Axis(*part, layer.padding) for part in parts]
+
+
 def _patches(layer: keras.Layer, x: Tensor) -> tuple[Tensor, list[Tensor]]:
     """What the kernel sees, as (examples, window, channels, places); and the output's sides.
 
@@ -83,21 +151,12 @@ def _patches(layer: keras.Layer, x: Tensor) -> tuple[Tensor, list[Tensor]]:
     """
     x = ops.moveaxis(x, -1, 1) if layer.data_format == "channels_last" else x
     channels, sides = x.shape[1], list[Tensor]()
-    axes = zip(ops.shape(x)[2:], layer.kernel_size, layer.strides, layer.dilation_rate, strict=True)
-    for axis, (length, size, stride, dilation) in reversed(list(enumerate(axes, 2))):
-        reach = dilation * (size - 1)
-        pad = 0 if layer.padding == "valid" else reach
-        side = (length + pad - reach - 1) // stride + 1
-        start = 0
-        if layer.padding == "same":  # of the padding that is needed, the smaller half comes first
-            needed = (side - 1) * stride + reach + 1 - length
-            start = pad - (needed + abs(needed)) // 4
-        if pad:
-            x = ops.pad(
-                x, [(pad, pad) if other == axis else (0, 0) for other in range(ops.ndim(x))]
-            )
-        firsts = (start + offset * dilation for offset in range(size))
-        cuts = (slice(first, first + (side - 1) * stride + 1, stride) for first in firsts)
-        x = ops.concatenate([x[(*[slice(None)] * axis, cut)] for cut in cuts], 1)
+    for place, axis in reversed(list(enumerate(_axes(layer), 2))):
+        before, side = axis.fit(ops.shape(x)[place])
+        if axis.pad:
+            x = ops.pad(x, [(before, axis.pad) if i == place else (0, 0) for i in range(ops.ndim(x))])
+        firsts = range(0, axis.reach + 1, axis.dilation)
+        cuts = (slice(first, first + (side - 1) * axis.stride + 1, axis.stride) for first in firsts)
+        x = ops.concatenate([x[(*[slice(None)] * place, cut)] for cut in cuts], 1)
         sides.insert(0, side)
     return ops.reshape(x, (-1, math.prod(layer.kernel_size), channels, math.prod(sides))), sides

@@ -3,13 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from keras import ops
 
+from keras_es.core import trees
 from keras_es.core.types import Batch, Tensor, Tree
-from keras_es.taps.conv import ConvTap, DepthwiseConvTap, SeparableConvTap
+from keras_es.taps.conv import DepthwiseConvTap, GroupedConvTap, PlainConvTap, SeparableConvTap
 from keras_es.taps.dense import DenseTap
 from keras_es.taps.einsum import EinsumDenseTap
 from keras_es.taps.embedding import EmbeddingTap
@@ -17,14 +19,16 @@ from keras_es.taps.normalization import BatchNormalizationTap, NormalizationTap
 from keras_es.taps.passes import PureNetwork, Scope
 from keras_es.taps.rules import KernelRule, LayerRule, rule_maker
 from keras_es.taps.survey import nudge, rows_stay_apart
+from keras_es.taps.tail import Tail, find_tails
 from keras_es.taps.tap import Tap, finite_part
-from keras_es.taps.watcher import Call, Watcher
+from keras_es.taps.watcher import Call, Watcher, convolves
 
 _FAMILIES = (
     DenseTap,
     EinsumDenseTap,
     EmbeddingTap,
-    ConvTap,
+    PlainConvTap,
+    GroupedConvTap,
     DepthwiseConvTap,
     SeparableConvTap,
     NormalizationTap,
@@ -39,8 +43,9 @@ class Probed(NamedTuple):
     tap: Tap
     make_rule: Callable[[], LayerRule]
     dimensions: int  # of the noise
-    work: float  # of the layer itself
-    work_after: float  # of what follows it in a pass, its own output included
+    on_weights: bool  # else on its units
+    work: float  # of one mirrored probe
+    precedes_convolution: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +54,19 @@ class RuleSurvey:
     rest: list[int]  # the weights that have no fast rule
     before_rest: int  # how many of `layers` run before any of those is read
     work: float  # of one pass
+    has_one_output: bool
+    couples: bool  # whether an example's prediction depends on the rest of its batch
 
 
 def survey_rules(pure: PureNetwork, batch: Batch, watcher: Watcher) -> RuleSurvey:
     rules = {}
-    for tap in watcher.sole(watcher.taps(_FAMILIES)):
-        make = rule_maker(tap)
+    for tap, tail in find_tails(pure, batch.x, watcher, watcher.sole(watcher.taps(_FAMILIES))).items():
+        make = rule_maker(tap, tail, watcher.outputs[tap.layer])
         call = watcher.calls[tap.layer][0]
         with Scope(lambda variable: None):
             (rule := make()).recording_call(call.inputs, **call.options)
-            if rule.z.shape[0] == batch.size and _agrees(make(), call):
+            (alone := make()).tail = Tail()
+            if rule.z.shape[0] == batch.size and _agrees(alone, call):
                 rules[rule] = make
     # Dropping a BatchNorm couples the layers before it, so look again until none is dropped.
     while not _apart(pure, batch, list(rules), list(rules)):
@@ -66,19 +74,51 @@ def survey_rules(pure: PureNetwork, batch: Batch, watcher: Watcher) -> RuleSurve
         rules = kept if len(kept) < len(rules) else {}
 
     size, ends = int(batch.size), [watcher.work_until[rule.tap.layer] for rule in rules]
+    convolutions = list(filter(convolves, watcher.work_until))
     layers = [
         Probed(
             rule.tap,
             make,
             math.prod(rule.noise_shape[1:]),
-            watcher.work_of[rule.tap.layer] / size,
-            (watcher.work - end + math.prod(rule.z.shape)) / size,
+            isinstance(rule, KernelRule),
+            _probe_work(rule, watcher) / size,
+            any(watcher.work_until[layer] > end for layer in convolutions),
         )
         for (rule, make), end in zip(rules.items(), ends, strict=True)
     ]
     rest = sorted(set(range(len(pure.weights))) - {i for rule in rules for i in rule.indices})
     start = min((watcher.first_read.get(index, math.inf) for index in rest), default=0)
-    return RuleSurvey(layers, rest, sum(end <= start for end in ends), watcher.work / size)
+    return RuleSurvey(
+        layers,
+        rest,
+        sum(end <= start for end in ends),
+        watcher.work / size,
+        ops.is_tensor(watcher.predictions),
+        any(rule.has_statistics for rule in rules) or _couples(pure, batch),
+    )
+
+
+def _couples(pure: PureNetwork, batch: Batch) -> bool:
+    size = int(batch.size)
+    if any(leaf is None or leaf.shape[:1] != (size,) for leaf in keras.tree.flatten(batch.x)):
+        return True
+
+    def predict(rows: np.ndarray) -> Tree:
+        others = np.where(rows, np.roll(np.arange(size), 1), np.arange(size))
+        with Scope(lambda variable: None):
+            return pure.run(trees.take(batch.x, others), {})
+
+    try:
+        return not rows_stay_apart(predict, size)
+    except Exception:  # sparse and ragged inputs cannot be indexed like this
+        return True
+
+
+def _probe_work(rule: LayerRule, watcher: Watcher) -> float:
+    layer = rule.tap.layer
+    after = watcher.work - watcher.work_until[rule.tail.pool or layer]
+    own = watcher.work_of[layer] if isinstance(rule, KernelRule) else 0
+    return own + 2 * (after + math.prod(rule.target.shape))
 
 
 def _agrees(rule: LayerRule, call: Call) -> bool:
@@ -117,12 +157,10 @@ def _apart(pure: PureNetwork, batch: Batch, rules: list[LayerRule], moved: list[
     """Whether probes of some examples at `moved` leave the others' predictions alone."""
 
     def predict(rows: np.ndarray) -> Tree:
-        calls = {
-            rule.tap.layer: rule.probe_call(
-                nudge(rule.z, rows) if rule in moved else None, False, {}
-            )
-            for rule in rules
-        }
+        calls: dict[Any, Any] = {}
+        for rule in rules:
+            movement = nudge(rule.target, rows) if rule in moved else None
+            calls |= rule.calls(rule.probe_call(movement, False, {}))
         with Scope(lambda variable: None):
             return pure.run(batch.x, calls)
 

@@ -12,10 +12,14 @@ from keras_es.core import scales
 from keras_es.core.overriding import overriding
 from keras_es.core.types import Tensor
 from keras_es.taps.normalization import BatchNormalizationTap
-from keras_es.taps.tap import KernelTap, Tap, UnitTap, finite_part, is_elementwise
+from keras_es.taps.passes import Calls
+from keras_es.taps.tail import Tail
+from keras_es.taps.tap import KernelTap, Tap, UnitTap, finite_part
 
 # A kernel's noise moves every place in a feature map, so each may move less than a unit does.
-_KERNEL_SHARE = 0.2
+import os
+_KERNEL_SHARE = float(os.environ.get("KS", 0.2))
+_UNITS_PER_WEIGHT = float(os.environ.get("UPW", 2))
 
 
 class LayerRule(abc.ABC):
@@ -23,18 +27,24 @@ class LayerRule(abc.ABC):
 
     x: Tensor
     z: Tensor
+    pooled: Tensor  # `z`, if its tail does not pool
 
-    def __init__(self, tap: Any) -> None:
-        self.tap = tap
+    def __init__(self, tap: Any, tail: Tail) -> None:
+        self.tap, self.tail = tap, tail
         self.indices = tap.indices
+
+    def calls(self, call: Callable[..., Tensor]) -> Calls:
+        """What a pass needs in order to use one of the three calls below."""
+        return {self.tap.layer: call, **self.tail.calls}
 
     def recording_call(self, inputs: Tensor, **options: Any) -> Tensor:
         self.x = finite_part(self.tap.record(inputs))
         self.z, self.options = self.tap.pre_activation(inputs, **options), options
-        return self.tap.activate(self.z)
+        self.pooled = self.tail.pooled(self.z)
+        return self.clean_call()
 
     def clean_call(self, *args: Any, **options: Any) -> Tensor:
-        return self.tap.activate(self.z)
+        return self.tap.activate(self.pooled)
 
     def probe_call(
         self, movement: Tensor | None, is_first: bool, notes: dict["LayerRule", Tensor]
@@ -43,9 +53,19 @@ class LayerRule(abc.ABC):
 
         def call(inputs: Tensor, **options: Any) -> Tensor:
             z = self.z if is_first else self._pre_activation(inputs, options, notes)
-            return self.tap.activate(z if movement is None else z + ops.cast(movement, z.dtype))
+            if movement is None:
+                return self.tap.activate(self.tail.pooled(z))
+            return self.tap.activate(self._moved(z, ops.cast(movement, z.dtype)))
 
         return call
+
+    @property
+    def target(self) -> Tensor:
+        """What a movement is added to."""
+        return self.z
+
+    def _moved(self, z: Tensor, movement: Tensor) -> Tensor:
+        return self.tail.pooled(z + movement)
 
     @property
     def has_statistics(self) -> bool:
@@ -54,10 +74,10 @@ class LayerRule(abc.ABC):
     def pull(self, slopes: Tensor) -> Tensor:
         raise NotImplementedError
 
-    @functools.cached_property
+    @property
     def spread(self) -> Tensor:
         return scales.of_units(
-            ops.std(finite_part(ops.cast(self.z, self.tap.layer.variable_dtype)))
+            ops.std(finite_part(ops.cast(self.pooled, self.tap.layer.variable_dtype)))
         )
 
     @property
@@ -71,7 +91,10 @@ class LayerRule(abc.ABC):
     def movement(self, noise: Tensor) -> Tensor: ...
 
     @abc.abstractmethod
-    def carry(self, credit: Tensor, size: Tensor) -> list[Tensor]: ...
+    def felt(self, credit: Tensor, size: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def carry(self, felt: Tensor) -> list[Tensor]: ...
 
     def _pre_activation(
         self, inputs: Tensor, options: dict[str, Any], notes: dict["LayerRule", Tensor]
@@ -84,13 +107,17 @@ class UnitRule(LayerRule):
 
     tap: UnitTap
 
-    def __init__(self, tap: UnitTap, elementwise: bool) -> None:
-        super().__init__(tap)
+    def __init__(self, tap: UnitTap, tail: Tail, elementwise: bool) -> None:
+        super().__init__(tap, tail)
         self._elementwise = elementwise
 
     @property
+    def target(self) -> Tensor:
+        return self.pooled
+
+    @property
     def noise_shape(self) -> tuple[Any, ...]:
-        return tuple(ops.shape(self.z))
+        return tuple(ops.shape(self.pooled))
 
     def unit(self) -> Tensor:
         return self.spread
@@ -98,14 +125,19 @@ class UnitRule(LayerRule):
     def movement(self, noise: Tensor) -> Tensor:
         return ops.reshape(noise, self.noise_shape)
 
-    def carry(self, credit: Tensor, size: Tensor) -> list[Tensor]:
+    def felt(self, credit: Tensor, size: Tensor) -> Tensor:
         credit = ops.reshape(credit, self.noise_shape)
         if self._elementwise:
-            up, down = (
-                self.tap.activate(self.z + ops.cast(s, self.z.dtype)) for s in (size, -size)
-            )
+            moved = (self.pooled + ops.cast(step, self.z.dtype) for step in (size, -size))
+            up, down = (self.tail.activate(self.tap.activate(z)) for z in moved)
             credit = ops.where(up == down, 0.0, credit)
-        return self.tap.carry(self.x, credit)
+        return self.tail.unpooled(credit, self.z, self.pooled)
+
+    def carry(self, felt: Tensor) -> list[Tensor]:
+        return self.tap.carry(self.x, felt)
+
+    def _moved(self, z: Tensor, movement: Tensor) -> Tensor:
+        return (self.pooled if z is self.z else self.tail.pooled(z)) + movement
 
 
 class KernelRule(LayerRule):
@@ -123,9 +155,11 @@ class KernelRule(LayerRule):
     def movement(self, noise: Tensor) -> Tensor:
         return self.tap.example_response(self.x, self.split(noise))
 
-    def carry(self, credit: Tensor, size: Tensor) -> list[Tensor]:
-        total = ops.sum(credit, 0, keepdims=True)
-        return self.tap.for_variables([part[0] for part in self.split(total)])
+    def felt(self, credit: Tensor, size: Tensor) -> Tensor:
+        return ops.sum(credit, 0, keepdims=True)
+
+    def carry(self, felt: Tensor) -> list[Tensor]:
+        return self.tap.for_variables([part[0] for part in self.split(felt)])
 
     def split(self, rows: Tensor) -> list[Tensor]:
         parts, start = [], 0
@@ -197,8 +231,12 @@ class BatchNormalizationRule(KernelRule):
         return ops.concatenate([ops.mean(p, places) if places else p for p in parts], -1)
 
 
-def rule_maker(tap: Tap) -> Callable[[], LayerRule]:
+def rule_maker(tap: Tap, tail: Tail, output: Tensor) -> Callable[[], LayerRule]:
+    """A layer that could have either rule gets the one with fewer numbers to search."""
     if isinstance(tap, UnitTap):
-        return functools.partial(UnitRule, tap, is_elementwise(tap))
+        units = math.prod(tail.pooled(output).shape[1:])
+        weights = sum(math.prod(variable.shape) for variable in tap.variables)
+        if not isinstance(tap, KernelTap) or units <= _UNITS_PER_WEIGHT * weights:
+            return functools.partial(UnitRule, tap, tail, tap.is_elementwise)
     kind = BatchNormalizationRule if isinstance(tap, BatchNormalizationTap) else KernelRule
-    return functools.partial(kind, tap)
+    return functools.partial(kind, tap, tail)

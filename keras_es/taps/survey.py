@@ -15,7 +15,7 @@ from keras_es.taps.dense import DenseTap
 from keras_es.taps.embedding import EmbeddingTap
 from keras_es.taps.passes import PureNetwork, Scope
 from keras_es.taps.site import Role
-from keras_es.taps.tap import Tap, is_elementwise
+from keras_es.taps.tap import Tap
 from keras_es.taps.watcher import Watcher
 
 _FAMILIES = (DenseTap, ConvTap, EmbeddingTap)
@@ -42,9 +42,7 @@ def survey(pure: PureNetwork, batch: Batch, watcher: Watcher, projects: bool) ->
     if rowwise and not _apart(pure, batch, rowwise):
         rowwise = [tap for tap in rowwise if _apart(pure, batch, [tap])]
     roles = [
-        Role(
-            tap, tap.layer in watcher.early, tap in rowwise, tap in rowwise and is_elementwise(tap)
-        )
+        Role(tap, tap.layer in watcher.early, tap in rowwise, tap in rowwise and tap.is_elementwise)
         for tap in inputs
     ]
     return Survey([tap for tap in taps if isinstance(tap, DenseTap)], roles, watcher.activations)

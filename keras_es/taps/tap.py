@@ -1,6 +1,8 @@
 """What all tapped layers share: a pre-activation that is linear in the layer's own weights."""
 
 import abc
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -55,6 +57,10 @@ class Tap:
         activation = getattr(self.layer, "activation", None)
         return z if activation is None else activation(z)
 
+    @property
+    def is_elementwise(self) -> bool:
+        return is_elementwise(self.activate, self.variables[0].shape[-1], self.layer.variable_dtype)
+
     def record(self, x: Tensor) -> Tensor:
         """The layer's input in the form that the other methods take."""
         return ops.cast(ops.convert_to_tensor(x, sparse=False), self.layer.variable_dtype)
@@ -81,7 +87,7 @@ class Tap:
 
 
 class UnitTap(Tap, abc.ABC):
-    """A layer with fewer units than weights, so that it is best perturbed on its units."""
+    """A layer that can be perturbed on its units."""
 
     @abc.abstractmethod
     def carry(self, x: Tensor, credit: Tensor) -> list[Tensor]:
@@ -89,7 +95,7 @@ class UnitTap(Tap, abc.ABC):
 
 
 class KernelTap(Tap, abc.ABC):
-    """A layer that uses its weights in many places, so that it is best perturbed on them."""
+    """A layer that uses its weights in many places, and can be perturbed on them."""
 
     def noise_shapes(self, x: Tensor) -> list[tuple[int, ...]]:
         return [tuple(variable.shape) for variable in self.variables]
@@ -103,19 +109,19 @@ class KernelTap(Tap, abc.ABC):
         """How far the pre-activation moves when each example has its own change of the weights."""
 
 
-def is_elementwise(tap: Tap) -> bool:
-    """Whether the activation commutes with a shuffle of its entries, as softmax does not."""
+def is_elementwise(activate: Callable[[Tensor], Tensor], width: int, dtype: str) -> bool:
+    """Whether an activation commutes with a shuffle of its entries, as softmax does not."""
     rng = np.random.default_rng(0)
-    z = rng.normal(size=(8, tap.variables[0].shape[-1])).astype(tap.layer.variable_dtype)
+    z = rng.normal(size=(8, width))
     order = rng.permutation(z.size)
-    with Scope(lambda variable: None):
+    with Scope(lambda variable: None), contextlib.suppress(Exception):  # it may need more axes
         plain, shuffled = (
-            ops.convert_to_numpy(tap.activate(ops.convert_to_tensor(values)))
+            ops.convert_to_numpy(ops.cast(activate(ops.array(values, dtype)), "float32"))
             for values in (z, z.ravel()[order].reshape(z.shape))
         )
-    if plain.shape != z.shape:
-        return False
-    return np.allclose(plain.ravel()[order], shuffled.ravel(), rtol=1e-4, equal_nan=True)
+        same = np.allclose(plain.ravel()[order], shuffled.ravel(), rtol=1e-4, equal_nan=True)
+        return plain.shape == z.shape and same
+    return False
 
 
 def finite_part(x: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class Watcher:
         self.positions = {id(variable): index for index, variable in enumerate(pure.weights)}
         self.layers = pure.network._flatten_layers(include_self=False)
         self.calls: dict[keras.Layer, list[Call]] = collections.defaultdict(list)
+        self.outputs: dict[keras.Layer, Tree] = {}  # of its last call
         self.activations = 0  # how many numbers the layers put out
         self.work = 0.0  # a rough cost, in numbers moved
         self.work_until: dict[keras.Layer, float] = {}  # up to the end of its last call
@@ -45,6 +46,13 @@ class Watcher:
     def sole(self, taps: list[Tap]) -> list[Tap]:
         """Those that ran once, outside any traced loop, and alone read their weights; in order."""
         return sorted(filter(self._is_sole, taps), key=lambda tap: self.work_until[tap.layer])
+
+    def reader_of(self, layer: keras.Layer) -> Any:
+        """A layer that ran once, on this one's very output; or None."""
+        once = {other: calls[0].inputs for other, calls in self.calls.items() if len(calls) == 1}
+        readers = (other for other, x in once.items() if x is self.outputs[layer])
+        later = (other for other in readers if self.work_until[other] > self.work_until[layer])
+        return next((other for other in later if not other._layers), None)
 
     def _is_sole(self, tap: Tap) -> bool:
         calls = self.calls[tap.layer]
@@ -73,6 +81,7 @@ class Watcher:
             self._open.append(layer)
             outputs = original(*args, **kwargs)
             self._open.pop()
+            self.outputs[layer] = outputs
             for output in filter(ops.is_tensor, keras.tree.flatten(outputs)):
                 sides = [side or 1 for side in output.shape] or [1]
                 self.activations += math.prod(sides)
@@ -81,3 +90,8 @@ class Watcher:
             return outputs
 
         return call
+
+
+def convolves(layer: keras.Layer) -> bool:
+    # Every convolution in Keras has this attribute, and there is no public base class.
+    return hasattr(layer, "kernel_size")

@@ -1,0 +1,64 @@
+"""Who runs in the benchmark, for how long, and which settings are tried for each."""
+
+from typing import Any, NamedTuple
+
+Settings = dict[str, Any]
+NETWORKS = {"mlp": "mnist", "sign": "mnist", "cnn": "mnist", "lenet": "cifar10"}
+
+
+class Contender(NamedTuple):
+    trainer: str  # a module here, and its function
+    seeds: int
+    first: Settings  # where the search starts
+    ways: list[Settings]  # of batching or compiling: the fastest is kept
+    # Each list of changes is tried on the best settings so far. A number multiplies.
+    changes: list[list[Settings]]
+    tuned: dict[str, Settings] = {}  # by network: found on held-out images, by longer runs
+
+
+_BATCHING = [{"batching": "map"}, {"batching": "vmap"}]
+_POPULATION = {"population_size": 32, "batch": 32, "sigma": 0.01}
+_RATE = [{"rate": 2.5}, {"rate": 0.4}]
+_SIGMA = [{"sigma": 3}]
+_SHAPE = [{"population_size": 2, "batch": 0.5}, {"batch": 0.5}]
+_DRAWS_ARE_DEAR = {"mlp": {"population_size": 32, "batch": 256}}
+
+CONTENDERS = {
+    "evosax_open_es": Contender(
+        "train_evosax.fit",
+        1,
+        {"algorithm": "Open_ES", **_POPULATION, "rate": 0.004},
+        _BATCHING,
+        [_RATE, _SIGMA, _SHAPE],
+        _DRAWS_ARE_DEAR,
+    ),
+    "evosax_pgpe": Contender(
+        "train_evosax.fit",
+        1,
+        {"algorithm": "PGPE", **_POPULATION, "rate": 0.1, "optimizer": "clipup"},
+        _BATCHING,
+        [[{"rate": 0.4}, {"optimizer": "adam", "rate": 0.05}], _SIGMA, _SHAPE[1:]],
+        _DRAWS_ARE_DEAR,
+    ),
+    "pygad": Contender(
+        "train_pygad.fit",
+        1,
+        {"population_size": 16, "batch": 256, "sigma": 0.01},
+        [{"batching": "compiled"}, {"batching": "predict"}],
+        [[{"sigma": 2.5}, {"sigma": 0.4}], [{"batch": 0.25}]],
+    ),
+    "backprop": Contender(
+        "train_keras.fit",
+        3,
+        {"batch": 128, "rate": 0.004},
+        [{"jit_compile": False}, {"jit_compile": True}],
+        [_RATE, [{"batch": 0.5}, {"batch": 2}]],
+    ),
+    "inference": Contender(
+        "train_keras.infer", 1, {"batch": 1024}, [{"jit_compile": False}, {"jit_compile": True}], []
+    ),
+}
+
+
+def share_of_t(contender: str, network: str) -> float:
+    return 1.0
