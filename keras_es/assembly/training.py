@@ -64,6 +64,7 @@ def assemble(
         functools.partial(_descend, optimizer, variables),
         lambda: ops.convert_to_tensor(optimizer.learning_rate),
         pure.constrain,
+        _may_decorrelate(optimizer, request, pure.weights),
     )
 
     @functools.cache
@@ -92,6 +93,17 @@ def assemble(
     if request.sparsity:
         stepper = ShowingStepper(stepper, cut)
     return Training(strategy, source, core, stepper, variables)
+
+
+def _may_decorrelate(
+    optimizer: keras.Optimizer, request: Request, weights: list[keras.Variable]
+) -> frozenset[int]:
+    """SGD's rate is in the gradient's own units. And where a penalty, a constraint or a cut pulls
+    against the data, decorrelating would move the point at which they balance."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if request.sparsity or isinstance(inner, keras.optimizers.SGD):
+        return frozenset()
+    return frozenset(i for i, w in enumerate(weights) if not (w.regularizer or w.constraint))
 
 
 def _descend(

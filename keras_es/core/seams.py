@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple, Protocol, TypeAlias
 
+from keras_es.core.decorrelation import Inputs
 from keras_es.core.directions import Direction
 from keras_es.core.population import Layout, Population
 from keras_es.core.types import Batch, Key, State, Tensor, Tick, Tree
@@ -81,6 +82,9 @@ class ExampleEvaluator(Evaluator, Protocol):
     def separable_slopes(self, sigmas: list[Tensor]) -> list[Tensor]:
         """The mean estimate for the penalties that `trial` leaves out: L1 and L2."""
 
+    def inputs(self) -> list[Inputs]:
+        """Of the layers that are credited on their units."""
+
 
 class Rule(Protocol):
     """A layer that can be perturbed for each example apart, as the clean pass found it."""
@@ -152,6 +156,9 @@ class LayerEvaluator(Protocol):
     def separable_slopes(self, sigmas: list[Tensor]) -> list[Tensor]:
         """As in `ExampleEvaluator`."""
 
+    def inputs(self) -> list[Inputs]:
+        """As in `ExampleEvaluator`."""
+
 
 class Estimate(NamedTuple):
     """A strategy's answer for one step."""
@@ -161,6 +168,7 @@ class Estimate(NamedTuple):
     informed: Tensor  # False where nothing at all was finite
     memory: Mapping[str, Tree] = _NOTHING  # the entries of the state's memory that change
     passes: Tensor | None = None  # how often each example was scored, if not once for each score
+    inputs: Sequence[Inputs] = ()  # of the layers whose estimate a step may decorrelate
 
 
 # Given an entry's name and its first value: the value that an earlier run left, or else that one.
@@ -217,3 +225,4 @@ class Tools(NamedTuple):
     descend: Callable[[State, list[Tensor], Tensor | None], State]
     learning_rate: Callable[[], Tensor]
     constrain: Callable[[list[Tensor]], list[Tensor]]  # applies the weights' constraints
+    decorrelates: frozenset[int]  # the weights for which `descend` may get a decorrelated estimate

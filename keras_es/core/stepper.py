@@ -4,6 +4,7 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import noise, trees
+from keras_es.core.decorrelation import decorrelated
 from keras_es.core.seams import Estimate, Estimator, Evaluator, Recall, Report, Stepper, Tools
 from keras_es.core.types import Batch, State, Tick
 
@@ -27,7 +28,8 @@ class OptimizerStepper(Stepper):
     def step(self, state: State, batch: Batch, tick: Tick) -> tuple[State, Report]:
         estimate, evaluator = self.estimate(state, batch, tick)
         metrics = evaluator.clean.metrics
-        moved = self._tools.descend(state, estimate.gradients, tick.rate)
+        layers = [one for one in estimate.inputs if self._tools.decorrelates >= set(one.indices)]
+        moved = self._tools.descend(state, decorrelated(estimate.gradients, layers), tick.rate)
         applied = ops.logical_and(estimate.informed, trees.all_finite([moved.weights, moved.slots]))
         moved = evaluator.observed(moved).remember(**estimate.memory)
         passes = np.uint32(estimate.scores.shape[0]) if estimate.passes is None else estimate.passes

@@ -9,6 +9,7 @@ from keras.src.backend.common import get_keras_mask, set_keras_mask
 
 from keras_es.backends import backend
 from keras_es.core import trees
+from keras_es.core.decorrelation import Inputs
 from keras_es.core.population import Layout
 from keras_es.core.seams import Stage
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
@@ -16,7 +17,7 @@ from keras_es.fitness import penalties
 from keras_es.fitness.minibatch import CleanPass, Problem
 from keras_es.taps.passes import Calls
 from keras_es.taps.rule_survey import RuleSurvey
-from keras_es.taps.rules import LayerRule
+from keras_es.taps.rules import LayerRule, UnitRule
 from keras_es.taps.tap import finite_part
 
 
@@ -51,6 +52,9 @@ class MinibatchLayerEvaluator(CleanPass):
             both = ops.take(self.clean_examples, rows), chosen._examples(predictions)
         before, after = (ops.sum(ops.abs(finite_part(scores))) for scores in both)
         return chosen, ops.where(after > 0, ops.divide_no_nan(before, after), 1.0)
+
+    def inputs(self) -> list[Inputs]:
+        return self._inputs((rule.tap, rule.x) for rule in self.rules if isinstance(rule, UnitRule))
 
     def run_stage(self, stage: Stage, function: Callable[[], Tree]) -> Tree:
         return backend.fused(function) if stage.fused else function()

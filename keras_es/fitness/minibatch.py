@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 from keras import ops
 
 from keras_es.core import trees
+from keras_es.core.decorrelation import ROWS, Inputs
 from keras_es.core.directions import Direction, Full, LowRank
 from keras_es.core.population import Layout, Population
 from keras_es.core.seams import Clean, Trial
@@ -19,6 +20,7 @@ from keras_es.fitness.objective import Objective
 from keras_es.taps.passes import Calls, PureNetwork, Scope
 from keras_es.taps.site import LayerSite
 from keras_es.taps.survey import Survey
+from keras_es.taps.tap import Tap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +74,12 @@ class CleanPass:
     def separable_slopes(self, sigmas: list[Tensor]) -> list[Tensor]:
         variables = self._problem.pure.weights
         return list(map(penalties.separable_slope, variables, self._state.weights, sigmas))
+
+    def _inputs(self, layers: Iterable[tuple[Tap, Tensor]]) -> list[Inputs]:
+        if self._penalty is not None:  # decorrelating would change its weight against the data
+            return []
+        samples = ((tap.indices, tap.some_inputs(x, ROWS)) for tap, x in layers)
+        return [Inputs(indices, rows) for indices, rows in samples if rows is not None]
 
     def _clean_examples(self) -> Tensor:
         with self._scope(self._state.weights):
@@ -148,6 +156,9 @@ class MinibatchExampleEvaluator(MinibatchEvaluator):
         super().__init__(problem, layout, state, batch, key)
         self.projected = [site for site in self.sites if site.role.projected]
         self.clean_examples = self._clean_examples()
+
+    def inputs(self) -> list[Inputs]:
+        return self._inputs((site.role.tap, site.x) for site in self.projected)
 
     def trial(self, population: Population, direction: Direction) -> Trial:
         movements = self._movements(population, direction, lambda r: r.shared_input or r.projected)

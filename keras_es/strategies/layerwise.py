@@ -44,16 +44,21 @@ class Layerwise(EstimatingStrategy):
             more to the stages that are cheap to rerun.
         sigma: How far a probe moves a unit's pre-activation: a number, or a Keras
             `LearningRateSchedule` over steps. Defaults to `None`, which means `0.5`.
+        decorrelate: Whether the optimizer gets each estimate on units damped along the main
+            directions of that layer's input, which speeds learning. It does not act under SGD,
+            with penalties, or on `estimate_gradient`. Defaults to `True`.
     """
 
     probes: int | None = None
     sigma: Sigma | None = None
+    decorrelate: bool = True
 
     _credit: ClassVar = "layer"
 
     def __post_init__(self) -> None:
         if self.probes is not None:
             checks.integer("probes", self.probes, minimum=1)
+        checks.choice("decorrelate", self.decorrelate, (True, False))
         super().__post_init__()
 
     @property
@@ -103,7 +108,8 @@ class Layerwise(EstimatingStrategy):
         if evaluator.clean_shared is not None:
             everything = list(range(len(weights)))
             whole(everything, _SHARED_STREAM, evaluator.shared_with, evaluator.clean_shared)
-        return Estimate(gradients, means, informed, passes=ops.cast(passes, "uint32"))
+        inputs = evaluator.inputs() if self.decorrelate else []
+        return Estimate(gradients, means, informed, passes=ops.cast(passes, "uint32"), inputs=inputs)
 
 
 def _stage_slopes(

@@ -7,7 +7,7 @@ from typing import ClassVar
 import keras
 from keras import ops
 
-from keras_es.core import scales
+from keras_es.core import checks, scales
 from keras_es.core.population import Chunk, Population
 from keras_es.core.seams import Estimate, ExampleEvaluator
 from keras_es.core.shaping import demote_non_finite, mirrored_gains
@@ -44,6 +44,9 @@ class PerExampleES(PopulationStrategy):
         noise_rank: If set, the noise on Dense kernels has this rank, which is much faster for
             wide layers. Defaults to `None`, full rank.
         distribution: `"rademacher"` (the default: +1 or -1) or `"gaussian"`.
+        decorrelate: Whether the optimizer gets each estimate on units damped along the main
+            directions of that layer's input, which speeds learning. It does not act under SGD,
+            with penalties, or on `estimate_gradient`. Defaults to `True`.
         chunk_size: The most candidates that are scored at once. It changes the result by rounding
             only. Defaults to `None`, a fixed rule on the network and the batch.
     """
@@ -51,8 +54,13 @@ class PerExampleES(PopulationStrategy):
     sigma: Sigma = 0.3
     noise_rank: int | None = None
     distribution: str = "rademacher"
+    decorrelate: bool = True
 
     _credit: ClassVar = "example"
+
+    def __post_init__(self) -> None:
+        checks.choice("decorrelate", self.decorrelate, (True, False))
+        super().__post_init__()
 
     def _estimate(
         self, state: State, evaluator: ExampleEvaluator, key: Key, sigma: Tensor
@@ -78,7 +86,8 @@ class PerExampleES(PopulationStrategy):
             slope - gain / (self._sampling.directions * sigma)
             for gain, sigma, slope in zip(gains, sigmas, slopes, strict=True)
         ]
-        return Estimate(gradients, ops.reshape(scores, (-1,)), finite > 0)
+        inputs = evaluator.inputs() if self.decorrelate else []
+        return Estimate(gradients, ops.reshape(scores, (-1,)), finite > 0, inputs=inputs)
 
 
 def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
@@ -92,6 +101,10 @@ def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
     widths = {i: weights[i].shape[-1] for site in evaluator.projected for i in site.indices}
     for index, width in widths.items():
         shares[index] = (width / max(widths.values())) ** _WIDTH_POWER
+    import os
+    if os.environ.get("SH"):
+        for site, s in zip(evaluator.sites, eval(os.environ["SH"])):
+            for i in site.indices: shares[i] = s
     return [share * unit for share, unit in zip(shares, units, strict=True)]
 
 

@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from keras_es.core.types import Tensor
+from keras_es.taps.samples import Slide, one_window_each, some_examples
 from keras_es.taps.tap import KernelTap, UnitTap, fan_in_norm
 
 
@@ -44,17 +45,17 @@ class PlainConvTap(ConvTap, UnitTap):
     def is_stock(cls, layer: keras.Layer) -> bool:
         return super().is_stock(layer) and layer.groups == 1
 
+    def some_inputs(self, x: Tensor, count: int) -> Tensor:
+        x, sides = self._covered(some_examples(x, count))
+        slides = [
+            Slide(side, axis.stride, list(range(0, axis.reach + 1, axis.dilation)))
+            for side, axis in zip(sides, _axes(self.layer), strict=True)
+        ]
+        return one_window_each(x, slides)
+
     def carry(self, x: Tensor, credit: Tensor) -> list[Tensor]:
         """The sum over examples and places of `patch^T credit`: a correlation of the two maps."""
-        layer = self.layer
-        if layer.data_format != "channels_last":
-            x, credit = (ops.moveaxis(maps, 1, -1) for maps in (x, credit))
-        margins, cuts = [(0, 0)], [slice(None)]
-        for length, axis in zip(ops.shape(x)[1:-1], _axes(layer), strict=True):
-            before, side = axis.fit(length)
-            margins.append((before, axis.pad))
-            cuts.append(slice((side - 1) * axis.stride + axis.reach + 1))
-        x = ops.pad(x, [*margins, (0, 0)])[tuple(cuts)]
+        layer, (x, _), credit = self.layer, self._covered(x), self._channels_last(credit)
         # With the examples as channels, strides and dilations change places.
         kernel = ops.conv(
             ops.swapaxes(x, 0, -1),
@@ -65,6 +66,19 @@ class PlainConvTap(ConvTap, UnitTap):
         )
         bias = ops.sum(credit, tuple(range(ops.ndim(credit) - 1)))
         return [ops.moveaxis(kernel, 0, -2), bias][: len(self.variables)]
+
+    def _covered(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """What the kernel passes over, padding included; and the output's sides."""
+        x, margins, cuts, sides = self._channels_last(x), [(0, 0)], [slice(None)], []
+        for length, axis in zip(ops.shape(x)[1:-1], _axes(self.layer), strict=True):
+            before, side = axis.fit(length)
+            margins.append((before, axis.pad))
+            cuts.append(slice((side - 1) * axis.stride + axis.reach + 1))
+            sides.append(side)
+        return ops.pad(x, [*margins, (0, 0)])[tuple(cuts)], sides
+
+    def _channels_last(self, maps: Tensor) -> Tensor:
+        return maps if self.layer.data_format == "channels_last" else ops.moveaxis(maps, 1, -1)
 
 
 class GroupedConvTap(ConvTap):

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_es.core.directions import Direction, LowRank
 from keras_es.core.types import Tensor
+from keras_es.taps.samples import Slide, one_window_each, some_examples
 from keras_es.taps.tap import UnitTap, fan_in_norm, finite_part
 
 
@@ -32,6 +33,10 @@ class DenseTap(UnitTap):
             return self.activate(z if self.bias is None else ops.add(z, self.bias))
 
         return call
+
+    def some_inputs(self, x: Tensor, count: int) -> Tensor:
+        slides = [Slide(side) for side in ops.shape(x)[1:-1]]
+        return one_window_each(some_examples(x, count), slides)
 
     def can_project(self, x: Tensor) -> bool:
         # On a sequence, an example feels the noise through many rows that are not orthogonal.

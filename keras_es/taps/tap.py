@@ -77,6 +77,10 @@ class Tap:
         """How far noise of sigma 1 on each weight moves a unit."""
         raise NotImplementedError
 
+    def some_inputs(self, x: Tensor, count: int) -> Tensor | None:
+        """`count` of the vectors that the kernel multiplies, if it acts as one matrix."""
+        return None
+
     def can_project(self, x: Tensor) -> bool:
         """Whether `project` is exact for an input of this shape."""
         return False

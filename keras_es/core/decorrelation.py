@@ -1,0 +1,63 @@
+"""Damps an estimate along the few directions in which a layer's inputs vary most.
+
+Those directions hold most of the estimate's noise, and they set how fast the others may learn.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import keras
+from keras import ops
+
+from keras_es.core.types import Tensor
+
+ROWS = 32  # of a layer's inputs: they show its main directions
+_DAMPING = 0.01  # a direction that holds this share of the inputs' energy is halved
+_SQUARINGS = 8
+
+
+class Inputs(NamedTuple):
+    """A sample of what one layer's units read."""
+
+    indices: tuple[int, ...]  # where its kernel, then its bias, stand among the weights
+    rows: Tensor  # (ROWS, fan-in)
+
+
+def decorrelated(gradients: list[Tensor], layers: Sequence[Inputs]) -> list[Tensor]:
+    """Each layer's G becomes `(I + S^T S / damping)^-1 G`, for its rows S scaled to norm 1.
+
+    By Woodbury's identity, only a matrix of ROWS x ROWS is inverted.
+    """
+    if not layers:
+        return gradients
+    gradients, samples = list(gradients), list(map(_sample, layers))
+    grams = [ops.cast(ops.matmul(s, ops.transpose(s)), keras.config.floatx()) for s in samples]
+    inverses = ops.unstack(_damped_inverse(ops.stack(grams)))
+    for layer, sample, inverse in zip(layers, samples, inverses, strict=True):
+        parts = [ops.reshape(gradients[i], (-1, gradients[i].shape[-1])) for i in layer.indices]
+        sides = ops.split(sample, [parts[0].shape[0]], 1)[: len(parts)]
+        seen = sum(map(ops.matmul, sides, parts))
+        excess = ops.matmul(ops.cast(inverse, sample.dtype), seen)
+        for index, side in zip(layer.indices, sides, strict=True):
+            gradient = gradients[index]
+            removed = ops.matmul(ops.transpose(side), excess)
+            gradients[index] = gradient - ops.reshape(removed, gradient.shape)
+    return gradients
+
+
+def _sample(layer: Inputs) -> Tensor:
+    rows = ops.where(ops.isfinite(layer.rows), layer.rows, 0.0)
+    if len(layer.indices) == 2:
+        rows = ops.concatenate([rows, ops.ones_like(rows[:, :1])], 1)
+    return ops.divide_no_nan(rows, ops.sqrt(ops.sum(ops.square(rows))))
+
+
+def _damped_inverse(grams: Tensor) -> Tensor:
+    """`(gram + damping I)^-1`, as `(I + E)(I + E^2)(I + E^4)...`. Unlike a solver, it cannot raise."""
+    identity = ops.eye(ROWS)
+    error = (identity - grams) / (1 + _DAMPING)
+    inverse = identity + error
+    for _ in range(_SQUARINGS):
+        error = ops.matmul(error, error)
+        inverse += ops.matmul(inverse, error)
+    return inverse / (1 + _DAMPING)
