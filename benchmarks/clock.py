@@ -14,7 +14,7 @@ import keras
 import networks
 import numpy as np
 
-_RETIME_SECONDS = 15
+_RETIME_SECONDS = 6
 # The shares of its budget at which a run is tested.
 CHECKPOINTS = (0.002, 0.004, 0.008, 0.015, 0.03, 0.05, 0.075, *np.linspace(0.1, 1, 10))
 
@@ -26,7 +26,7 @@ def _yardstick() -> keras.Model:
     return network
 
 
-def tick_seconds(steps: int = 48) -> float:
+def tick_seconds(steps: int = 100) -> float:
     ends: list[float] = []
     note = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
@@ -44,7 +44,7 @@ class Clock:
         self.wait = math.nan  # until the end of the first step, which is not counted
         self.curve: list[tuple[float, float]] = []  # ticks and accuracy
         self._due = [share * ticks for share in checkpoints]
-        self._tick, self._timed = tick_seconds(80), 0.0
+        self._tick, self._timed = tick_seconds(160), 0.0
         self._last = time.perf_counter()
 
     @property

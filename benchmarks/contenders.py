@@ -24,6 +24,39 @@ _SHAPE = [{"population_size": 2, "batch": 0.5}, {"batch": 0.5}]
 _DRAWS_ARE_DEAR = {"mlp": {"population_size": 32, "batch": 256}}
 
 CONTENDERS = {
+    "layerwise": Contender(
+        "train_keras.fit",
+        3,
+        {"strategy": "Layerwise", "batch": 128, "rate": 0.005},
+        [],
+        [],
+        {"mlp": {"batch": 256, "rate": 0.01}, "sign": {"batch": 256, "rate": 0.005}},
+    ),
+    "per_example_es": Contender(
+        "train_keras.fit",
+        3,
+        {"strategy": "PerExampleES", "population_size": 16, "noise_rank": 4, "batch": 64},
+        [],
+        [],
+        {
+            "mlp": {"population_size": 32, "batch": 256, "rate": 0.006},
+            "sign": {"population_size": 32, "batch": 256, "rate": 0.004},
+            "cnn": {"rate": 0.006},
+            "lenet": {"rate": 0.004},
+        },
+    ),
+    "open_es": Contender(
+        "train_keras.fit",
+        3,
+        {"strategy": "OpenES", "population_size": 64, "sigma": 0.01, "noise_rank": 1, "batch": 32},
+        [],
+        [],
+        {
+            "mlp": {"population_size": 256, "batch": 64, "rate": 0.004},
+            "cnn": {"rate": 0.008},
+            "lenet": {"rate": 0.003},
+        },
+    ),
     "evosax_open_es": Contender(
         "train_evosax.fit",
         1,

@@ -53,6 +53,8 @@ class ESModel(backend.Trainer):
         sparsity: A `Sparsity`, to keep a fraction of the weights at zero. Defaults to `None`.
         seed: The integer that all noise comes from. Defaults to `None`, which follows
             `keras.utils.set_random_seed`.
+        memory_budget: The bytes that a step on data may hold on one device. Chunks are sized to
+            fit, and a run that cannot is refused before its first step. Defaults to `None`.
         name: The model's name.
     """
 
@@ -66,6 +68,7 @@ class ESModel(backend.Trainer):
         novelty: Novelty | None = None,
         sparsity: Sparsity | None = None,
         seed: int | None = None,
+        memory_budget: int | None = None,
         name: str | None = None,
     ) -> None:
         if not isinstance(network, keras.Model) or isinstance(network, ESModel):
@@ -75,7 +78,9 @@ class ESModel(backend.Trainer):
             )
         checks.instance("novelty", novelty, Novelty)
         checks.instance("sparsity", sparsity, Sparsity)
-        super().__init__(name=name, dtype=network.dtype_policy, autocast=False)
+        if memory_budget is not None:
+            memory_budget = checks.integer("memory_budget", memory_budget, minimum=1)
+        super().__init__(network, name=name, dtype=network.dtype_policy, autocast=False)
         # The network converts and checks its own inputs, and sets its own masks.
         self._convert_input_args = False
         self._allow_non_tensor_positional_args = True
@@ -84,7 +89,8 @@ class ESModel(backend.Trainer):
         self._jit_is_automatic = True
         automatic = isinstance(strategy, str) and strategy.lower() == "auto"
         asked = None if automatic else get_strategy(strategy)
-        self._run = Run(self, Request(asked, novelty=novelty, sparsity=sparsity), seed)
+        request = Request(asked, novelty=novelty, sparsity=sparsity, memory_budget=memory_budget)
+        self._run = Run(self, request, seed)
         self._run.configure(fitness=fitness, swarm=swarm)
 
     @property
@@ -286,6 +292,7 @@ class ESModel(backend.Trainer):
             "sparsity": serialize_keras_object(run.request.sparsity),
             **{name: saving.to_config(given) for name, given in run.given.items()},
             "seed": run.progress.given_seed,
+            "memory_budget": run.request.memory_budget,
         }
 
     @classmethod
@@ -296,7 +303,7 @@ class ESModel(backend.Trainer):
             for name in ("network", "strategy", "novelty", "sparsity")
         }
         parts |= {name: saving.from_config(config[name]) for name in ("fitness", "swarm")}
-        return cls(**parts, seed=config["seed"], name=config["name"])
+        return cls(**parts, **{name: config[name] for name in ("seed", "memory_budget", "name")})
 
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()
@@ -338,7 +345,8 @@ class ESModel(backend.Trainer):
 
     def _prepare(self, data: Tree) -> None:
         if not self._is_prepared():
-            self._run.prepare(Batch(*keras.utils.unpack_x_y_sample_weight(data)))
+            with self._undistributed():
+                self._run.prepare(Batch(*keras.utils.unpack_x_y_sample_weight(data)))
             self.train_function = None
 
     def _advance(self, data: Tree) -> dict[str, Tensor]:
@@ -432,7 +440,8 @@ class ESModel(backend.Trainer):
             and self.built
             and self.trainable_variables
         ):
-            optimizer.build(self.trainable_variables)
+            with self._undistributed():
+                optimizer.build(self.trainable_variables)
 
 
 def _has_own_loss(network: keras.Model) -> bool:

@@ -10,20 +10,20 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
+from keras_es.budget import Footprint
 from keras_es.core.population import Sampling
 from keras_es.core.seams import Stage
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.fitness.layers import Plan
 from keras_es.fitness.minibatch import Problem
 from keras_es.fitness.scorer import Scorer
-from keras_es.strategies import Layerwise
 from keras_es.taps.passes import Scope
 from keras_es.taps.rule_survey import Probed, RuleSurvey
 from keras_es.taps.watcher import convolves
 
 # How many numbers one chunk may hold. On a CPU, a chunk that outgrows the cache only gets slower.
-_CPU_BUDGET = 2**21
-_ACCELERATOR_BUDGET = 2**27
+_CPU_CHUNK = 2**21
+_ACCELERATOR_CHUNK = 2**27
 
 _POLICY_SHARE = 0.6
 
@@ -57,27 +57,25 @@ def can_use_xla(problem: Problem, batch: Batch, reward: Scorer | None) -> bool:
     return backend.can_use_xla(clean_pass, batch)
 
 
+def directions_at_once(size: Footprint, memory_budget: int | None) -> int:
+    """A user's budget replaces the default on an accelerator. On a CPU it can only lower it."""
+    accelerated = backend.on_accelerator()
+    default = (_ACCELERATOR_CHUNK if accelerated else _CPU_CHUNK) // size.direction
+    if memory_budget is None:
+        return default
+    allowed = size.directions_within(memory_budget)
+    return allowed if accelerated else min(allowed, default)
+
+
 def chunk_size(
-    model: keras.Model,
-    problem: Problem,
-    batch: Batch,
-    sampling: Sampling,
-    factorable: frozenset[int],
+    model: keras.Model, problem: Problem, batch: Batch, sampling: Sampling, most: int
 ) -> int:
-    """As many candidates as fit the budget, and at least those along one direction."""
+    """The candidates along up to `most` directions, and at least along one."""
     signs = len(sampling.signs)
     # A CPU has no fast convolution with a kernel for each candidate.
     if model.run_eagerly or (_convolves(model) and not backend.on_accelerator()):
         return signs
-    noise = sum(
-        sampling.rank * sum(weight.shape)
-        if sampling.rank and index in factorable
-        else math.prod(weight.shape)
-        for index, weight in enumerate(problem.pure.weights)
-    )
-    per_direction = noise + signs * (noise + problem.survey.activations)
-    budget = _ACCELERATOR_BUDGET if backend.on_accelerator() else _CPU_BUDGET
-    directions = min(budget // per_direction, sampling.directions)
+    directions = min(most, sampling.directions)
     return signs * directions if directions > 1 and _can_vectorize(problem, batch) else signs
 
 
@@ -94,9 +92,12 @@ def policy_sigma(weights: list[keras.Variable]) -> float:
 
 
 def stages(
-    model: keras.Model, problem: Problem, batch: Batch, survey: RuleSurvey, strategy: Layerwise
+    model: keras.Model, problem: Problem, batch: Batch, survey: RuleSurvey, asked: int | None, most: int | None
 ) -> Plan:
-    """Consecutive layers in even groups. The last is alone, since it is nearly free to rerun."""
+    """Consecutive layers in even groups. The last is alone, since it is nearly free to rerun.
+
+    `asked` is the user's number of probes, and `most` how many fit in memory side by side.
+    """
     count = len(survey.layers)
     groups = min(count, _MOST_STAGES) - 1
     edges = [*np.linspace(0, count - 1, groups + 1).round().astype(int).tolist(), count]
@@ -105,25 +106,24 @@ def stages(
     dimensions = [sum(layer.dimensions for layer in group) for group in members]
     costs = [max(layer.work for layer in group) + _OVERHEAD for group in members]
     shared = _share_probes(dimensions, costs, _PASSES * (survey.work + _STEP_OVERHEAD))
-    import os
-    if os.environ.get("P"): shared = list(map(int, os.environ["P"].split(",")))
     # In graph mode, XLA is still far faster on a stage that reruns no convolution.
     fuses = (
-        os.environ.get("FUSE", "1") == "1" and model._jit_is_automatic
+        model._jit_is_automatic and model._devices().count == 1
         and not (model.jit_compile or model.run_eagerly or model._calls_host)
         and can_use_xla(problem, batch, None)
     )
     planned = []
     for span, group, size, automatic in zip(spans, members, dimensions, shared, strict=True):
-        probes = int(strategy.probes or automatic)
+        probes = int(asked or automatic)
         convolving = group[0].precedes_convolution or group[0].on_weights
         planned.append(Stage(span, probes, max(0.0, 1 - probes / size), fuses and not convolving))
     several = [survey.layers[stage.rules[0]] for stage in planned if stage.probes > 1]
-    vectorized = not model.run_eagerly and _can_vectorize_probes(problem, batch, several[:1])
+    fit = most is None or all(stage.probes <= most for stage in planned)
+    vectorized = fit and not model.run_eagerly and _can_vectorize_probes(problem, batch, several[:1])
     # The last layer tells each example's importance, if all of the score passes through it. A
     # chosen few would have other statistics than the batch, and gain nothing if probes are exact.
     resamples = (
-        os.environ.get("RS", "1") == "1" and survey.has_one_output
+        survey.has_one_output
         and any(stage.blur for stage in planned[:-1])
         and not survey.couples
     )

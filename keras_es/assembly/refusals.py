@@ -52,6 +52,11 @@ def _conflicts(request: Request, strategy: Strategy) -> Iterator[str]:
             f"`Novelty` compares the candidates of a population, and `{name}` has none. Use "
             "`OpenES`, or rely on the swarm's `distance`."
         )
+    if request.memory_budget and request.simulates:
+        yield (
+            "`memory_budget` cannot know what a simulator holds. Leave it out, and set how many "
+            "candidates are played at once with the strategy's `chunk_size`."
+        )
     if request.reward and isinstance(request.reward, SimulatorScorer) != request.simulates:
         yield "The swarm's `reward` and the model's `fitness` must both be simulators, or neither."
     if swarm and request.simulates and swarm.distance in ("predictions", "wasserstein", "entropy"):

@@ -39,6 +39,7 @@ class Request(NamedTuple):
     reward: Scorer | None = None  # the swarm's
     novelty: Novelty | None = None
     sparsity: Sparsity | None = None
+    memory_budget: int | None = None
 
     @property
     def simulates(self) -> bool:

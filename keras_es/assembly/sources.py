@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_es import planning
+from keras_es import budget, planning
 from keras_es.assembly import refusals
 from keras_es.assembly.request import Choices, Request
 from keras_es.core.population import Layout
@@ -29,7 +29,7 @@ from keras_es.simulation.policy import Compiling
 from keras_es.simulation.simulation import Simulation
 from keras_es.strategies.base import EstimatingStrategy
 from keras_es.taps.passes import PureNetwork, Scope
-from keras_es.taps.rule_survey import survey_rules
+from keras_es.taps.rule_survey import RuleSurvey, survey_rules
 from keras_es.taps.survey import Survey, survey
 from keras_es.taps.watcher import Watcher
 
@@ -89,14 +89,21 @@ def data_source(
         if choices.jit_compile is None:
             preferred = model._resolve_auto_jit_compile()
             model._jit_compile = preferred and planning.can_use_xla(problem, batch, request.reward)
-    if strategy._credit == "layer":
-        plan = planning.stages(model, problem, batch, survey_rules(pure, batch, watcher), strategy)
-        kind = functools.partial(MinibatchLayerEvaluator, plan)
+    rules = survey_rules(pure, batch, watcher) if strategy._credit == "layer" else None
     factorable = frozenset(tap.indices[0] for tap in found.dense)
+    size = _footprint(model, request, strategy, problem, factorable, rules)
     chunk_size = getattr(strategy, "chunk_size", None) or choices.chunk_size
-    if not chunk_size and estimates and (plan is None or plan.survey.rest):
-        chunk_size = planning.chunk_size(model, problem, batch, strategy._sampling, factorable)
-    layout = Layout(int(chunk_size or 2), factorable)
+    if not chunk_size and estimates and (rules is None or rules.rest):
+        most = planning.directions_at_once(size, request.memory_budget)
+        chunk_size = planning.chunk_size(model, problem, batch, strategy._sampling, most)
+    layout = Layout(int(chunk_size or 2), factorable, model._devices())
+    if request.memory_budget:
+        candidates = min(layout.chunk_size, strategy._sampling.size) if estimates else 1
+        size.check(request.memory_budget, max(candidates // size.signs, 1))
+    if rules:
+        most = size.directions_within(request.memory_budget) if request.memory_budget else None
+        plan = planning.stages(model, problem, batch, rules, strategy.probes, most)
+        kind = functools.partial(MinibatchLayerEvaluator, plan)
 
     plain: Any = functools.partial(CleanPass, problem, layout)
     judge: Any = None
@@ -143,6 +150,27 @@ def simulator_source(
         make_plain=makers[0],
         make_judge=makers[1] if request.reward else None,
         simulations=tuple(simulations),
+    )
+
+
+def _footprint(
+    model: keras.Model,
+    request: Request,
+    strategy: Any,
+    problem: Problem,
+    factorable: frozenset[int],
+    rules: RuleSurvey | None,
+) -> budget.Footprint:
+    model._build_optimizer()
+    weights, swarm = problem.pure.weights, request.swarm
+    return budget.footprint(
+        weights,
+        problem.pure.buffers + model.optimizer.variables,
+        problem.survey.activations,
+        swarm.walkers + swarm.memory + 1 if swarm else 0,
+        getattr(strategy, "_sampling", None),
+        rules.rest if rules else list(range(len(weights))),
+        factorable,
     )
 
 

@@ -55,8 +55,7 @@ def assemble(
     source = make_source(model, request, choices, batch, update)
     pure, strategy = source.pure, request.strategy_under(source.choices)
     optimizer = model.optimizer
-    if not optimizer.built:
-        optimizer.build(model.trainable_variables)
+    model._build_optimizer()
     slots = list(optimizer.variables) if strategy._uses_optimizer else []
     variables = State(pure.weights, pure.buffers, slots, {})
     tools = Tools(

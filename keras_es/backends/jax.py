@@ -1,5 +1,6 @@
 """The step on JAX, where a compiled function is handed every variable's value."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,8 @@ import keras
 import numpy as np
 from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
 
+from keras_es.backends import meshes
+from keras_es.core.devices import Devices
 from keras_es.core.overriding import overriding
 from keras_es.core.types import Batch, State, Tensor, Tree
 
@@ -24,6 +27,16 @@ class Trainer(keras.Model):
     """
 
     train_function: Any
+
+    fit = meshes.taking_any_batch()(keras.Model.fit)
+    evaluate = meshes.taking_any_batch()(keras.Model.evaluate)
+    predict = meshes.taking_any_batch()(keras.Model.predict)
+    train_on_batch = meshes.taking_any_batch()(keras.Model.train_on_batch)
+    test_on_batch = meshes.taking_any_batch()(keras.Model.test_on_batch)
+    predict_on_batch = meshes.taking_any_batch()(keras.Model.predict_on_batch)
+
+    def __init__(self, network: keras.Model, **options: Any) -> None:
+        super().__init__(**options)
 
     def train_step(self, state: Tree, data: Tree) -> tuple[dict[str, Tensor], Tree]:
         variables = (
@@ -53,7 +66,7 @@ class Trainer(keras.Model):
                 first = data[0]
             elif self.steps_per_execution > 1:
                 first = jax.tree.map(lambda stack: stack[0], data)
-            self._prepare(first)
+            self._prepare(first if self._simulates else meshes.whole(first))
             super(Trainer, self).make_train_function(force=True)
             # Preparing may have made or set variables, so `state` is out of date.
             state = self._get_jax_state(True, True, True, True)
@@ -73,6 +86,12 @@ class Trainer(keras.Model):
 
         with overriding(self, _jit_compile=False):
             return super()._make_function(finished_step if self._calls_host else step, **options)
+
+    def _devices(self) -> Devices:
+        return Devices()  # XLA splits the step itself
+
+    def _undistributed(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def _purge_model_variables(self, **kinds: bool) -> None:
         self._jax_state = None  # the variables are current, so nothing older may overwrite them

@@ -10,6 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_es.backends import mirrors
+from keras_es.core.devices import Devices
 from keras_es.core.overriding import overriding
 from keras_es.core.trees import to_tensors
 from keras_es.core.types import Batch, State, Tensor, Tree
@@ -23,28 +25,41 @@ class Trainer(keras.Model):
 
     train_function: Any
 
+    fit = mirrors.unscoped()(keras.Model.fit)
+    evaluate = mirrors.unscoped()(keras.Model.evaluate)
+    predict = mirrors.unscoped()(keras.Model.predict)
+    train_on_batch = mirrors.unscoped()(keras.Model.train_on_batch)
+    test_on_batch = mirrors.unscoped()(keras.Model.test_on_batch)
+    predict_on_batch = mirrors.unscoped()(keras.Model.predict_on_batch)
+
+    def __init__(self, network: keras.Model, **options: Any) -> None:
+        super().__init__(**options)
+        strategy = self._distribute_strategy or network._distribute_strategy
+        self._distribute_strategy = None  # so Keras leaves the batch whole
+        vars(self)["_mirrors"] = mirrors.devices_of(strategy)
+
     def train_step(self, data: Tree) -> dict[str, Tensor]:
+        data = mirrors.whole(data)
         if tf.executing_eagerly():
             data = to_tensors(data)
             self._prepare(data)
-        return self._advance(data)
+        with self._undistributed():
+            return self._advance(data)
 
     def test_step(self, data: Tree) -> dict[str, Tensor]:
-        return self._count(self._play(data)) if self._simulates else super().test_step(data)
+        data = mirrors.whole(data)
+        returns = self._play(data) if self._simulates else None
+        with self._undistributed(writes=False):
+            return super().test_step(data) if returns is None else self._count(returns)
 
     def make_train_function(self, force: bool = False) -> None:
         if self.train_function is not None and not force and self._is_prepared():
             return
-        if self.distribute_strategy.num_replicas_in_sync > 1:
-            raise ValueError(
-                "keras_es trains on one device. Create the model outside the scope of "
-                f"`tf.distribute`. Received: {type(self.distribute_strategy).__name__}"
-            )
 
         def first_step(iterator: Iterator[Tree]) -> dict[str, Tensor]:
             # The batch is put back, not peeked at: a generator could not give it twice.
             data = next(iterator)
-            self._prepare(self._autoconvert_optionals(to_tensors)(data))
+            self._prepare(self._autoconvert_optionals(to_tensors)(mirrors.whole(data)))
             super(Trainer, self).make_train_function(force=True)
             return self.train_function(itertools.chain([data], iterator))
 
@@ -60,7 +75,8 @@ class Trainer(keras.Model):
 
     def _make_function(self, step: Callable[..., Tree]) -> Callable[..., Tree]:
         if not self._simulates:
-            return super()._make_function(step)
+            with overriding(self, _jit_compile=self._compiles_whole_steps):
+                return super()._make_function(step)
 
         def eager_steps(iterator: Iterator[Tree]) -> Tree:
             logs = step(next(iterator))
@@ -69,6 +85,19 @@ class Trainer(keras.Model):
             return logs
 
         return eager_steps
+
+    @property
+    def _compiles_whole_steps(self) -> bool:
+        """XLA would put it all on one device, so with several it gets each device's part alone."""
+        return bool(self.jit_compile) and len(self._mirrors) < 2
+
+    def _devices(self) -> Devices:
+        return mirrors.dealer(self._mirrors, lambda f: fused(f) if self.jit_compile else f())
+
+    def _undistributed(self, writes: bool = True) -> contextlib.AbstractContextManager[None]:
+        if not self._mirrors:
+            return mirrors.unscoped()
+        return mirrors.on_first_copies(self, self._mirrors, writes)
 
     def _stock_jit_compile(self) -> contextlib.AbstractContextManager[None]:
         """The automatic choice is about training. Plain passes run as Keras would run them."""
@@ -177,11 +206,15 @@ def compile_policy(
 
 def compile_function(model: keras.Model, function: Callable[..., Tree]) -> Callable[..., Tree]:
     """`function`, compiled as the model's steps are. It may read variables, but not assign them."""
-    if model.run_eagerly or model._simulates:
-        return function
-    return tf.function(
-        function, jit_compile=model.jit_compile, reduce_retracing=True, autograph=False
-    )
+    if not (model.run_eagerly or model._simulates):
+        xla = model._compiles_whole_steps
+        function = tf.function(function, jit_compile=xla, reduce_retracing=True, autograph=False)
+
+    def call(*args: Tree) -> Tree:
+        with model._undistributed(writes=False):
+            return function(*args)
+
+    return call
 
 
 def call_on_host(function: Callable[..., np.ndarray], arguments: Tree, rows: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The candidates of one step, regenerated from their seeds a chunk at a time."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import noise
+from keras_es.core.devices import Devices
 from keras_es.core.directions import Direction, Full, LowRank
 from keras_es.core.types import Key, Tensor, Tree
 
@@ -35,6 +37,7 @@ class Layout(NamedTuple):
 
     chunk_size: int  # the most candidates that are in memory at once
     factorable: frozenset[int]  # the weights whose noise it can apply as two factors
+    devices: Devices = Devices()
 
 
 class Chunk(NamedTuple):
@@ -75,13 +78,15 @@ class Population:
         self.key = key
         self._factored = layout.factorable if sampling.rank else frozenset()
         most = max(1, layout.chunk_size // len(sampling.signs))
-        self.chunks = math.ceil(sampling.directions / most)
-        self.width = math.ceil(sampling.directions / self.chunks)  # the directions in a chunk
+        self._devices = layout.devices
+        turns = math.ceil(sampling.directions / (most * self._devices.count))
+        self.width = math.ceil(sampling.directions / (turns * self._devices.count))  # of a chunk
+        self.chunks = math.ceil(sampling.directions / self.width)
 
     def scan(
         self, function: Callable[[Chunk], tuple[Tensor, Tree]], zeros: Tree
     ) -> tuple[Tensor, Tree]:
-        """Run `function` on each chunk in turn, holding only one.
+        """Run `function` on each chunk in turn, holding only one on each device.
 
         It returns the chunk's scores, (directions, signs), and a tree shaped like `zeros`.
         The result is the scores of all candidates, and the sum of the trees.
@@ -129,10 +134,16 @@ class Population:
             stacks.append(ops.reshape(moved, (-1, *weight.shape)))
         return stacks
 
-    def _fold(self, visit: Callable[[Chunk, Tree], Tree], start: Tree) -> Tree:
-        if self.chunks == 1:
-            return visit(self._chunk(0), start)
-        return ops.fori_loop(0, self.chunks, lambda i, carry: visit(self._chunk(i), carry), start)
+    def _fold(self, visit: Callable[[Chunk, Tree], Tree], zeros: Tree) -> Tree:
+        """`visit` only adds to what it is handed, so the devices' results can be summed."""
+
+        def through(part: range) -> Tree:
+            if len(part) == 1:
+                return visit(self._chunk(part.start), zeros)
+            return ops.fori_loop(part.start, part.stop, lambda i, s: visit(self._chunk(i), s), zeros)
+
+        add = functools.partial(keras.tree.map_structure, ops.add)
+        return functools.reduce(add, self._devices.deal(self.chunks, through))
 
     def _chunk(self, position: int | Tensor) -> Chunk:
         position = ops.convert_to_tensor(position, "int32")

@@ -141,8 +141,8 @@ class LayerEvaluator(Protocol):
     def run_stage(self, stage: Stage, function: Callable[[], Tree]) -> Tree:
         """Call `function`, compiled as the stage says."""
 
-    def over_probes(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
-        """The stacked results of `function` on each row."""
+    def over_probes(self, function: Callable[[Tree], Tree], stack: Tree, first: int) -> Tree:
+        """The stacked results of `function` on each row. They are dealt out from device `first`."""
 
     def nudged(self, movements: Mapping[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
         """Each example's score with these rules' layers moved; and its part in later statistics."""

@@ -59,11 +59,16 @@ class MinibatchLayerEvaluator(CleanPass):
     def run_stage(self, stage: Stage, function: Callable[[], Tree]) -> Tree:
         return backend.fused(function) if stage.fused else function()
 
-    def over_probes(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
-        if keras.tree.flatten(stack)[0].shape[0] == 1:
-            result = function(keras.tree.map_structure(lambda rows: rows[0], stack))
-            return keras.tree.map_structure(lambda row: ops.expand_dims(row, 0), result)
-        return (ops.vectorized_map if self._plan.vectorized else backend.map_rows)(function, stack)
+    def over_probes(self, function: Callable[[Tree], Tree], stack: Tree, first: int) -> Tree:
+        def through(part: range) -> Tree:
+            if len(part) == 1:
+                result = function(keras.tree.map_structure(lambda rows: rows[part.start], stack))
+                return keras.tree.map_structure(lambda row: ops.expand_dims(row, 0), result)
+            own = keras.tree.map_structure(lambda rows: rows[part.start : part.stop], stack)
+            return (ops.vectorized_map if self._plan.vectorized else backend.map_rows)(function, own)
+
+        parts = self.layout.devices.deal(keras.tree.flatten(stack)[0].shape[0], through, first)
+        return keras.tree.map_structure(lambda *rows: ops.concatenate(rows), *parts)
 
     def nudged(self, movements: Mapping[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
         first, notes = min(movements), dict[LayerRule, Tensor]()

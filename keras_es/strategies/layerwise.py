@@ -167,7 +167,7 @@ def _probe_stage(
         minus, down = evaluator.nudged({place: -move for place, move in moves.items()})
         return ops.stack([plus, minus]), {place: (up[place] - down[place]) / 2 for place in up}
 
-    scores, shifts = evaluator.over_probes(probe, patterns)
+    scores, shifts = evaluator.over_probes(probe, patterns, evaluator.stages.index(stage))
     gains = mirrored_gains(scores, evaluator.clean_examples) * shares
     count = stage.probes * ops.cast(ops.shape(gains)[1], dtype)
     for place in sorted(pulls.keys() & shifts.keys()):

@@ -101,10 +101,6 @@ def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
     widths = {i: weights[i].shape[-1] for site in evaluator.projected for i in site.indices}
     for index, width in widths.items():
         shares[index] = (width / max(widths.values())) ** _WIDTH_POWER
-    import os
-    if os.environ.get("SH"):
-        for site, s in zip(evaluator.sites, eval(os.environ["SH"])):
-            for i in site.indices: shares[i] = s
     return [share * unit for share, unit in zip(shares, units, strict=True)]
 
 

@@ -17,9 +17,9 @@ from keras_es.taps.tail import Tail
 from keras_es.taps.tap import KernelTap, Tap, UnitTap, finite_part
 
 # A kernel's noise moves every place in a feature map, so each may move less than a unit does.
-import os
-_KERNEL_SHARE = float(os.environ.get("KS", 0.2))
-_UNITS_PER_WEIGHT = float(os.environ.get("UPW", 2))
+_KERNEL_SHARE = 0.2
+# Credit on units skips those that cannot move and can be decorrelated, so they may be the more.
+_UNITS_PER_WEIGHT = 2
 
 
 class LayerRule(abc.ABC):
