@@ -12,6 +12,7 @@ from keras.saving import deserialize_keras_object, serialize_keras_object
 from keras_es.assembly.request import Choices
 from keras_es.backends import backend
 from keras_es.fitness import BlackBox, Gym, Minimize, NumPy
+from keras_es.fitness.simulators import Simulator
 from keras_es.memory import Memory
 from keras_es.progress import Progress
 from keras_es.swarm.settings import Swarm
@@ -42,6 +43,8 @@ def to_config(thing: Any) -> dict[str, Any]:
     """A fitness or a swarm. Values, and what Keras can find by name, are saved; code never is."""
     if thing is None or isinstance(thing, str | int | float | np.number | tuple):
         return {"kind": "value", "value": np.asarray(thing).tolist()}
+    if isinstance(thing, Simulator) and thing.address:  # a file must not choose whom we trust
+        return {"kind": "unsaved"}
     if type(thing) in _HOLDERS.values():
         fields = {f.name: to_config(getattr(thing, f.name)) for f in dataclasses.fields(thing)}
         return {"kind": type(thing).__name__, "value": fields}

@@ -13,11 +13,19 @@ BEHAVIORS = ("final_state", "reward_to_go")
 class Simulator:
     workers: int = 1
     timeout: float | None = None
+    engine: str = "processes"
+    address: str | None = None
 
     def __post_init__(self) -> None:
         checks.integer("workers", self.workers, minimum=1)
         if self.timeout is not None:
             checks.positive("timeout", self.timeout)
+        checks.choice("engine", self.engine, ("processes", "ray"))
+        if self.address is not None and not (self.engine == "ray" and isinstance(self.address, str)):
+            raise ValueError(
+                '`address` is the text that `ray.init` takes, and needs `engine="ray"`. '
+                f"Received: address={self.address!r}, engine={self.engine!r}"
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +41,9 @@ class BlackBox(Simulator):
             Defaults to `1`: this process, unless there is a `timeout`.
         timeout: The seconds that a worker may take for each candidate before it is replaced.
             Defaults to `None`: no limit.
+        engine: What runs the workers: `"processes"` on this machine (the default), or `"ray"`.
+        address: A Ray cluster to join, such as `"auto"` or `"head:6379"`. Defaults to `None`: the
+            Ray that this process is connected to, or else a new local one.
     """
 
     fn: Callable[[Any, int], Any]
@@ -64,6 +75,8 @@ class Gym(Simulator):
             Defaults to `0.0`.
         workers: As in `BlackBox`. Defaults to `1`.
         timeout: As in `BlackBox`. Defaults to `None`.
+        engine: As in `BlackBox`. Defaults to `"processes"`.
+        address: As in `BlackBox`. Defaults to `None`.
     """
 
     env_id: str | Callable[[], Any]

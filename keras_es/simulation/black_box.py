@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_es.core.types import Tree
 from keras_es.fitness.simulators import BlackBox
-from keras_es.simulation.messages import Job, Outcome, Task
+from keras_es.simulation.messages import Job, Outcome, Task, stack_behaviors
 from keras_es.simulation.observations import Moments
 from keras_es.simulation.policy import Policies
 
@@ -62,17 +62,6 @@ class BlackBoxPlayer:
 
     def close(self) -> None:
         pass
-
-
-def stack_behaviors(behaviors: list[np.ndarray | None]) -> np.ndarray | None:
-    shapes = {None if behavior is None else behavior.shape[-1] for behavior in behaviors}
-    if len(shapes) > 1:
-        raise ValueError(
-            "Every rollout must give a behaviour vector of one length, or none may. Pad it to a "
-            f"fixed length. Received: lengths {sorted(shapes, key=str)}"
-        )
-    given = [behavior for behavior in behaviors if behavior is not None]
-    return np.vstack(given) if given else None
 
 
 def _parsed(result: Any) -> tuple[float, np.ndarray | None]:

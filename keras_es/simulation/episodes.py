@@ -8,8 +8,7 @@ import keras
 import numpy as np
 
 from keras_es.fitness.simulators import Gym
-from keras_es.simulation.black_box import stack_behaviors
-from keras_es.simulation.messages import Job, Outcome, Task
+from keras_es.simulation.messages import Job, Outcome, Task, stack_behaviors
 from keras_es.simulation.observations import Sums
 from keras_es.simulation.policy import Policies
 from keras_es.simulation.spaces import Spaces, make_environment

@@ -12,8 +12,7 @@ from keras_es.core.directions import Direction
 from keras_es.core.population import Layout, Population
 from keras_es.core.seams import Clean
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
-from keras_es.simulation.black_box import stack_behaviors
-from keras_es.simulation.messages import Job, Noise, Outcome, Task
+from keras_es.simulation.messages import Job, Noise, Outcome, Task, stack_behaviors
 from keras_es.simulation.simulation import Simulation
 from keras_es.taps.passes import PureNetwork, Scope
 
@@ -52,7 +51,7 @@ class SimulatorEvaluator:
     @functools.cached_property
     def clean(self) -> Clean:
         task = Task(0, 1, self._seeds, len(self._seeds))
-        (outcome,) = self._simulation.run(job_for(self._pure, self._state), [task])
+        (outcome,) = self._simulation.run(self._job, [task])
         mean = _tensor(outcome.scores.mean(1))
         with Scope(lambda variable: None):
             metrics = self._update_metrics(mean)
@@ -73,8 +72,7 @@ class SimulatorEvaluator:
             Task(position, min(block, sampling.size - start), self._seeds, len(self._seeds))
             for position, start in enumerate(range(0, sampling.size, block))
         ]
-        job = job_for(self._pure, self._state)._replace(noise=drawn)
-        self._outcomes = self._simulation.run(job, tasks)
+        self._outcomes = self._simulation.run(self._job._replace(noise=drawn), tasks)
         self.behaviors = stack_behaviors([outcome.behaviors for outcome in self._outcomes])
         means = np.concatenate([outcome.scores.mean(1) for outcome in self._outcomes])
         scores = self._simulation.sign * _tensor(means.reshape(sampling.directions, -1))
@@ -88,6 +86,11 @@ class SimulatorEvaluator:
         sums = [outcome.observations for outcome in self._outcomes if outcome.observations]
         moments = trees.to_numpy(state.memory["observations"]).including(sums)
         return state.remember(observations=trees.to_tensors(moments))
+
+    @functools.cached_property
+    def _job(self) -> Job:
+        """One object for the whole step, so that the pool sends its weights once."""
+        return job_for(self._pure, self._state)
 
     @functools.cached_property
     def _seeds(self) -> list[int]:

@@ -23,7 +23,7 @@ class Noise(NamedTuple):
 class Job(NamedTuple):
     """What a worker is sent once for all of a step's tasks."""
 
-    weights: list[np.ndarray]  # as `network.get_weights()` lists them
+    weights: list[np.ndarray]  # as `network.get_weights()` lists them; empty if unchanged
     observations: Moments | None
     noise: Noise | None  # None for the unperturbed network
 
@@ -42,6 +42,17 @@ class Outcome(NamedTuple):
     behaviors: np.ndarray | None  # (candidates, size)
     steps: int = 0
     observations: Sums | None = None
+
+
+def stack_behaviors(behaviors: list[np.ndarray | None]) -> np.ndarray | None:
+    shapes = {None if behavior is None else behavior.shape[-1] for behavior in behaviors}
+    if len(shapes) > 1:
+        raise ValueError(
+            "Every rollout must give a behaviour vector of one length, or none may. Pad it to a "
+            f"fixed length. Received: lengths {sorted(shapes, key=str)}"
+        )
+    given = [behavior for behavior in behaviors if behavior is not None]
+    return np.vstack(given) if given else None
 
 
 class Player(Protocol):

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -16,7 +17,7 @@ _TRIES = 3
 class Worker(Protocol):
     """Somewhere else that tasks can run, one at a time."""
 
-    death: type[Exception]  # what its futures raise if it has died
+    deaths: tuple[type[Exception], ...]  # what its futures raise if it has died
 
     def load(self, job: Job, example: Task) -> Future[None]:
         """Send the job that the next tasks belong to."""
@@ -36,23 +37,26 @@ class Pool:
     def __init__(self, start: Callable[[], Worker], size: int, timeout: float | None) -> None:
         self._start, self._size, self._timeout = start, size, timeout or math.inf
         self._workers: dict[int, Worker] = {}
+        self._weights: dict[Worker, object] = {}  # that each was last sent
 
     def run(self, job: Job, tasks: list[Task]) -> list[Outcome]:
         """The outcomes, in the order of the tasks. A simulator's own error is raised as it is."""
         waiting = collections.deque(range(len(tasks)))
         outcomes: dict[int, Outcome] = {}
         failures: collections.Counter[int | None] = collections.Counter()
-        calls = dict(self._load(slot, job, tasks) for slot in range(min(self._size, len(tasks))))
+        load = functools.partial(self._load, job, job._replace(weights=[]), tasks[0])
+        calls = dict(map(load, range(min(self._size, len(tasks)))))
         while calls:
             future, call = _next_to_end(calls)
             del calls[future]
             worker = self._workers[call.slot]
-            if not future.done() or isinstance(future.exception(), worker.death):
+            if not future.done() or isinstance(future.exception(), worker.deaths):
                 failures[call.task] += 1
                 self._give_up_after(failures[call.task], future)
-                self._workers.pop(call.slot).kill()
+                del self._workers[call.slot], self._weights[worker]
+                worker.kill()
                 waiting.extend([] if call.task is None else [call.task])
-                calls.update([self._load(call.slot, job, tasks)])
+                calls.update([load(call.slot)])
                 continue
             result = future.result()
             if call.task is not None:
@@ -67,11 +71,13 @@ class Pool:
         while self._workers:
             self._workers.popitem()[1].kill()
 
-    def _load(self, slot: int, job: Job, tasks: list[Task]) -> tuple[Future[Any], _Call]:
+    def _load(self, job: Job, lean: Job, example: Task, slot: int) -> tuple[Future[Any], _Call]:
         if slot not in self._workers:
             self._workers[slot] = self._start()
         worker = self._workers[slot]
-        return _submitted(worker, worker.load, job, tasks[0]), _Call(slot, None, math.inf)
+        sent = lean if self._weights.get(worker) is job.weights else job
+        self._weights[worker] = job.weights
+        return _submitted(worker, worker.load, sent, example), _Call(slot, None, math.inf)
 
     def _give_up_after(self, failures: int, future: Future[Any]) -> None:
         if failures < _TRIES:
@@ -95,7 +101,7 @@ def _repeats(job: Job, task: Task) -> int:
 def _submitted(worker: Worker, submit: Callable[..., Future[Any]], *arguments: Any) -> Future[Any]:
     try:
         return submit(*arguments)
-    except worker.death as error:  # it died while it was idle
+    except worker.deaths as error:  # it died while it was idle
         failed: Future[Any] = Future()
         failed.set_exception(error)
         return failed

@@ -1,55 +1,39 @@
-"""A worker that is a local process, and the code that runs inside it."""
+"""Workers that are local processes."""
 
+import functools
 import os
 import threading
 import time
 from concurrent.futures import Future
 from typing import Any
 
-import keras
-
-from keras_es.core.blueprint import Blueprint
-from keras_es.fitness.simulators import BlackBox, Gym
 from keras_es.simulation.messages import Job, Outcome, Task
-from keras_es.simulation.policy import Compiling
-from keras_es.simulation.runner import Runner
+from keras_es.simulation.resident import Resident, Setup, environment
 
-_held: dict[str, Any] = {}  # in a worker: its runner, and the job that it was last sent
+_resident = functools.cache(Resident)  # a worker's one and only
 
 
 class Process:
     """A `Worker`. loky starts it afresh, and sends it lambdas and closures by value."""
 
-    def __init__(
-        self, blueprint: Blueprint, simulator: BlackBox | Gym, compiling: Compiling
-    ) -> None:
+    def __init__(self, setup: Setup) -> None:
         try:
             import loky
         except ImportError as error:
             message = '`workers` and `timeout` need loky. Run: pip install "keras-es[workers]"'
             raise ImportError(message) from error
-        self.death: type[Exception] = loky.BrokenProcessPool
-        environment = {
-            "KERAS_BACKEND": keras.backend.backend(),
-            "CUDA_VISIBLE_DEVICES": "",
-            "JAX_PLATFORMS": "cpu",
-        }
+        self.deaths: tuple[type[Exception], ...] = (loky.BrokenProcessPool,)
         self._executor = loky.ProcessPoolExecutor(
-            1, initializer=_watch, initargs=(os.getpid(),), env=environment
+            1, initializer=_watch, initargs=(os.getpid(),), env=environment()
         )
-        self._setup: tuple[Any, ...] | None = (
-            blueprint,
-            simulator,
-            compiling,
-            keras.config.floatx(),
-        )
+        self._setup: Setup | None = setup
 
     def load(self, job: Job, example: Task) -> Future[None]:
         setup, self._setup = self._setup, None
-        return self._executor.submit(_load, setup, job, example)
+        return self._executor.submit(_call, Resident.load, setup, job, example)
 
     def run(self, task: Task) -> Future[Outcome]:
-        return self._executor.submit(_run, task)
+        return self._executor.submit(_call, Resident.run, task)
 
     def kill(self) -> None:
         self._executor.shutdown(wait=True, kill_workers=True)
@@ -66,16 +50,5 @@ def _watch(parent: int) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _load(setup: tuple[Any, ...] | None, job: Job, example: Task) -> None:
-    if setup is not None:
-        blueprint, simulator, compiling, floatx = setup
-        keras.config.set_floatx(floatx)
-        _held.update(runner=Runner(blueprint.build(), simulator, compiling), warm=set())
-    _held["job"] = job
-    if (form := (job.noise is None, example.width)) not in _held["warm"]:
-        _held["runner"].warm_up(job, example)
-        _held["warm"].add(form)
-
-
-def _run(task: Task) -> Outcome:
-    return _held["runner"].run(_held["job"], task)
+def _call(method: Any, *arguments: Any) -> Any:
+    return method(_resident(), *arguments)

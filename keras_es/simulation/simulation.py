@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
 
 from keras_es.core.blueprint import Blueprint
 from keras_es.fitness.simulators import BlackBox, Gym
+from keras_es.simulation import cluster
 from keras_es.simulation.messages import Job, Outcome, Task
 from keras_es.simulation.observations import Moments
 from keras_es.simulation.policy import Compiling
-from keras_es.simulation.pool import Pool
+from keras_es.simulation.pool import Pool, Worker
 from keras_es.simulation.processes import Process
+from keras_es.simulation.resident import Setup
 from keras_es.simulation.runner import Runner
 from keras_es.simulation.spaces import Spaces
 
@@ -66,9 +68,12 @@ class Simulation:
         simulator = self._simulator
         with contextlib.ExitStack() as stack:
             stack.callback(self._runner.close)
-            if simulator.workers > 1 or simulator.timeout:
+            if simulator.engine == "ray" or simulator.workers > 1 or simulator.timeout:
                 blueprint = Blueprint.of(self._network)
-                start = functools.partial(Process, blueprint, simulator, self._compiling)
+                setup = Setup(blueprint, simulator, self._compiling, keras.config.floatx())
+                start: Callable[[], Worker] = functools.partial(Process, setup)
+                if simulator.engine == "ray":
+                    start = stack.enter_context(cluster.actors(setup))
                 stack.callback(setattr, self, "_pool", None)
                 self._pool = Pool(start, int(simulator.workers), simulator.timeout)
                 stack.callback(self._pool.close)

@@ -74,7 +74,7 @@ def test_an_error_in_a_worker_brings_its_traceback():
 class Scripted:
     """A worker whose runs go as a shared script says, and then well."""
 
-    death = ConnectionError
+    deaths = (ConnectionError,)
 
     def __init__(self, script, events):
         self.script, self.events = script, events
@@ -88,7 +88,7 @@ class Scripted:
     def run(self, task):
         future, fate = Future(), self.script.pop(0) if self.script else "well"
         if fate == "die":
-            future.set_exception(self.death())
+            future.set_exception(ConnectionError())
         elif fate == "well":
             future.set_result(task.position)
         return future
