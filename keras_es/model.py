@@ -398,8 +398,9 @@ class ESModel(backend.Trainer):
             lost = [name for name in lost if name == "fitness" and self._compile_loss is None]
         for name in lost:
             raise ValueError(
-                f"This model was trained with a {name} whose code its file could not hold, such as "
-                f"a lambda. Set `model.{name} = ...` to go on, or to None to do without."
+                f"This model was trained with a {name} that its file could not hold, such as one "
+                f"with a lambda or a cluster's address. Set `model.{name} = ...` to go on, or to "
+                "None to do without."
             )
 
     def _require_data(self, method_name: str, x: Tree) -> None:

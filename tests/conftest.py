@@ -12,9 +12,22 @@ os.environ.setdefault(
     + " --xla_cpu_use_fusion_emitters=false"
     * (os.environ.get("KERAS_BACKEND") == "jax"),
 )
+# Ray stays on loopback, and reports nothing.
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
 
 import keras
 import pytest
+
+# Four virtual CPU devices. A test that asks for no distribution runs on the first.
+if keras.backend.backend() == "jax":
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 4)
+else:
+    import tensorflow as tf
+
+    virtual = [tf.config.LogicalDeviceConfiguration()] * 4
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], virtual)
 
 # Tracing is most of the suite's time, and both of these slow it.
 keras.config.disable_traceback_filtering()

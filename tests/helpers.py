@@ -22,6 +22,7 @@ every_strategy = pytest.mark.parametrize("make_strategy", ESTIMATING)
 every_evaluator = pytest.mark.parametrize("make_strategy", ESTIMATING[:3])
 whole_model = pytest.mark.parametrize("make_strategy", ESTIMATING[:2])
 tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="about TensorFlow itself")
+jax_only = pytest.mark.skipif(BACKEND != "jax", reason="about JAX itself")
 
 
 def small_network(activation="tanh", head=None, **hidden):
@@ -42,7 +43,8 @@ def class_data(count=16):
 
 
 def compiled(network=None, strategy="auto", *, optimizer="adam", loss="mse", seed=1, **options):
-    features = {n: options.pop(n, None) for n in ("fitness", "swarm", "novelty", "sparsity")}
+    names = ("fitness", "swarm", "novelty", "sparsity", "memory_budget")
+    features = {name: options.pop(name, None) for name in names}
     # XLA takes seconds for each model. Tests that are about it ask for it.
     options.setdefault("jit_compile", BACKEND == "jax" and not options.get("run_eagerly"))
     model = keras_es.ESModel(network or small_network(), strategy, seed=seed, **features)

@@ -80,7 +80,7 @@ class Scripted:
         self.script, self.events = script, events
 
     def load(self, job, example):
-        self.events.append("load")
+        self.events.append("load" if job.weights else "keep")
         future = Future()
         future.set_result(None)
         return future
@@ -100,12 +100,14 @@ class Scripted:
 def run_pool(script, workers, tasks):
     events = []
     pool = Pool(lambda: Scripted(script, events), workers, timeout=0.01)
-    return pool.run(Job([], None, None), [Task(p, 1, [0], 1) for p in range(tasks)]), events
+    job, tasks = Job([np.ones(1)], None, None), [Task(p, 1, [0], 1) for p in range(tasks)]
+    pool.run(job, tasks[:1])  # as a step plays the unperturbed network, and then its candidates
+    return pool.run(job, tasks), events
 
 
 def test_the_weights_go_to_each_worker_once_and_failed_tasks_run_again():
-    assert run_pool([], 2, 5) == ([0, 1, 2, 3, 4], ["load", "load"])
-    outcomes, events = run_pool(["hang", "well", "die"], 2, 5)
+    assert run_pool([], 2, 5) == ([0, 1, 2, 3, 4], ["load", "keep", "load"])
+    outcomes, events = run_pool(["well", "hang", "well", "die"], 2, 5)
     assert outcomes == [0, 1, 2, 3, 4]
     assert (events.count("kill"), events.count("load")) == (2, 4)
 

@@ -11,6 +11,7 @@ from keras_es.strategies import Layerwise
 from keras_es.taps.conv import ConvTap
 from keras_es.taps.rule_survey import _FAMILIES, _agrees
 from keras_es.taps.rules import rule_maker
+from keras_es.taps.tail import Tail
 from keras_es.taps.watcher import Call
 from tests import families
 from tests.helpers import (
@@ -58,14 +59,15 @@ def test_a_fast_rule_equals_really_perturbed_weights(layer, shape):
     positions = {id(variable): index for index, variable in enumerate(layer.trainable_variables)}
     (tap,) = (family(layer, positions) for family in _FAMILIES if family.serves(layer, positions))
     options = {"training": True} if isinstance(layer, layers.BatchNormalization) else {}
-    assert _agrees(rule_maker(tap)(), Call(x, options))
+    for output in (layer(x), ops.repeat(layer(x), 1000, 1)):  # few units, and too many to search
+        assert _agrees(rule_maker(tap, Tail(), output)(), Call(x, options))
 
 
 def test_a_rule_that_disagrees_falls_back_and_the_summary_shows_it(monkeypatch):
     real = ConvTap.example_response
     monkeypatch.setattr(ConvTap, "example_response", lambda *args: ops.flip(real(*args), 1))
     network, x = families.chain(
-        families.floats(4, 2), layers.Conv1D(2, 2), layers.Flatten(), layers.Dense(2)
+        families.floats(14, 2), layers.Conv1D(2, 2), layers.Flatten(), layers.Dense(2)
     )
     model, lines = stages(network, x)
     assert lines == [
@@ -103,7 +105,7 @@ def test_a_step_on_sign_units_equals_central_differences_in_numpy():
     step = 0.5 * min(z.std(), 1)
     plus, minus = (np.mean((np.sign(z + s) @ head - y) ** 2, 1) for s in (step, -step))
     credit = (plus - minus)[:, None] / (2 * step * len(x))
-    estimate = compiled(network, "layerwise", run_eagerly=True).estimate_gradient(x, y)
+    estimate = compiled(network, Layerwise(sigma=0.5), run_eagerly=True).estimate_gradient(x, y)
     assert credit.any()
     assert_close(numbers(estimate), [x.T @ credit, credit.sum(0)])
 
@@ -126,6 +128,39 @@ def test_deep_networks_share_stages_and_what_flows_through_batch_norm_is_counted
         1,
         1,
     ]
+
+
+@pytest.mark.parametrize(
+    "pool", [lambda: layers.MaxPool2D(), lambda: layers.GlobalMaxPool2D(keepdims=True)]
+)
+def test_only_the_winners_of_a_pooling_are_probed_and_their_credit_is_the_gradient(pool):
+    body = [layers.Conv2D(2, 2), layers.Activation("tanh"), pool(), layers.Flatten()]
+    network, x = families.chain(families.floats(6, 5, 3), *body, layers.Dense(2))
+    model = compiled(network, Layerwise(sigma=0.01))
+    assert_close(numbers(model.estimate_gradient(x, TARGETS)), autodiff(model, x, TARGETS), 0.01)
+    assert model._run.training.source.plan.survey.layers[0].dimensions in (8, 2)  # of 40 units
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda z: layers.MaxPool1D()(z) + layers.AveragePooling1D(2)(z),  # a second reader
+        lambda z: layers.MaxPool1D()(layers.Activation(ops.cos)(z)),  # it does not rise
+    ],
+)
+def test_a_pooling_that_cannot_go_first_does_not(after):
+    inputs = keras.Input((5, 2))
+    outputs = layers.Dense(2)(layers.Flatten()(after(layers.Conv1D(2, 2)(inputs))))
+    model, x = compiled(keras.Model(inputs, outputs), Layerwise(sigma=0.002)), families.floats(5, 2)
+    assert_agrees_with_autodiff(model, x, TARGETS)
+    assert model._run.training.source.plan.survey.layers[0].dimensions == 8
+
+
+def test_probing_only_some_examples_keeps_the_estimate_unbiased_under_sample_weights():
+    network = keras.Sequential([keras.Input((4,)), layers.Dense(40, "tanh"), layers.Dense(3)])
+    model, (x, y) = compiled(network, Layerwise(probes=8)), regression_data(96)
+    assert_agrees_with_autodiff(model, x, y, np.exp(x[:, 0]))
+    assert model._run.training.source.plan.resamples
 
 
 def test_probes_share_dropout_masks():
