@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-jax lint
+.PHONY: demo test test-jax lint bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --strategy open_es --out runs/open_es
@@ -13,6 +13,12 @@ test: $(VENV)/.examples $(VENV)/.test
 
 test-jax: $(VENV)/.examples $(VENV)/.test $(VENV)/.jax
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist worksteal
+
+# docs/benchmarks.md says how to make the two files. ARGS may name runs, or be --quick.
+MNIST ?= mnist.npz
+CIFAR10 ?= cifar10.npz
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/bench.py $(MNIST) $(CIFAR10) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -22,7 +22,7 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 import keras
 import networks
 from clock import CHECKPOINTS, Clock
-from contenders import CONTENDERS, NETWORKS, Settings, share_of_t
+from contenders import CONTENDERS, NETWORKS, Settings
 
 _YARDSTICK_TICKS = 3750  # four epochs of backprop on `cnn`, within which it reaches 99%
 _QUICK_T = 150  # ticks
@@ -41,7 +41,8 @@ class Bench:
         name = f"{contender}/{network}/{seed}"
         if name not in self.results:
             is_yardstick = (contender, network) == ("backprop", "cnn") and not self._quick
-            ticks = _YARDSTICK_TICKS if is_yardstick else self.t() * share_of_t(contender, network)
+            ticks = _YARDSTICK_TICKS if is_yardstick else self.t()
+            ticks = _SEARCH_TICKS / 2 if contender == "inference" else ticks
             settings, data = self.settings(contender, network), networks.load
             self._save(name, self.train(contender, network, seed, settings, data, ticks))
         return self.results[name]

@@ -7,6 +7,7 @@ NETWORKS = {"mlp": "mnist", "sign": "mnist", "cnn": "mnist", "lenet": "cifar10"}
 
 
 class Contender(NamedTuple):
+    label: str
     trainer: str  # a module here, and its function
     seeds: int
     first: Settings  # where the search starts
@@ -25,6 +26,7 @@ _DRAWS_ARE_DEAR = {"mlp": {"population_size": 32, "batch": 256}}
 
 CONTENDERS = {
     "layerwise": Contender(
+        "Layerwise",
         "train_keras.fit",
         3,
         {"strategy": "Layerwise", "batch": 128, "rate": 0.005},
@@ -33,6 +35,7 @@ CONTENDERS = {
         {"mlp": {"batch": 256, "rate": 0.01}, "sign": {"batch": 256, "rate": 0.005}},
     ),
     "per_example_es": Contender(
+        "PerExampleES",
         "train_keras.fit",
         3,
         {"strategy": "PerExampleES", "population_size": 16, "noise_rank": 4, "batch": 64},
@@ -46,6 +49,7 @@ CONTENDERS = {
         },
     ),
     "open_es": Contender(
+        "OpenES",
         "train_keras.fit",
         3,
         {"strategy": "OpenES", "population_size": 64, "sigma": 0.01, "noise_rank": 1, "batch": 32},
@@ -58,6 +62,7 @@ CONTENDERS = {
         },
     ),
     "evosax_open_es": Contender(
+        "evosax Open_ES",
         "train_evosax.fit",
         1,
         {"algorithm": "Open_ES", **_POPULATION, "rate": 0.004},
@@ -66,6 +71,7 @@ CONTENDERS = {
         _DRAWS_ARE_DEAR,
     ),
     "evosax_pgpe": Contender(
+        "evosax PGPE",
         "train_evosax.fit",
         1,
         {"algorithm": "PGPE", **_POPULATION, "rate": 0.1, "optimizer": "clipup"},
@@ -74,6 +80,7 @@ CONTENDERS = {
         _DRAWS_ARE_DEAR,
     ),
     "pygad": Contender(
+        "PyGAD",
         "train_pygad.fit",
         1,
         {"population_size": 16, "batch": 256, "sigma": 0.01},
@@ -81,6 +88,7 @@ CONTENDERS = {
         [[{"sigma": 2.5}, {"sigma": 0.4}], [{"batch": 0.25}]],
     ),
     "backprop": Contender(
+        "backprop",
         "train_keras.fit",
         3,
         {"batch": 128, "rate": 0.004},
@@ -88,10 +96,7 @@ CONTENDERS = {
         [_RATE, [{"batch": 0.5}, {"batch": 2}]],
     ),
     "inference": Contender(
+        "inference",
         "train_keras.infer", 1, {"batch": 1024}, [{"jit_compile": False}, {"jit_compile": True}], []
     ),
 }
-
-
-def share_of_t(contender: str, network: str) -> float:
-    return 1.0

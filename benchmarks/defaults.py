@@ -1,31 +1,26 @@
 """Real training runs with default arguments and `optimizer="adam"`: nothing is tuned.
 
     python benchmarks/defaults.py MNIST.npz [RUN ...]
-
-MNIST.npz is the file that `keras.datasets.mnist` downloads. With no RUN, all are made.
 """
 
-import argparse
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
+import runs
 from keras import layers
-from networks import cross_entropy, mlp
+from networks import cross_entropy, load, mlp
 from sklearn.datasets import load_diabetes
 from sklearn.metrics import r2_score
 
 import keras_es
 
-Digits = dict[str, np.ndarray]
-
 
 def classify(
     network: keras.Model,
-    data: Digits,
+    path: str,
     epochs: int,
     fitness: str | None = None,
     strategy: str = "auto",
@@ -33,17 +28,16 @@ def classify(
 ) -> str:
     model = keras_es.ESModel(network, strategy, fitness=fitness)
     model.compile("adam", None if fitness else cross_entropy(), metrics=["accuracy"])
-    history = model.fit(
-        data["x_train"], data["y_train"], **{"batch_size": 128, **fit}, epochs=epochs, verbose=0
-    )
-    test = model.evaluate(data["x_test"], data["y_test"], 250, verbose=0, return_dict=True)
+    train, report = load(path)
+    history = model.fit(*train, **{"batch_size": 128, **fit}, epochs=epochs, verbose=0)
+    test = model.evaluate(*report, 250, verbose=0, return_dict=True)
     return (
         f"test accuracy {test['accuracy']:.2%}, training {history.history['accuracy'][-1]:.2%}, "
         f"{int(model.optimizer.iterations.numpy())} steps"
     )
 
 
-def residual(data: Digits, strategy: str = "auto") -> str:
+def residual(path: str, strategy: str = "auto") -> str:
     """Two residual blocks with BatchNorm, on digits pooled to 7 x 7."""
     inputs = keras.Input((28, 28, 1))
     x = layers.Dense(32)(layers.Flatten()(layers.AveragePooling2D(4)(inputs)))
@@ -56,19 +50,19 @@ def residual(data: Digits, strategy: str = "auto") -> str:
             max(np.abs(weight.numpy()).max() for weight in network.trainable_weights)
         )
     )
-    result = classify(network, data, 12, strategy=strategy, callbacks=[watch], batch_size=32)
+    result = classify(network, path, 12, strategy=strategy, callbacks=[watch], batch_size=32)
     return (
         f"{result}; largest weight by epoch: {', '.join(f'{size:.2f}' for size in largest[2::3])}"
     )
 
 
-def lstm(data: Digits) -> str:
+def lstm(path: str) -> str:
     """Reads a digit as a sequence of 14 rows."""
     body = [layers.AveragePooling2D(2), layers.Reshape((14, 14)), layers.LSTM(24), layers.Dense(10)]
-    return classify(keras.Sequential([keras.Input((28, 28, 1)), *body]), data, 3, batch_size=32)
+    return classify(keras.Sequential([keras.Input((28, 28, 1)), *body]), path, 3, batch_size=32)
 
 
-def regression(data: Digits, scale: float, epochs: int) -> str:
+def regression(path: str, scale: float, epochs: int) -> str:
     """scikit-learn's diabetes data, with the targets scaled to a mean of `scale`."""
     x, y = load_diabetes(return_X_y=True)
     x, y, test = x / x.std(0), y / y.mean() * scale, np.arange(len(x)) % 4 == 0
@@ -84,10 +78,10 @@ def regression(data: Digits, scale: float, epochs: int) -> str:
     return f"test R2 {scores[0]:.3f}; backprop's {scores[1]:.3f}"
 
 
-RUNS: dict[str, Callable[[Digits], str]] = {
-    "mlp": lambda data: classify(mlp(), data, 5),
-    "sign": lambda data: classify(mlp(activation=keras.ops.sign), data, 5),
-    "accuracy": lambda data: classify(mlp(), data, 10, fitness="accuracy"),
+RUNS: dict[str, Callable[[str], str]] = {
+    "mlp": lambda path: classify(mlp(), path, 5),
+    "sign": lambda path: classify(mlp(activation=keras.ops.sign), path, 5),
+    "accuracy": lambda path: classify(mlp(), path, 10, fitness="accuracy"),
     "residual": residual,
     "residual_layerwise": functools.partial(residual, strategy="layerwise"),
     "lstm": lstm,
@@ -95,23 +89,5 @@ RUNS: dict[str, Callable[[Digits], str]] = {
     "thousandths": functools.partial(regression, scale=0.001, epochs=600),
 }
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Training runs with nothing tuned.")
-    parser.add_argument("mnist", help="an .npz laid out as keras.datasets.mnist returns it")
-    parser.add_argument("runs", nargs="*", help=f"any of {', '.join(RUNS)}")
-    args = parser.parse_args()
-    if unknown := set(args.runs) - set(RUNS):
-        parser.error(f"unknown runs {sorted(unknown)}; choose from {', '.join(RUNS)}")
-    data = dict(np.load(args.mnist))
-    for name in ("x_train", "x_test"):
-        data[name] = data[name][..., None].astype("float32") / 255
-    for name in args.runs or RUNS:
-        keras.utils.set_random_seed(0)
-        start = time.perf_counter()
-        result = RUNS[name](data)
-        print(f"{name}: {result} ({time.perf_counter() - start:.0f} s)", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    runs.main(__doc__, RUNS, "mnist")

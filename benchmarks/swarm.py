@@ -1,11 +1,8 @@
 """What the swarm learns and what it costs. Run nothing else meanwhile.
 
     python benchmarks/swarm.py MNIST.npz [RUN ...]
-
-With no RUN, all are made.
 """
 
-import argparse
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -13,8 +10,9 @@ from typing import Any
 
 import keras
 import numpy as np
+import runs
 from keras import ops
-from networks import Split, accuracy, cross_entropy, linear, load, mlp
+from networks import Split, accuracy, cross_entropy, held_out, linear, load, mlp
 
 import keras_es
 from keras_es import Swarm
@@ -50,7 +48,7 @@ def rates(path: str) -> Iterator[str]:
     """A swarm that must find its learning rate, beside a single run on its best cosine decay."""
 
     def run(rate: float, swarm: Swarm | None, validate: bool) -> tuple[float, dict[str, Any]]:
-        train, report = load(path, validate)
+        train, report = (held_out if validate else load)(path)
         keras.utils.set_random_seed(0)
         model = keras_es.ESModel(mlp(), FAST, swarm=swarm)
         decay = keras.optimizers.schedules.CosineDecay(rate, 1200)
@@ -160,18 +158,5 @@ class _Best(keras.callbacks.Callback):
 
 RUNS = {run.__name__: run for run in (random_walk, rates, cost, mnist, rastrigin)}
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="What the swarm learns and what it costs.")
-    parser.add_argument("mnist", help="an .npz laid out as keras.datasets.mnist returns it")
-    parser.add_argument("runs", nargs="*", help=f"any of {', '.join(RUNS)}")
-    args = parser.parse_args()
-    if unknown := set(args.runs) - set(RUNS):
-        parser.error(f"unknown runs {sorted(unknown)}; choose from {', '.join(RUNS)}")
-    for name in args.runs or RUNS:
-        for line in RUNS[name](args.mnist):
-            print(f"{name}: {line}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    runs.main(__doc__, RUNS, "mnist")

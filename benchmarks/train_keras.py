@@ -42,7 +42,6 @@ def _dataset(split: Split, size: int, seed: int) -> Any:
 
     rows = tf.data.Dataset.range(len(split[0])).shuffle(len(split[0]), seed).batch(size, True)
     if id(split) not in _TENSORS:
-        # As constants, they would be copied each time that `tf.data` optimises its graph.
         with tf.device("CPU"):
             _TENSORS[id(split)] = list(map(tf.Variable, split))
     tensors = _TENSORS[id(split)]
