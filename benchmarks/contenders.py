@@ -1,5 +1,7 @@
 """Who runs in the benchmark, for how long, and which settings are tried for each."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 Settings = dict[str, Any]
@@ -14,7 +16,7 @@ class Contender(NamedTuple):
     ways: list[Settings]  # of batching or compiling: the fastest is kept
     # Each list of changes is tried on the best settings so far. A number multiplies.
     changes: list[list[Settings]]
-    tuned: dict[str, Settings] = {}  # by network: found on held-out images, by longer runs
+    tuned: Mapping[str, Settings] = MappingProxyType({})  # by network, on held-out images
 
 
 _BATCHING = [{"batching": "map"}, {"batching": "vmap"}]
@@ -32,7 +34,11 @@ CONTENDERS = {
         {"strategy": "Layerwise", "batch": 128, "rate": 0.005},
         [],
         [],
-        {"mlp": {"batch": 256, "rate": 0.01}, "sign": {"batch": 256, "rate": 0.005}},
+        {
+            "mlp": {"batch": 256, "rate": 0.01},
+            "sign": {"batch": 256, "rate": 0.005, "sigma": 0.5},
+            "lenet": {"rate": 0.003},
+        },
     ),
     "per_example_es": Contender(
         "PerExampleES",
@@ -97,6 +103,10 @@ CONTENDERS = {
     ),
     "inference": Contender(
         "inference",
-        "train_keras.infer", 1, {"batch": 1024}, [{"jit_compile": False}, {"jit_compile": True}], []
+        "train_keras.infer",
+        1,
+        {"batch": 1024},
+        [{"jit_compile": False}, {"jit_compile": True}],
+        [],
     ),
 }

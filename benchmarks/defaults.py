@@ -1,6 +1,6 @@
 """Real training runs with default arguments and `optimizer="adam"`: nothing is tuned.
 
-    python benchmarks/defaults.py MNIST.npz [RUN ...]
+python benchmarks/defaults.py MNIST.npz [RUN ...]
 """
 
 import functools

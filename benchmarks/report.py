@@ -49,7 +49,7 @@ class Report:
             ("Test accuracy at T/2, in %", LEARNERS, self._halfway),
             ("How much sooner than T the best peer's accuracy at T is reached", OURS, self._sooner),
             (f"Time to a goal, as a share of T: {goals}", LEARNERS[:3], self._to_goal),
-            ("Candidates × examples a second", ("inference", *LEARNERS[2:]), self._throughput),
+            ("Candidates times examples, each second", ("inference", *LEARNERS[2:]), self._throughput),
             ("Seconds until the first step has ended", LEARNERS, self._wait),
         ]
         lines = [
@@ -97,7 +97,7 @@ class Report:
         if not ends:
             return ""
         ticks = ticks_to(max(ends), runs)
-        return "not by T" if math.isinf(ticks) else f"{self._t / ticks:.1f} ×"
+        return "not by T" if math.isinf(ticks) else f"{self._t / ticks:.1f} times"
 
     def _to_goal(self, runs: list[Run], network: str) -> str:
         ticks = ticks_to(_GOALS[network], runs)

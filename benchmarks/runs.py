@@ -7,9 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 import keras
 
 
-def main(about: str | None, runs: Mapping[str, Callable[..., str | Iterator[str]]], *files: str) -> None:
+def main(
+    about: str | None, runs: Mapping[str, Callable[..., str | Iterator[str]]], *files: str
+) -> None:
     """Each run gets the path of each of `files`, and returns a line or yields several."""
-    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=about, formatter_class=argparse.RawTextHelpFormatter
+    )
     for file in files:
         parser.add_argument(file, help=f"an .npz laid out as keras.datasets.{file} returns it")
     parser.add_argument("runs", nargs="*", help=f"any of {', '.join(runs)}; by default, all")

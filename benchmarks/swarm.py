@@ -1,6 +1,6 @@
 """What the swarm learns and what it costs. Run nothing else meanwhile.
 
-    python benchmarks/swarm.py MNIST.npz [RUN ...]
+python benchmarks/swarm.py MNIST.npz [RUN ...]
 """
 
 import statistics

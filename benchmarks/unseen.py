@@ -26,7 +26,9 @@ def tabular() -> Problem:
     x, y = datasets.load_breast_cancer(return_X_y=True)
     test = np.arange(len(x)) % 3 == 0
     body = [layers.Dense(64, "gelu"), layers.LayerNormalization(), layers.Dropout(0.2)]
-    network = keras.Sequential([keras.Input((30,)), *body, layers.Dense(32, "gelu"), layers.Dense(2)])
+    network = keras.Sequential(
+        [keras.Input((30,)), *body, layers.Dense(32, "gelu"), layers.Dense(2)]
+    )
     return network, (x - x[~test].mean(0)) / x[~test].std(0), y, test
 
 

@@ -47,7 +47,9 @@ def step_seconds(steps: int, **options: Any) -> float:
 def speed(engine: str) -> str:
     before, two, after = step_seconds(3), step_seconds(8, workers=2, engine=engine), step_seconds(3)
     one = statistics.mean([before, after])
-    return f"a step takes {one:.2f} s in this process, {two:.2f} s on two workers: {one / two:.2f} x"
+    return (
+        f"a step takes {one:.2f} s in this process, {two:.2f} s on two workers: {one / two:.2f} x"
+    )
 
 
 def traffic() -> str:

@@ -92,7 +92,12 @@ def policy_sigma(weights: list[keras.Variable]) -> float:
 
 
 def stages(
-    model: keras.Model, problem: Problem, batch: Batch, survey: RuleSurvey, asked: int | None, most: int | None
+    model: keras.Model,
+    problem: Problem,
+    batch: Batch,
+    survey: RuleSurvey,
+    asked: int | None,
+    most: int | None,
 ) -> Plan:
     """Consecutive layers in even groups. The last is alone, since it is nearly free to rerun.
 
@@ -108,7 +113,8 @@ def stages(
     shared = _share_probes(dimensions, costs, _PASSES * (survey.work + _STEP_OVERHEAD))
     # In graph mode, XLA is still far faster on a stage that reruns no convolution.
     fuses = (
-        model._jit_is_automatic and model._devices().count == 1
+        model._jit_is_automatic
+        and model._devices().count == 1
         and not (model.jit_compile or model.run_eagerly or model._calls_host)
         and can_use_xla(problem, batch, None)
     )
@@ -119,13 +125,13 @@ def stages(
         planned.append(Stage(span, probes, max(0.0, 1 - probes / size), fuses and not convolving))
     several = [survey.layers[stage.rules[0]] for stage in planned if stage.probes > 1]
     fit = most is None or all(stage.probes <= most for stage in planned)
-    vectorized = fit and not model.run_eagerly and _can_vectorize_probes(problem, batch, several[:1])
+    vectorized = (
+        fit and not model.run_eagerly and _can_vectorize_probes(problem, batch, several[:1])
+    )
     # The last layer tells each example's importance, if all of the score passes through it. A
     # chosen few would have other statistics than the batch, and gain nothing if probes are exact.
     resamples = (
-        survey.has_one_output
-        and any(stage.blur for stage in planned[:-1])
-        and not survey.couples
+        survey.has_one_output and any(stage.blur for stage in planned[:-1]) and not survey.couples
     )
     return Plan(survey, planned, vectorized, resamples)
 
@@ -138,7 +144,9 @@ def _share_probes(dimensions: list[int], costs: list[float], budget: float) -> l
     for size, cost in zip(dimensions, costs, strict=True):
         exact = 1 << (size - 1).bit_length()
         wanted = budget * math.sqrt(size / cost) / total
-        counts.append(exact if exact <= _FEW_UNITS else min(max(round(wanted), 1), exact, _MOST_PROBES))
+        counts.append(
+            exact if exact <= _FEW_UNITS else min(max(round(wanted), 1), exact, _MOST_PROBES)
+        )
     return counts
 
 

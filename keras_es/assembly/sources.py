@@ -101,8 +101,8 @@ def data_source(
         candidates = min(layout.chunk_size, strategy._sampling.size) if estimates else 1
         size.check(request.memory_budget, max(candidates // size.signs, 1))
     if rules:
-        most = size.directions_within(request.memory_budget) if request.memory_budget else None
-        plan = planning.stages(model, problem, batch, rules, strategy.probes, most)
+        limit = size.directions_within(request.memory_budget) if request.memory_budget else None
+        plan = planning.stages(model, problem, batch, rules, strategy.probes, limit)
         kind = functools.partial(MinibatchLayerEvaluator, plan)
 
     plain: Any = functools.partial(CleanPass, problem, layout)

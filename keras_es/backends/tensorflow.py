@@ -24,6 +24,7 @@ class Trainer(keras.Model):
     """Puts a subclass's `_prepare`, `_advance`, `_play` and `_count` under Keras's loops."""
 
     train_function: Any
+    _distribute_strategy: Any
 
     fit = mirrors.unscoped()(keras.Model.fit)
     evaluate = mirrors.unscoped()(keras.Model.evaluate)
@@ -36,7 +37,7 @@ class Trainer(keras.Model):
         super().__init__(**options)
         strategy = self._distribute_strategy or network._distribute_strategy
         self._distribute_strategy = None  # so Keras leaves the batch whole
-        vars(self)["_mirrors"] = mirrors.devices_of(strategy)
+        object.__setattr__(self, "_mirrors", mirrors.devices_of(strategy))  # untracked
 
     def train_step(self, data: Tree) -> dict[str, Tensor]:
         data = mirrors.whole(data)

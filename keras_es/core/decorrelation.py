@@ -53,7 +53,7 @@ def _sample(layer: Inputs) -> Tensor:
 
 
 def _damped_inverse(grams: Tensor) -> Tensor:
-    """`(gram + damping I)^-1`, as `(I + E)(I + E^2)(I + E^4)...`. Unlike a solver, it cannot raise."""
+    """`(gram + damping I)^-1`, as `(I + E)(I + E^2)(I + E^4)...`. A solver could raise."""
     identity = ops.eye(ROWS)
     error = (identity - grams) / (1 + _DAMPING)
     inverse = identity + error

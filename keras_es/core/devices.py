@@ -1,9 +1,9 @@
 """How a step deals its passes out among devices."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
 
 from keras_es.core.types import Tree
 
@@ -12,7 +12,8 @@ def _here(place: int, function: Callable[[], Tree]) -> Tree:
     return function()
 
 
-class Devices(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Devices:
     count: int = 1
     run: Callable[[int, Callable[[], Tree]], Tree] = _here  # calls a function on one of them
 

@@ -140,7 +140,9 @@ class Population:
         def through(part: range) -> Tree:
             if len(part) == 1:
                 return visit(self._chunk(part.start), zeros)
-            return ops.fori_loop(part.start, part.stop, lambda i, s: visit(self._chunk(i), s), zeros)
+            return ops.fori_loop(
+                part.start, part.stop, lambda i, s: visit(self._chunk(i), s), zeros
+            )
 
         add = functools.partial(keras.tree.map_structure, ops.add)
         return functools.reduce(add, self._devices.deal(self.chunks, through))

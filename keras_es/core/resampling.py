@@ -29,7 +29,5 @@ def resample(importance: Tensor, key: Key) -> tuple[Tensor, Tensor]:
 
 
 def _draws(size: int | Tensor) -> int | Tensor:
-    import os
-    d = int(os.environ.get("DIV", 2))
     lower, higher = (min, max) if isinstance(size, int) else (ops.minimum, ops.maximum)
-    return higher(lower(size, _LEAST_DRAWS), (size + 1) // d)
+    return higher(lower(size, _LEAST_DRAWS), (size + 1) // 2)

@@ -65,7 +65,9 @@ class MinibatchLayerEvaluator(CleanPass):
                 result = function(keras.tree.map_structure(lambda rows: rows[part.start], stack))
                 return keras.tree.map_structure(lambda row: ops.expand_dims(row, 0), result)
             own = keras.tree.map_structure(lambda rows: rows[part.start : part.stop], stack)
-            return (ops.vectorized_map if self._plan.vectorized else backend.map_rows)(function, own)
+            return (ops.vectorized_map if self._plan.vectorized else backend.map_rows)(
+                function, own
+            )
 
         parts = self.layout.devices.deal(keras.tree.flatten(stack)[0].shape[0], through, first)
         return keras.tree.map_structure(lambda *rows: ops.concatenate(rows), *parts)

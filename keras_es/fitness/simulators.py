@@ -21,7 +21,9 @@ class Simulator:
         if self.timeout is not None:
             checks.positive("timeout", self.timeout)
         checks.choice("engine", self.engine, ("processes", "ray"))
-        if self.address is not None and not (self.engine == "ray" and isinstance(self.address, str)):
+        if self.address is not None and not (
+            self.engine == "ray" and isinstance(self.address, str)
+        ):
             raise ValueError(
                 '`address` is the text that `ray.init` takes, and needs `engine="ray"`. '
                 f"Received: address={self.address!r}, engine={self.engine!r}"

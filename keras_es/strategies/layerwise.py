@@ -17,7 +17,7 @@ from keras_es.core.shaping import mirrored_gains
 from keras_es.core.types import Key, State, Tensor, Tree
 from keras_es.strategies.base import EstimatingStrategy, Sigma
 
-_SIGMA = 0.5
+_SIGMA = 0.1
 _WHOLE_PAIRS = 32
 _WHOLE_SHARE = 0.2  # of sigma, for a variable that is perturbed whole
 _PROBE_STREAM, _REST_STREAM, _SHARED_STREAM, _ROW_STREAM = range(4)
@@ -34,7 +34,8 @@ class Layerwise(EstimatingStrategy):
 
     - For Dense, EinsumDense and Embedding, `eps` is on the units, and the estimate is
       `sum_i x_i^T c_i`. That is node perturbation.
-    - For convolutions and normalisations, `eps` is on the weights, and the estimate is `sum_i c_i`.
+    - For normalisations, `eps` is on the weights, and the estimate is `sum_i c_i`.
+    - A convolution takes either form, by the sizes of its feature map and its kernel.
     - All other variables are perturbed whole, in a stage of their own.
 
     Each example's score must depend on its own prediction alone.
@@ -43,7 +44,8 @@ class Layerwise(EstimatingStrategy):
         probes: The number of mirrored probes in each stage. Defaults to `None`: a fixed rule gives
             more to the stages that are cheap to rerun.
         sigma: How far a probe moves a unit's pre-activation: a number, or a Keras
-            `LearningRateSchedule` over steps. Defaults to `None`, which means `0.5`.
+            `LearningRateSchedule` over steps. Defaults to `None`, which means `0.1`. Step
+            activations, such as `sign`, learn faster with `0.5`.
         decorrelate: Whether the optimizer gets each estimate on units damped along the main
             directions of that layer's input, which speeds learning. It does not act under SGD,
             with penalties, or on `estimate_gradient`. Defaults to `True`.
@@ -109,7 +111,9 @@ class Layerwise(EstimatingStrategy):
             everything = list(range(len(weights)))
             whole(everything, _SHARED_STREAM, evaluator.shared_with, evaluator.clean_shared)
         inputs = evaluator.inputs() if self.decorrelate else []
-        return Estimate(gradients, means, informed, passes=ops.cast(passes, "uint32"), inputs=inputs)
+        return Estimate(
+            gradients, means, informed, passes=ops.cast(passes, "uint32"), inputs=inputs
+        )
 
 
 def _stage_slopes(
@@ -186,7 +190,7 @@ def _probe_stage(
 
 
 def _computed_once(signs: Tensor) -> Tensor:
-    """The same signs. XLA repeats cheap arithmetic, such as their hash, in each probe; not a root."""
+    """The same signs. XLA would repeat their cheap hash in each probe, but not a square root."""
     return ops.sqrt(2 * signs + 2) - 1
 
 

@@ -168,7 +168,9 @@ def _patches(layer: keras.Layer, x: Tensor) -> tuple[Tensor, list[Tensor]]:
     for place, axis in reversed(list(enumerate(_axes(layer), 2))):
         before, side = axis.fit(ops.shape(x)[place])
         if axis.pad:
-            x = ops.pad(x, [(before, axis.pad) if i == place else (0, 0) for i in range(ops.ndim(x))])
+            x = ops.pad(
+                x, [(before, axis.pad) if i == place else (0, 0) for i in range(ops.ndim(x))]
+            )
         firsts = range(0, axis.reach + 1, axis.dilation)
         cuts = (slice(first, first + (side - 1) * axis.stride + 1, axis.stride) for first in firsts)
         x = ops.concatenate([x[(*[slice(None)] * place, cut)] for cut in cuts], 1)

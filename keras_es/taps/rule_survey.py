@@ -60,7 +60,9 @@ class RuleSurvey:
 
 def survey_rules(pure: PureNetwork, batch: Batch, watcher: Watcher) -> RuleSurvey:
     rules = {}
-    for tap, tail in find_tails(pure, batch.x, watcher, watcher.sole(watcher.taps(_FAMILIES))).items():
+    for tap, tail in find_tails(
+        pure, batch.x, watcher, watcher.sole(watcher.taps(_FAMILIES))
+    ).items():
         make = rule_maker(tap, tail, watcher.outputs[tap.layer])
         call = watcher.calls[tap.layer][0]
         with Scope(lambda variable: None):

@@ -51,7 +51,9 @@ class Tail(NamedTuple):
             return won * ops.divide_no_nan(credit, ops.sum(won, self._axes(z), keepdims=True))
         sizes = self.pool.pool_size
         won = ops.cast(z == self._enlarged(pooled, z), credit.dtype)
-        ties = math.prod(sizes) * ops.average_pool(won, sizes, sizes, "valid", self.pool.data_format)
+        ties = math.prod(sizes) * ops.average_pool(
+            won, sizes, sizes, "valid", self.pool.data_format
+        )
         return won * self._enlarged(ops.divide_no_nan(credit, ties), z)
 
     def _axes(self, z: Tensor) -> tuple[int, ...]:
@@ -68,7 +70,9 @@ class Tail(NamedTuple):
             shape[axis] *= size
             margins[axis] = (0, ops.shape(z)[axis] % size)
         # XLA can take minutes to compile the same thing as a concatenation.
-        spaced = ops.reshape(pooled, [n for side, *more in windows for n in (side, *[1] * len(more))])
+        spaced = ops.reshape(
+            pooled, [n for side, *more in windows for n in (side, *[1] * len(more))]
+        )
         copies = ops.broadcast_to(spaced, [n for window in windows for n in window])
         return ops.pad(ops.reshape(copies, shape), margins)
 
@@ -109,7 +113,7 @@ def _are_sole_readers(pure: PureNetwork, x: Tree, watcher: Watcher, tails: dict[
     """Whether the predictions ignore all but the output of each tail's last layer."""
 
     def predict(spoilt: bool) -> Tree:
-        calls = {}
+        calls: dict[keras.Layer, Any] = {}
         for tap, tail in tails.items():
             *inner, last = filter(None, (tap.layer, *tail.activations, tail.pool))
             values = {layer: watcher.outputs[layer] for layer in (*inner, last)}

@@ -50,7 +50,10 @@ def outcome(model, *data, **options):
     data = data or regression_data(2 * BATCH)
     options = {"batch_size": BATCH if len(data) == 2 else None, "shuffle": False} | options
     logs = model.fit(*data, verbose=0, **options).history
-    return [*model.network.get_weights(), *(np.array(logs[k]) for k in ("loss", "mae", "evaluations"))]
+    return [
+        *model.network.get_weights(),
+        *(np.array(logs[k]) for k in ("loss", "mae", "evaluations")),
+    ]
 
 
 def copies(variable):
@@ -70,5 +73,7 @@ if __name__ == "__main__":
     for case in cases:
         model = model_for(case, normalizes=case != "layerwise")
         results = outcome(model, (batch for batch in zip(*own, strict=True)))
-        model.fit((batch for _ in range(50) for batch in zip(*own, strict=True)), verbose=0, shuffle=False)
+        model.fit(
+            (batch for _ in range(50) for batch in zip(*own, strict=True)), verbose=0, shuffle=False
+        )
         np.savez(f"{out}/{case}{rank}.npz", *results, *model.network.get_weights())

@@ -34,7 +34,9 @@ def test_a_local_ray_gives_the_weights_of_one_process_though_a_worker_is_killed(
             return super().step(action)
 
     marker.touch()
-    assert_identical(weights_after(Gym(Mortal, workers=2, engine="ray")), weights_after(Gym(Mortal)))
+    assert_identical(
+        weights_after(Gym(Mortal, workers=2, engine="ray")), weights_after(Gym(Mortal))
+    )
     assert not marker.exists()
     assert not ray.is_initialized()
 
