@@ -49,7 +49,11 @@ class Report:
             ("Test accuracy at T/2, in %", LEARNERS, self._halfway),
             ("How much sooner than T the best peer's accuracy at T is reached", OURS, self._sooner),
             (f"Time to a goal, as a share of T: {goals}", LEARNERS[:3], self._to_goal),
-            ("Candidates times examples, each second", ("inference", *LEARNERS[2:]), self._throughput),
+            (
+                "Candidates times examples, each second",
+                ("inference", *LEARNERS[2:]),
+                self._throughput,
+            ),
             ("Seconds until the first step has ended", LEARNERS, self._wait),
         ]
         lines = [

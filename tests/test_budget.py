@@ -1,4 +1,4 @@
-"""`memory_budget`. benchmarks/memory.py compares its reckoning with the memory really used."""
+"""`memory_budget`."""
 
 import keras
 import pytest

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from typing import ClassVar
+
 
 import keras
 import numpy as np
 from keras import ops
 
 from keras_es.core import checks
+from keras_es.core.population import Sampling
 from keras_es.core.seams import Estimate, Evaluator
 from keras_es.core.shaping import centered, demote_non_finite, places
 from keras_es.core.types import Key, State, Tensor
@@ -38,12 +39,14 @@ class SNES(AdaptiveStrategy):
 
     sigma_learning_rate: float | None = None
 
-    mirrored: ClassVar[bool] = False
-
     def __post_init__(self) -> None:
         if self.sigma_learning_rate is not None:
             checks.positive("sigma_learning_rate", self.sigma_learning_rate, or_zero=True)
         super().__post_init__()
+
+    @property
+    def _sampling(self) -> Sampling:
+        return super()._sampling._replace(mirrored=False)
 
     def _estimate(self, state: State, evaluator: Evaluator, key: Key, sigma: Tensor) -> Estimate:
         spreads = state.memory["spreads"]

@@ -10,6 +10,7 @@ import pytest
 from keras_es.backends import backend
 from keras_es.fitness import Gym
 from tests.helpers import (
+    BACKEND,
     ROOT,
     assert_close,
     assert_identical,
@@ -32,7 +33,9 @@ def test_steps_equal_those_of_one_device_and_the_replicas_stay_identical(case, c
         model = model_for(case, **options)
         assert_close(outcome(model), wanted, 1e-3)
         model.fit(*regression_data(200 * BATCH), batch_size=BATCH, verbose=0)
-    for variable in model.weights + model.optimizer.variables:
+    # TensorFlow keeps the state of the optimizer and of the strategy on its first device only.
+    state = model.weights + model.optimizer.variables if BACKEND == "jax" else model.network.weights
+    for variable in state:
         first, *others = copies(variable)
         assert np.isfinite(first).all()
         assert_identical([first] * (count - 1), others)
