@@ -60,6 +60,12 @@ class Trainer(keras.Model):
         if self.train_function is not None and not force and self._is_prepared():
             return
 
+        if self._simulates and keras.distribution.distribution() and jax.process_count() > 1:
+            raise ValueError(
+                "Every JAX process would play all of a simulator's episodes. Run one process, and "
+                'give the simulator `workers` and `engine="ray"`.'
+            )
+
         def first_step(state: Tree, iterator: Iterator[Tree]) -> Tree:
             data = first = next(iterator)
             if isinstance(data, PartialBatchList):

@@ -45,11 +45,12 @@ def test_a_short_last_batch_validation_and_saving_work(tmp_path):
     x, y = regression_data(BATCH + 7)
     alone = model_for("per_example_es")
     wanted = outcome(alone, x, y)
+    loss, predictions = alone.evaluate(x, y, verbose=0)[0], alone.predict(x, verbose=0)
     with on_devices(2):
         model = model_for("per_example_es")
         assert_close(outcome(model, x, y, validation_data=(x, y)), wanted)
-        assert_close([model.history.history["val_loss"]], [alone.evaluate(x, y, verbose=0)[0]])
-        assert_close([model.predict(x, verbose=0)], [alone.predict(x, verbose=0)])
+        assert_close([model.history.history["val_loss"]], [loss])
+        assert_close([model.predict(x, verbose=0)], [predictions])
         model.save(tmp_path / "model.keras")
     assert_close(outcome(keras.saving.load_model(tmp_path / "model.keras")), outcome(alone))
 
@@ -103,6 +104,14 @@ def test_other_tensorflow_strategies_are_refused_with_the_alternatives():
 def test_a_batch_that_does_not_divide_works_and_names_the_sizes_that_do():
     with on_devices(4), pytest.warns(UserWarning, match="Use 8 or 12"):
         model_for("open_es").fit(*regression_data(10), verbose=0)
+
+
+@jax_only
+def test_a_simulator_is_refused_on_several_processes(monkeypatch):
+    with on_devices(2), pytest.raises(ValueError, match="ray"):
+        model = simulated(Gym(Drift))
+        monkeypatch.setattr("jax.process_count", lambda: 2)
+        model.fit(verbose=0)
 
 
 @jax_only
