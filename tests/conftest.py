@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import zlib
@@ -39,23 +40,24 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """All cases on both backends would take CI too long, so there each case runs on one.
+    """All cases on both backends would take CI too long. There, every test runs with a third of
+    its cases, and at least one. Each runs on one backend: three in four on JAX, which is faster.
 
-    JAX gets three in four, since it traces faster. The tests of `core`, and those that are about
-    one backend, always run. The benchmark of memory does not.
+    The tests of `core` and of saved files keep all their cases. That of peak memory is left out.
     """
-
-    def is_ours(item):
-        if item.nodeid.startswith("tests/test_memory"):
-            return False
-        if item.nodeid.startswith("tests/core") or item.get_closest_marker("skipif"):
-            return True
-        dealt = "jax" if zlib.crc32(item.nodeid.encode()) % 4 else "tensorflow"
-        return dealt == keras.backend.backend()
-
-    if config.getoption("share"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_ours(item)])
-        items[:] = filter(is_ours, items)
+    if not config.getoption("share"):
+        return
+    seen, kept = collections.Counter(), set()
+    for lot, name, item in sorted((zlib.crc32(i.nodeid.encode()), i.nodeid, i) for i in items):
+        test = name.partition("[")[0]
+        is_due = seen[test] % 3 == 0 or "format_version" in test
+        seen[test] += 1
+        dealt = "jax" if lot % 4 else "tensorflow"
+        is_here = dealt == keras.backend.backend() or item.get_closest_marker("skipif")
+        if test.startswith("tests/core") or (is_due and is_here and "test_memory" not in test):
+            kept.add(item)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(autouse=True)

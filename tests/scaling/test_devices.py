@@ -115,18 +115,18 @@ def test_a_simulator_is_refused_on_several_processes(monkeypatch):
 
 
 @jax_only
-def test_two_processes_take_the_steps_of_one_and_stay_identical(tmp_path):
-    cases = ["per_example_es", "layerwise", "swarm"]
+@pytest.mark.parametrize("case", ["per_example_es", "layerwise", "swarm"])
+def test_two_processes_take_the_steps_of_one_and_stay_identical(case, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
 
     def process(rank):
-        run_python("-m", "tests.scaling.runs", address, rank, tmp_path, *cases, cwd=ROOT)
+        out = tmp_path / f"{rank}.npz"
+        run_python("-m", "tests.scaling.runs", address, rank, case, out, cwd=ROOT)
+        return list(np.load(out).values())
 
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        list(threads.map(process, range(2)))
-    for case in cases:
-        first, second = (list(np.load(tmp_path / f"{case}{r}.npz").values()) for r in range(2))
-        assert_identical(first, second)
-        wanted = outcome(model_for(case, normalizes=case != "layerwise"))
-        assert_close(first[: len(wanted)], wanted)
+        first, second = threads.map(process, range(2))
+    assert_identical(first, second)
+    wanted = outcome(model_for(case, normalizes=case != "layerwise"))
+    assert_close(first[: len(wanted)], wanted)
