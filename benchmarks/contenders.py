@@ -48,10 +48,10 @@ CONTENDERS = {
         [],
         [],
         {
-            "mlp": {"population_size": 32, "batch": 256, "rate": 0.006},
-            "sign": {"population_size": 32, "batch": 256, "rate": 0.004},
+            "mlp": {"population_size": 96, "batch": 256, "rate": 0.007},
+            "sign": {"population_size": 96, "batch": 256, "rate": 0.005},
             "cnn": {"rate": 0.006},
-            "lenet": {"rate": 0.004},
+            "lenet": {"rate": 0.003, "sigma": 0.1},
         },
     ),
     "open_es": Contender(
