@@ -12,7 +12,7 @@ import networks
 import train_keras
 from clock import Clock
 
-BATCH, TICKS = 32, 24_000
+BATCH, TICKS = 32, 15_000
 
 
 def forward_seconds(network: keras.Model, batch: object) -> float:

@@ -6,7 +6,6 @@ python benchmarks/workers.py [RUN ...]
 import collections
 import functools
 import pickle
-import statistics
 import time
 from typing import Any
 from unittest import mock
@@ -18,19 +17,19 @@ import runs
 import keras_es
 from keras_es.simulation.processes import Process
 
-POPULATION = 64
+POPULATION, ROUNDS = 64, 7
 
 
 def busy(policy: Any, seed: int) -> float:
     """Pure Python, for some tens of milliseconds."""
     position, (push, *_) = 0.0, policy(np.ones((1, 24)))[0].tolist()
-    for _ in range(1_500_000):
+    for _ in range(1_000_000):
         position += 1e-6 * (push - position)
     return position
 
 
-def step_seconds(steps: int, **options: Any) -> float:
-    """The median, on a policy of 6,020 weights."""
+def model_for(**options: Any) -> keras_es.ESModel:
+    """A policy of 6,020 weights."""
     body = [keras.layers.Dense(64, "tanh"), keras.layers.Dense(64, "tanh"), keras.layers.Dense(4)]
     model = keras_es.ESModel(
         keras.Sequential([keras.Input((24,)), *body]),
@@ -38,17 +37,24 @@ def step_seconds(steps: int, **options: Any) -> float:
         fitness=keras_es.fitness.BlackBox(busy, **options),
     )
     model.compile("adam")
-    ends: list[float] = []
-    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
-    model.fit(epochs=steps + 1, callbacks=[note], verbose=0)
-    return float(np.median(np.diff(ends)))
+    return model
 
 
 def speed(engine: str) -> str:
-    before, two, after = step_seconds(3), step_seconds(8, workers=2, engine=engine), step_seconds(3)
-    one = statistics.mean([before, after])
+    """Two workers and this process take steps in turn, so that drift treats them alike."""
+    alone, marks = model_for(), []
+
+    def take_turn(*_: Any) -> None:
+        marks.append(time.perf_counter())
+        alone.train_on_batch()
+        marks.append(time.perf_counter())
+
+    turns = keras.callbacks.LambdaCallback(on_epoch_end=take_turn)
+    model_for(workers=2, engine=engine).fit(epochs=ROUNDS + 1, callbacks=[turns], verbose=0)
+    two, one = np.diff(marks[1:]).reshape(ROUNDS, 2).T
     return (
-        f"a step takes {one:.2f} s in this process, {two:.2f} s on two workers: {one / two:.2f} x"
+        f"a step takes {np.median(one):.2f} s in this process and {np.median(two):.2f} s on two "
+        f"workers: {np.median(one / two):.2f} x, the median of {(one / two).round(2)}"
     )
 
 
@@ -70,7 +76,7 @@ def traffic() -> str:
         return call
 
     with mock.patch.multiple(Process, load=counted(Process.load), run=counted(Process.run)):
-        step_seconds(1, workers=2)
+        model_for(workers=2).fit(epochs=2, verbose=0)
     parts = (f"{len(each) / 2:g} x {kind} of {np.mean(each):,.0f}" for kind, each in sizes.items())
     return f"{sum(map(sum, sizes.values())) / 2:,.0f} bytes a step: {', '.join(parts)}"
 

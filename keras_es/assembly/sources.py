@@ -26,6 +26,7 @@ from keras_es.fitness.probe import Probe
 from keras_es.fitness.scorer import FitnessObjective, Scorer
 from keras_es.simulation.evaluator import SimulatorEvaluator
 from keras_es.simulation.policy import Compiling
+from keras_es.simulation.runner import compiled
 from keras_es.simulation.simulation import Simulation
 from keras_es.strategies.base import EstimatingStrategy
 from keras_es.taps.passes import PureNetwork, Scope
@@ -137,7 +138,7 @@ def simulator_source(
     refusals.check_trainable(pure)
     asked = getattr(request.strategy, "chunk_size", None)
     matrices = frozenset(i for i, weight in enumerate(pure.weights) if len(weight.shape) == 2)
-    layout = Layout(int(asked or simulations[0].block_size), matrices)
+    layout = Layout(int(asked or simulations[0].block_size), matrices, bind=compiled)
     makers = [
         functools.partial(SimulatorEvaluator, simulation, pure, layout, counter)
         for simulation, counter in zip(simulations, (update, _no_metrics), strict=False)

@@ -38,6 +38,8 @@ class Layout(NamedTuple):
     chunk_size: int  # the most candidates that are in memory at once
     factorable: frozenset[int]  # the weights whose noise it can apply as two factors
     devices: Devices = Devices()
+    # Fixes a pure function's first arguments. A step that runs eagerly also compiles it here.
+    bind: Callable[..., Callable[..., Tree]] = functools.partial
 
 
 class Chunk(NamedTuple):
@@ -78,9 +80,9 @@ class Population:
         self.key = key
         self._factored = layout.factorable if sampling.rank else frozenset()
         most = max(1, layout.chunk_size // len(sampling.signs))
-        self._devices = layout.devices
-        turns = math.ceil(sampling.directions / (most * self._devices.count))
-        self.width = math.ceil(sampling.directions / (turns * self._devices.count))  # of a chunk
+        self._layout, devices = layout, layout.devices.count
+        turns = math.ceil(sampling.directions / (most * devices))
+        self.width = math.ceil(sampling.directions / (turns * devices))  # of a chunk
         self.chunks = math.ceil(sampling.directions / self.width)
 
     def scan(
@@ -108,6 +110,10 @@ class Population:
 
     def combine(self, coefficients: Tensor, squared: bool = False) -> list[Tensor]:
         """sum_p coefficients[p] * E_p for each weight, or the same over the squares of E_p."""
+        combined = self._layout.bind(_combined, self.sampling, self._layout, squared)
+        return combined(self.weights, self.sigmas, self.key, self.spreads, coefficients)
+
+    def _combine(self, coefficients: Tensor, squared: bool) -> list[Tensor]:
         padding = self.chunks * self.width - self.sampling.directions
         rows = ops.reshape(ops.pad(coefficients, [[0, padding]]), (self.chunks, self.width))
 
@@ -145,7 +151,7 @@ class Population:
             )
 
         add = functools.partial(keras.tree.map_structure, ops.add)
-        return functools.reduce(add, self._devices.deal(self.chunks, through))
+        return functools.reduce(add, self._layout.devices.deal(self.chunks, through))
 
     def _chunk(self, position: int | Tensor) -> Chunk:
         position = ops.convert_to_tensor(position, "int32")
@@ -165,3 +171,17 @@ class Population:
             else:
                 directions.append(Full(first * self.spreads[index] if self.spreads else first))
         return Chunk(position, directions, indices < self.sampling.directions)
+
+
+def _combined(
+    sampling: Sampling,
+    layout: Layout,
+    squared: bool,
+    weights: list[Tensor],
+    sigmas: list[Tensor],
+    key: Key,
+    spreads: list[Tensor] | None,
+    coefficients: Tensor,
+) -> list[Tensor]:
+    population = Population(weights, sigmas, key, sampling, layout, spreads)
+    return population._combine(coefficients, squared)

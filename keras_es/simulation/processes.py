@@ -23,8 +23,10 @@ class Process:
             message = '`workers` and `timeout` need loky. Run: pip install "keras-es[workers]"'
             raise ImportError(message) from error
         self.deaths: tuple[type[Exception], ...] = (loky.BrokenProcessPool,)
+        # loky would quietly restart a worker that grows by 300 MB, without its network and job.
+        variables = environment() | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
         self._executor = loky.ProcessPoolExecutor(
-            1, initializer=_watch, initargs=(os.getpid(),), env=environment()
+            1, initializer=_watch, initargs=(os.getpid(),), env=variables
         )
         self._setup: Setup | None = setup
 

@@ -1,7 +1,7 @@
 """Turns seeds into candidates and plays them. Every process that runs a simulator has one."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import keras
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from keras_es.backends import backend
 from keras_es.core import trees
 from keras_es.core.population import Layout, Population, Sampling
-from keras_es.core.types import Key, Tensor
+from keras_es.core.types import Key, Tensor, Tree
 from keras_es.fitness.simulators import BlackBox, Gym
 from keras_es.simulation.black_box import BlackBoxPlayer
 from keras_es.simulation.episodes import GymPlayer
@@ -27,7 +27,6 @@ class Runner:
             if isinstance(simulator, Gym)
             else BlackBoxPlayer(simulator, policies)
         )
-        self._generator = functools.cache(_generator)
 
     def run(self, job: Job, task: Task) -> Outcome:
         return self._player.play(job, task, self._stacks(job, task))
@@ -43,19 +42,25 @@ class Runner:
             return {}
         weights = [job.weights[index] for index in noise.indices]
         arguments = (weights, noise.sigmas, noise.key, noise.spreads, np.int32(task.position))
+        generate = compiled(_candidates, noise.sampling, noise.layout)
         with keras.device("cpu:0"):  # as in a worker, so that both round alike
-            stacks = self._generator(noise.sampling, noise.layout)(*trees.to_tensors(arguments))
+            stacks = generate(*trees.to_tensors(arguments))
         return dict(zip(noise.indices, trees.to_numpy(stacks), strict=True))
 
 
-def _generator(sampling: Sampling, layout: Layout) -> Callable[..., list[Tensor]]:
-    def candidates(
-        weights: list[Tensor],
-        sigmas: list[Tensor],
-        key: Key,
-        spreads: list[Tensor] | None,
-        position: Tensor,
-    ) -> list[Tensor]:
-        return Population(weights, sigmas, key, sampling, layout, spreads).candidates(position)
+@functools.lru_cache(16)
+def compiled(function: Callable[..., Tree], *fixed: Hashable) -> Callable[..., Tree]:
+    """A pure function of the tensors that follow its `fixed` arguments."""
+    return backend.compile_pure(lambda *tensors: function(*fixed, *tensors))
 
-    return backend.compile_pure(candidates)
+
+def _candidates(
+    sampling: Sampling,
+    layout: Layout,
+    weights: list[Tensor],
+    sigmas: list[Tensor],
+    key: Key,
+    spreads: list[Tensor] | None,
+    position: Tensor,
+) -> list[Tensor]:
+    return Population(weights, sigmas, key, sampling, layout, spreads).candidates(position)

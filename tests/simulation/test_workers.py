@@ -17,7 +17,10 @@ from tests.helpers import assert_identical
 from tests.simulation.toys import Drift, simulated
 
 
-def test_the_result_is_the_same_with_workers_of_which_one_dies_and_none_is_left(tmp_path):
+def test_the_result_is_the_same_with_workers_of_which_one_dies_and_none_is_left(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("LOKY_MAX_MEMORY_LEAK_SIZE", "1")  # a worker that grows must stay
     parent = os.getpid()
 
     class Mortal(Drift):
