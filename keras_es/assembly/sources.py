@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from keras_es import budget, planning
-from keras_es.assembly import refusals
+from keras_es import planning
+from keras_es.assembly import refusals, sizing
 from keras_es.assembly.request import Choices, Request
 from keras_es.core.population import Layout
 from keras_es.core.seams import MakeEvaluator
@@ -30,7 +30,7 @@ from keras_es.simulation.runner import compiled
 from keras_es.simulation.simulation import Simulation
 from keras_es.strategies.base import EstimatingStrategy
 from keras_es.taps.passes import PureNetwork, Scope
-from keras_es.taps.rule_survey import RuleSurvey, survey_rules
+from keras_es.taps.rule_survey import survey_rules
 from keras_es.taps.survey import Survey, survey
 from keras_es.taps.watcher import Watcher
 
@@ -83,30 +83,15 @@ def data_source(
 
     found = survey(pure, batch, watcher, projects=strategy._credit == "example")
     problem = Problem(pure, found, objective, update)
-    kind: Any = MinibatchExampleEvaluator if strategy._credit == "example" else MinibatchEvaluator
-    plan, estimates = None, isinstance(strategy, EstimatingStrategy)
-    if model._jit_is_automatic and not model.run_eagerly:
-        model._jit_compile = choices.jit_compile
-        if choices.jit_compile is None:
-            preferred = model._resolve_auto_jit_compile()
-            model._jit_compile = preferred and planning.can_use_xla(problem, batch, request.reward)
+    _settle_xla(model, request, choices, problem, batch)
     rules = survey_rules(pure, batch, watcher) if strategy._credit == "layer" else None
-    factorable = frozenset(tap.indices[0] for tap in found.dense)
-    size = _footprint(model, request, strategy, problem, factorable, rules)
-    chunk_size = getattr(strategy, "chunk_size", None) or choices.chunk_size
-    if not chunk_size and estimates and (rules is None or rules.rest):
-        most = planning.directions_at_once(size, request.memory_budget)
-        chunk_size = planning.chunk_size(model, problem, batch, strategy._sampling, most)
-    layout = Layout(int(chunk_size or 2), factorable, model._devices())
-    if request.memory_budget:
-        candidates = min(layout.chunk_size, strategy._sampling.size) if estimates else 1
-        size.check(request.memory_budget, max(candidates // size.signs, 1))
-    if rules:
-        limit = size.directions_within(request.memory_budget) if request.memory_budget else None
-        plan = planning.stages(model, problem, batch, rules, strategy.probes, limit)
+    layout, plan = sizing.sized(model, request, choices, problem, batch, rules)
+    kind: Any = MinibatchExampleEvaluator if strategy._credit == "example" else MinibatchEvaluator
+    if plan:
         kind = functools.partial(MinibatchLayerEvaluator, plan)
+    elif not isinstance(strategy, EstimatingStrategy):
+        kind = CleanPass
 
-    plain: Any = functools.partial(CleanPass, problem, layout)
     judge: Any = None
     if request.reward:
         reward = FitnessObjective(None, request.reward)
@@ -116,8 +101,8 @@ def data_source(
         pure=pure,
         choices=Choices(choices.strategy, layout.chunk_size, bool(model.jit_compile)),
         layout=layout,
-        make_evaluator=functools.partial(kind, problem, layout) if estimates else plain,
-        make_plain=plain,
+        make_evaluator=functools.partial(kind, problem, layout),
+        make_plain=functools.partial(CleanPass, problem, layout),
         make_judge=judge,
         sign=objective.sign,
         probe=probe,
@@ -154,25 +139,14 @@ def simulator_source(
     )
 
 
-def _footprint(
-    model: keras.Model,
-    request: Request,
-    strategy: Any,
-    problem: Problem,
-    factorable: frozenset[int],
-    rules: RuleSurvey | None,
-) -> budget.Footprint:
-    model._build_optimizer()
-    weights, swarm = problem.pure.weights, request.swarm
-    return budget.footprint(
-        weights,
-        problem.pure.buffers + model.optimizer.variables,
-        problem.survey.activations,
-        swarm.walkers + swarm.memory + 1 if swarm else 0,
-        getattr(strategy, "_sampling", None),
-        rules.rest if rules else list(range(len(weights))),
-        factorable,
-    )
+def _settle_xla(
+    model: keras.Model, request: Request, choices: Choices, problem: Problem, batch: Batch
+) -> None:
+    if model._jit_is_automatic and not model.run_eagerly:
+        model._jit_compile = choices.jit_compile
+        if choices.jit_compile is None:
+            preferred = model._resolve_auto_jit_compile()
+            model._jit_compile = preferred and planning.can_use_xla(problem, batch, request.reward)
 
 
 def _automatic_strategy(objective: Objective, probe: Probe) -> str:
