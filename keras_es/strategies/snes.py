@@ -3,7 +3,6 @@
 import dataclasses
 import math
 
-
 import keras
 import numpy as np
 from keras import ops

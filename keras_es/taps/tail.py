@@ -5,7 +5,7 @@ each window: there are fewer units to search, and the others get none of the est
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
