@@ -10,7 +10,6 @@ from keras_es.core.population import Layout
 from keras_es.core.types import Batch
 from keras_es.fitness.layers import Plan
 from keras_es.fitness.minibatch import Problem
-from keras_es.strategies.base import EstimatingStrategy
 from keras_es.taps.rule_survey import RuleSurvey
 
 
@@ -24,7 +23,7 @@ def sized(
 ) -> tuple[Layout, Plan | None]:
     """The chunks of candidates and, given `rules`, the stages of probes."""
     strategy: Any = request.strategy_under(choices)
-    sampling = strategy._sampling if isinstance(strategy, EstimatingStrategy) else None
+    sampling = getattr(strategy, "_sampling", None)
     weights, swarm, limit = problem.pure.weights, request.swarm, request.memory_budget
     perturbed = rules.rest if rules else list(range(len(weights)))
     factorable = frozenset(tap.indices[0] for tap in problem.survey.dense)

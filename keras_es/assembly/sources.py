@@ -92,6 +92,7 @@ def data_source(
     elif not isinstance(strategy, EstimatingStrategy):
         kind = CleanPass
 
+    plain: Any = functools.partial(CleanPass, problem, layout)
     judge: Any = None
     if request.reward:
         reward = FitnessObjective(None, request.reward)
@@ -102,7 +103,7 @@ def data_source(
         choices=Choices(choices.strategy, layout.chunk_size, bool(model.jit_compile)),
         layout=layout,
         make_evaluator=functools.partial(kind, problem, layout),
-        make_plain=functools.partial(CleanPass, problem, layout),
+        make_plain=plain,
         make_judge=judge,
         sign=objective.sign,
         probe=probe,
