@@ -96,8 +96,12 @@ class Bench:
             best = max(timed, key=lambda run: run["steps"] / run["ticks"])["settings"]
         tried = [trial(best)] if entry.changes else []
         for changes in entry.changes:
-            tried += [trial(_changed(best, change)) for change in changes]
-            best = max(tried, key=lambda run: run["curve"][-1][1])["settings"]
+            while changes:
+                runs = [trial(_changed(best, change)) for change in changes]
+                tried += runs
+                winner = max(tried, key=lambda run: run["curve"][-1][1])
+                changes = [c for c, run in zip(changes, runs, strict=True) if run is winner]
+                best = winner["settings"]
         return {"best": best, "tried": [[run["settings"], run["curve"][-1][1]] for run in tried]}
 
     def _save(self, name: str, result: dict[str, Any]) -> None:
@@ -111,7 +115,9 @@ class Bench:
 def _changed(settings: Settings, change: Settings) -> Settings:
     def new(name: str, value: Any) -> Any:
         old = settings.get(name)
-        return type(old)(round(old * value, 6)) if isinstance(old, int | float) else value
+        if isinstance(old, int):
+            return max(round(old * value), 4)
+        return round(old * value, 6) if isinstance(old, float) else value
 
     return settings | {name: new(name, value) for name, value in change.items()}
 

@@ -14,17 +14,18 @@ class Contender(NamedTuple):
     seeds: int
     first: Settings  # where the search starts
     ways: list[Settings]  # of batching or compiling: the fastest is kept
-    # Each list of changes is tried on the best settings so far. A number multiplies.
+    # Each list of changes is tried on the best settings so far, and the winner again while it
+    # wins. A number multiplies.
     changes: list[list[Settings]]
     tuned: Mapping[str, Settings] = MappingProxyType({})  # by network, on held-out images
 
 
 _BATCHING = [{"batching": "map"}, {"batching": "vmap"}]
-_POPULATION = {"population_size": 32, "batch": 32, "sigma": 0.01}
+_POPULATION = {"population_size": 32, "batch": 16, "sigma": 0.02}
 _RATE = [{"rate": 2.5}, {"rate": 0.4}]
-_SIGMA = [{"sigma": 3}]
-_SHAPE = [{"population_size": 2, "batch": 0.5}, {"batch": 0.5}]
-_DRAWS_ARE_DEAR = {"mlp": {"population_size": 32, "batch": 256}}
+_SIGMA = [{"sigma": 2.5}, {"sigma": 0.4}]
+_SHAPE = [{"population_size": 0.5}, {"batch": 0.5}]
+_DRAWS_ARE_DEAR = {"mlp": {"batch": 64}}
 
 CONTENDERS = {
     "layerwise": Contender(
@@ -37,7 +38,7 @@ CONTENDERS = {
         {
             "mlp": {"batch": 256, "rate": 0.01},
             "sign": {"batch": 256, "rate": 0.005, "sigma": 0.5},
-            "lenet": {"rate": 0.003},
+            "lenet": {"rate": 0.005, "decay": 0.15},
         },
     ),
     "per_example_es": Contender(
@@ -50,7 +51,7 @@ CONTENDERS = {
         {
             "mlp": {"population_size": 96, "batch": 256, "rate": 0.007},
             "sign": {"population_size": 96, "batch": 256, "rate": 0.005},
-            "cnn": {"rate": 0.006},
+            "cnn": {"rate": 0.006, "sigma": 0.1},
             "lenet": {"rate": 0.003, "sigma": 0.1},
         },
     ),
@@ -71,7 +72,7 @@ CONTENDERS = {
         "evosax Open_ES",
         "train_evosax.fit",
         1,
-        {"algorithm": "Open_ES", **_POPULATION, "rate": 0.004},
+        {"algorithm": "Open_ES", **_POPULATION, "rate": 0.01},
         _BATCHING,
         [_RATE, _SIGMA, _SHAPE],
         _DRAWS_ARE_DEAR,
@@ -82,7 +83,7 @@ CONTENDERS = {
         1,
         {"algorithm": "PGPE", **_POPULATION, "rate": 0.1, "optimizer": "clipup"},
         _BATCHING,
-        [[{"rate": 0.4}, {"optimizer": "adam", "rate": 0.05}], _SIGMA, _SHAPE[1:]],
+        [[{"rate": 0.4}, {"optimizer": "adam", "rate": 0.05}], _SIGMA, _SHAPE],
         _DRAWS_ARE_DEAR,
     ),
     "pygad": Contender(
@@ -91,7 +92,7 @@ CONTENDERS = {
         1,
         {"population_size": 16, "batch": 256, "sigma": 0.01},
         [{"batching": "compiled"}, {"batching": "predict"}],
-        [[{"sigma": 2.5}, {"sigma": 0.4}], [{"batch": 0.25}]],
+        [_SIGMA, [{"batch": 0.25}]],
     ),
     "backprop": Contender(
         "backprop",
@@ -100,6 +101,7 @@ CONTENDERS = {
         {"batch": 128, "rate": 0.004},
         [{"jit_compile": False}, {"jit_compile": True}],
         [_RATE, [{"batch": 0.5}, {"batch": 2}]],
+        {"lenet": {"decay": 0.15}},
     ),
     "inference": Contender(
         "inference",

@@ -17,6 +17,7 @@ from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.fitness.layers import Plan
 from keras_es.fitness.minibatch import Problem
 from keras_es.fitness.scorer import Scorer
+from keras_es.taps.embedding import EmbeddingTap
 from keras_es.taps.passes import Scope
 from keras_es.taps.rule_survey import Probed, RuleSurvey
 from keras_es.taps.watcher import convolves
@@ -29,9 +30,12 @@ _POLICY_SHARE = 0.6
 
 # Each stage of `Layerwise` traces and runs all that follows it, so deep networks share stages.
 _MOST_STAGES = 6
-_MOST_PROBES = 32
+_MOST_PROBES = 32  # more were not worth their time, unless they leave next to no noise
+_MOST_EXACT_PROBES = 128
 _FEW_UNITS = 16  # a stage with no more than these gets the probes that make it exact
-_PASSES = 6.0  # what all probes may cost together, in forward passes
+_PASSES = 12.0  # what all probes may cost together, in forward passes of Dense layers
+_CONVOLUTION_COST = 2  # of a stage that reruns one, over what `Watcher.work` says
+_KERNEL_VARIANCE = 1 / 8  # of a kernel's noise: patches vary along few of its directions
 # What a step, and a probe, cost for each example whatever their size, in `Watcher.work`.
 _STEP_OVERHEAD, _OVERHEAD = 4000, 200
 
@@ -108,9 +112,7 @@ def stages(
     edges = [*np.linspace(0, count - 1, groups + 1).round().astype(int).tolist(), count]
     spans = [range(*pair) for pair in itertools.pairwise(edges if count else [])]
     members = [survey.layers[span.start : span.stop] for span in spans]
-    dimensions = [sum(layer.dimensions for layer in group) for group in members]
-    costs = [max(layer.work for layer in group) + _OVERHEAD for group in members]
-    shared = _share_probes(dimensions, costs, _PASSES * (survey.work + _STEP_OVERHEAD))
+    shared = _share_probes(members, _PASSES * (survey.work + _STEP_OVERHEAD))
     # In graph mode, XLA is still far faster on a stage that reruns no convolution.
     fuses = (
         model._jit_is_automatic
@@ -119,10 +121,11 @@ def stages(
         and can_use_xla(problem, batch, None)
     )
     planned = []
-    for span, group, size, automatic in zip(spans, members, dimensions, shared, strict=True):
+    for span, group, automatic in zip(spans, members, shared, strict=True):
         probes = int(asked or automatic)
+        blur = max(0.0, 1 - probes / sum(layer.dimensions for layer in group))
         convolving = group[0].precedes_convolution or group[0].on_weights
-        planned.append(Stage(span, probes, max(0.0, 1 - probes / size), fuses and not convolving))
+        planned.append(Stage(span, probes, blur, fuses and not convolving))
     several = [survey.layers[stage.rules[0]] for stage in planned if stage.probes > 1]
     fit = most is None or all(stage.probes <= most for stage in planned)
     vectorized = (
@@ -136,18 +139,39 @@ def stages(
     return Plan(survey, planned, vectorized, resamples)
 
 
-def _share_probes(dimensions: list[int], costs: list[float], budget: float) -> list[int]:
-    """A stage's variance is about `dimensions / probes`. Their sum is least, for the budget, with
-    probes in proportion to `sqrt(dimensions / cost)`."""
-    total = sum(math.sqrt(size * cost) for size, cost in zip(dimensions, costs, strict=True))
-    counts = []
-    for size, cost in zip(dimensions, costs, strict=True):
-        exact = 1 << (size - 1).bit_length()
-        wanted = budget * math.sqrt(size / cost) / total
-        counts.append(
-            exact if exact <= _FEW_UNITS else min(max(round(wanted), 1), exact, _MOST_PROBES)
-        )
+def _share_probes(groups: list[list[Probed]], budget: float) -> list[int]:
+    """Each weight of a stage gets a variance of about `dimensions / probes`. Their sum is least,
+    for the budget, with probes in proportion to `sqrt(weights * dimensions / cost)`.
+
+    They are rounded to powers of two, for which they are orthogonal.
+    """
+    costs = list(map(_probe_cost, groups))
+    shares = [math.sqrt(_variance(group) / cost) for group, cost in zip(groups, costs, strict=True)]
+    total, counts = np.dot(shares, costs), []
+    for group, share in zip(groups, shares, strict=True):
+        exact = 1 << (sum(layer.dimensions for layer in group) - 1).bit_length()
+        wanted = 1 << max(round(math.log2(budget * share / total)), 0)
+        most = exact if exact <= _MOST_EXACT_PROBES else _MOST_PROBES
+        counts.append(exact if exact <= _FEW_UNITS else min(wanted, most))
     return counts
+
+
+def _probe_cost(group: list[Probed]) -> float:
+    factor = _CONVOLUTION_COST if group[0].precedes_convolution else 1
+    return factor * max(layer.work for layer in group) + _OVERHEAD
+
+
+def _variance(group: list[Probed]) -> float:
+    weights = sum(
+        layer.dimensions  # an example reaches only the rows of its own tokens
+        if isinstance(layer.tap, EmbeddingTap)
+        else sum(math.prod(variable.shape) for variable in layer.tap.variables)
+        for layer in group
+    )
+    on_kernels = [layer for layer in group if layer.on_weights and convolves(layer.tap.layer)]
+    return weights * sum(
+        layer.dimensions * (_KERNEL_VARIANCE if layer in on_kernels else 1) for layer in group
+    )
 
 
 def _can_vectorize_probes(problem: Problem, batch: Batch, layers: list[Probed]) -> bool:

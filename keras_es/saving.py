@@ -62,7 +62,8 @@ def from_config(config: dict[str, Any]) -> Any:
         return config["value"]
     if kind in _HOLDERS:
         fields = {name: from_config(value) for name, value in config["value"].items()}
-        return LOST if any(v is LOST for v in fields.values()) else _HOLDERS[kind](**fields)
+        is_lost = fields.get("address") is not None or any(v is LOST for v in fields.values())
+        return LOST if is_lost else _HOLDERS[kind](**fields)
     if kind == "keras":
         with contextlib.suppress(TypeError, ValueError):  # it is not registered in this process
             return deserialize_keras_object(config["value"])

@@ -41,12 +41,15 @@ def describe(
 def _whole_model(training: Training) -> _Describe:
     source, rank = training.source, getattr(training.strategy, "noise_rank", None)
     roles = source.survey.roles if source.survey else []
-    projected = {role.tap.layer for role in roles if role.projected}
+    credits = {role.tap.layer: "per example" for role in roles if role.projected}
+    if getattr(training.strategy, "decorrelate", False):
+        mapped = "per example where decorrelation acts, else per batch"
+        credits |= {role.tap.layer: mapped for role in roles if role.tail is not None}
     otherwise = "per episode" if source.simulations else "per batch"
 
     def how(layer: keras.Layer, own: set[int]) -> str:
         noise = f"rank-{rank}" if rank and own & source.layout.factorable else "full-rank"
-        return f"{noise} noise, credited {'per example' if layer in projected else otherwise}"
+        return f"{noise} noise, credited {credits.get(layer, otherwise)}"
 
     return how
 

@@ -21,6 +21,8 @@ class Inputs(NamedTuple):
 
     indices: tuple[int, ...]  # where its kernel, then its bias, stand among the weights
     rows: Tensor  # (ROWS, fan-in)
+    # Another estimate for the layer, which is of use only when it is decorrelated.
+    stand_in: Sequence[Tensor] = ()
 
 
 def decorrelated(gradients: list[Tensor], layers: Sequence[Inputs]) -> list[Tensor]:
@@ -34,12 +36,12 @@ def decorrelated(gradients: list[Tensor], layers: Sequence[Inputs]) -> list[Tens
     grams = [ops.cast(ops.matmul(s, ops.transpose(s)), keras.config.floatx()) for s in samples]
     inverses = ops.unstack(_damped_inverse(ops.stack(grams)))
     for layer, sample, inverse in zip(layers, samples, inverses, strict=True):
-        parts = [ops.reshape(gradients[i], (-1, gradients[i].shape[-1])) for i in layer.indices]
+        own = layer.stand_in or [gradients[index] for index in layer.indices]
+        parts = [ops.reshape(gradient, (-1, gradient.shape[-1])) for gradient in own]
         sides = ops.split(sample, [parts[0].shape[0]], 1)[: len(parts)]
         seen = sum(map(ops.matmul, sides, parts))
         excess = ops.matmul(ops.cast(inverse, sample.dtype), seen)
-        for index, side in zip(layer.indices, sides, strict=True):
-            gradient = gradients[index]
+        for index, gradient, side in zip(layer.indices, own, sides, strict=True):
             removed = ops.matmul(ops.transpose(side), excess)
             gradients[index] = gradient - ops.reshape(removed, gradient.shape)
     return gradients

@@ -52,10 +52,7 @@ class Site(Protocol):
         """The standard deviation of its pre-activation."""
 
     def blank_credit(self) -> Tensor:
-        """Zeros in the shape of the layer's pre-activation."""
-
-    def felt(self, movement: Tensor) -> Tensor:
-        """A stack of movements of the pre-activation, zeroed where the output stays put."""
+        """Zeros in the shape of a `Trial`'s movement of it."""
 
     def project(self, credit: Tensor) -> list[Tensor]:
         """sum_i x_i^T credit_i / |x_i|^2, for each of `indices`."""
@@ -66,7 +63,9 @@ class Trial(NamedTuple):
 
     examples: Tensor  # (signs, batch): each example's score
     shared: list[Tensor]  # empty, or one (signs,): the terms that belong to no example
-    movements: list[Tensor]  # sigma x E at each projected site, for the clean x
+    # sigma x E at each projected site, for the clean x; then how far each mapped site really moved.
+    # They are zero where the layer's output stays put.
+    movements: list[Tensor]
 
 
 class ExampleEvaluator(Evaluator, Protocol):
@@ -74,6 +73,7 @@ class ExampleEvaluator(Evaluator, Protocol):
 
     sites: Sequence[Site]  # in the order in which the network calls them
     projected: Sequence[Site]  # those whose row i acts on example i alone
+    mapped: Sequence[Site]  # convolutions of which the same holds: `project` is not exact for them
     clean_examples: Tensor
 
     def trial(self, population: Population, direction: Direction) -> Trial:

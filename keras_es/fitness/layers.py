@@ -1,6 +1,6 @@
 """The evaluator that reruns only what follows a perturbed layer."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 import keras
@@ -15,7 +15,7 @@ from keras_es.core.seams import Stage
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
 from keras_es.fitness import penalties
 from keras_es.fitness.minibatch import CleanPass, Problem
-from keras_es.taps.passes import Calls
+from keras_es.taps.passes import merged
 from keras_es.taps.rule_survey import RuleSurvey
 from keras_es.taps.rules import LayerRule, UnitRule
 from keras_es.taps.tap import finite_part
@@ -38,7 +38,7 @@ class MinibatchLayerEvaluator(CleanPass):
         self.stages, self.rest = plan.stages, plan.survey.rest
         self.resamples = plan.resamples
         self._plan, self._weights, self._key = plan, state.weights, key
-        calls = _merged(rule.calls(rule.recording_call) for rule in self.rules)
+        calls = merged(rule.calls(rule.recording_call) for rule in self.rules)
         super().__init__(problem, layout, state, batch, key, calls)
         self.clean_examples = self._clean_examples()
 
@@ -74,7 +74,7 @@ class MinibatchLayerEvaluator(CleanPass):
 
     def nudged(self, movements: Mapping[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
         first, notes = min(movements), dict[LayerRule, Tensor]()
-        calls = self._clean_calls(first) | _merged(
+        calls = self._clean_calls(first) | merged(
             rule.calls(rule.probe_call(movements.get(place), place == first, notes))
             for place, rule in enumerate(self.rules[first:], first)
         )
@@ -93,8 +93,4 @@ class MinibatchLayerEvaluator(CleanPass):
             return -ops.reshape(penalties.joint_penalty(scope, self._problem.pure.weights), (1,))
 
     def _clean_calls(self, count: int) -> dict[keras.Layer, Callable[..., Tensor]]:
-        return _merged(rule.calls(rule.clean_call) for rule in self.rules[:count])
-
-
-def _merged(parts: Iterable[Calls]) -> dict[keras.Layer, Callable[..., Tensor]]:
-    return {layer: call for calls in parts for layer, call in calls.items()}
+        return merged(rule.calls(rule.clean_call) for rule in self.rules[:count])

@@ -17,7 +17,7 @@ from keras_es.core.seams import Clean, Trial
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
 from keras_es.fitness import penalties
 from keras_es.fitness.objective import Objective
-from keras_es.taps.passes import Calls, PureNetwork, Scope
+from keras_es.taps.passes import Calls, PureNetwork, Scope, merged
 from keras_es.taps.site import LayerSite
 from keras_es.taps.survey import Survey
 from keras_es.taps.tap import Tap
@@ -97,7 +97,7 @@ class MinibatchEvaluator(CleanPass):
         self, problem: Problem, layout: Layout, state: State, batch: Batch, key: Key
     ) -> None:
         self.sites = [LayerSite(role) for role in problem.survey.roles]
-        calls = {site.role.tap.layer: site.recording_call for site in self.sites}
+        calls = merged(site.recording_calls() for site in self.sites)
         super().__init__(problem, layout, state, batch, key, calls)
 
     def scores(self, population: Population) -> Tensor:
@@ -105,8 +105,8 @@ class MinibatchEvaluator(CleanPass):
             movements = self._movements(population, direction, lambda role: role.shared_input)
             scores = []
             for sign in population.sampling.signs:
-                with self._candidate(population, direction, sign, movements) as (_, predictions):
-                    scores.append(self._problem.objective.total(self._batch, predictions))
+                with self._candidate(population, direction, sign, movements, {}) as (_, outputs):
+                    scores.append(self._problem.objective.total(self._batch, outputs))
             return ops.stack(scores)
 
         return population.map(along)
@@ -128,21 +128,25 @@ class MinibatchEvaluator(CleanPass):
         direction: Direction,
         sign: float,
         movements: dict[LayerSite, Tensor],
+        seen: dict[LayerSite, list[Tensor]],
     ) -> Iterator[tuple[Scope, Tree]]:
-        """Run one candidate. Its scope stays open, so that regularisers see its weights."""
+        """Run one candidate. Its scope stays open, so that regularisers see its weights.
+
+        The sites in `seen` add their pre-activations to it.
+        """
         steps = [sign * sigma for sigma in population.sigmas]
         weights = [
             _moved(*parts) if isinstance(parts[2], Full) else functools.partial(_moved, *parts)
             for parts in zip(population.weights, steps, direction, strict=True)
         ]
-        calls = {}
+        calls: dict[keras.Layer, Callable[..., Tensor]] = {}
         for tap in self._problem.survey.dense:
             index = tap.indices[0]
             if isinstance(noise := direction[index], LowRank):
                 calls[tap.layer] = tap.low_rank_call(population.weights[index], noise, steps[index])
         for site in self.sites:
-            if site.role.shared_input:
-                calls[site.role.tap.layer] = site.moved_call(movements[site], sign)
+            if site.role.shared_input or site in seen:
+                calls |= site.candidate_calls(movements.get(site), sign, seen.get(site, []))
         with self._scope(weights) as scope:
             yield scope, self._problem.pure.run(self._batch.x, calls)
 
@@ -155,22 +159,24 @@ class MinibatchExampleEvaluator(MinibatchEvaluator):
     ) -> None:
         super().__init__(problem, layout, state, batch, key)
         self.projected = [site for site in self.sites if site.role.projected]
+        self.mapped = [site for site in self.sites if site.role.tail is not None]
         self.clean_examples = self._clean_examples()
 
     def inputs(self) -> list[Inputs]:
-        return self._inputs((site.role.tap, site.x) for site in self.projected)
+        return self._inputs((site.role.tap, site.x) for site in self.projected + self.mapped)
 
     def trial(self, population: Population, direction: Direction) -> Trial:
         movements = self._movements(population, direction, lambda r: r.shared_input or r.projected)
-        examples, shared = [], []
+        examples, shared, seen = [], [], {site: list[Tensor]() for site in self.mapped}
         for sign in population.sampling.signs:
-            with self._candidate(population, direction, sign, movements) as (scope, predictions):
-                examples.append(self._examples(predictions))
+            with self._candidate(population, direction, sign, movements, seen) as (scope, outputs):
+                examples.append(self._examples(outputs))
                 shared.append(penalties.joint_penalty(scope, self._problem.pure.weights))
         return Trial(
             ops.stack(examples),
             [] if shared[0] is None else [-ops.stack(shared)],
-            [movements[site] for site in self.projected],
+            [site.felt(movements[site]) for site in self.projected]
+            + [site.felt_between(*pair) for site, pair in seen.items()],
         )
 
 

@@ -11,7 +11,7 @@ from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.fitness.function import BroadcastError
 from keras_es.fitness.objective import NotPerExample, Objective
 from keras_es.taps.passes import Scope
-from keras_es.taps.survey import same_rows
+from keras_es.taps.rows import same_rows
 
 _SIZE = 16
 _Score = Callable[[Batch, Tree], Tensor]

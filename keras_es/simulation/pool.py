@@ -68,6 +68,7 @@ class Pool:
         return [outcomes[number] for number in range(len(tasks))]
 
     def close(self) -> None:
+        self._weights.clear()
         while self._workers:
             self._workers.popitem()[1].kill()
 

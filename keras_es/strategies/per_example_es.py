@@ -17,8 +17,7 @@ from keras_es.strategies.base import PopulationStrategy, Sigma
 # Each layer's noise blurs the estimates of all the others, so most get only a share of sigma. A
 # narrow layer has few units to search: its share is a power of its width over the widest's.
 _WIDTH_POWER = 1 / 3
-# A variable that is not projected learns one number from a whole batch, so it gains less from its
-# noise than the others lose.
+# A variable that is not projected gains less from its noise than the others lose.
 _UNPROJECTED_SHARE = 0.3
 
 
@@ -35,6 +34,9 @@ class PerExampleES(PopulationStrategy):
 
     Every other variable gets `1 / (P sigma_layer) * sum_p mean_i(d_pi) * E_p`. Each example's
     score must depend on its own prediction alone.
+
+    Where decorrelation acts, a convolution is credited per example too, as if each patch were an
+    `x_i`. That learns faster, but is exact only where the patches are orthogonal.
 
     Args:
         population_size: The number of candidates in a step; even. Defaults to `128`.
@@ -68,7 +70,7 @@ class PerExampleES(PopulationStrategy):
         weights = state.weights
         sigmas = [ops.cast(sigma, scale.dtype) * scale for scale in _scales(weights, evaluator)]
         population = Population(weights, sigmas, key, self._sampling, evaluator.layout)
-        sites = evaluator.projected
+        sites = [*evaluator.projected, *evaluator.mapped]
         zeros = (
             list(map(ops.zeros_like, weights)),
             [s.blank_credit() for s in sites],
@@ -77,16 +79,23 @@ class PerExampleES(PopulationStrategy):
         scores, (gains, credits, finite) = population.scan(
             functools.partial(_chunk_sums, population, evaluator), zeros
         )
-        batch_size = ops.shape(evaluator.clean_examples)[0]
-        for site, credit in zip(sites, credits, strict=True):
-            for index, gain in zip(site.indices, site.project(credit), strict=True):
-                gains[index] += gain / (ops.cast(batch_size, gain.dtype) * sigmas[index])
+        pairs, batch_size = self._sampling.directions, ops.shape(evaluator.clean_examples)[0]
         slopes = evaluator.separable_slopes(population.sigmas)
         gradients = [
-            slope - gain / (self._sampling.directions * sigma)
-            for gain, sigma, slope in zip(gains, sigmas, slopes, strict=True)
+            s - g / (pairs * size) for s, g, size in zip(slopes, gains, sigmas, strict=True)
         ]
-        inputs = evaluator.inputs() if self.decorrelate else []
+        stand_ins = {}
+        for site, credit in zip(sites, credits, strict=True):
+            size = sigmas[site.indices[0]]
+            scale = -pairs * ops.cast(batch_size, size.dtype) * size
+            own = [gain / scale / size for gain in site.project(credit)]
+            if site in evaluator.mapped:
+                stand_ins[site.indices] = own
+            else:
+                for index, gradient in zip(site.indices, own, strict=True):
+                    gradients[index] += gradient
+        layers = evaluator.inputs() if self.decorrelate else []
+        inputs = [layer._replace(stand_in=stand_ins.get(layer.indices, ())) for layer in layers]
         return Estimate(gradients, ops.reshape(scores, (-1,)), finite > 0, inputs=inputs)
 
 
@@ -127,8 +136,8 @@ def _chunk_sums(
             ops.zeros_like(weight) if coefficients is None else noise.weighted_sum(coefficients)
         )
     credits = []
-    for site, movement in zip(evaluator.projected, trials.movements, strict=True):
+    for movement in trials.movements:
         spread = ops.expand_dims(gain, tuple(range(2, ops.ndim(movement))))
-        credits.append(ops.sum(ops.cast(spread, movement.dtype) * site.felt(movement), 0))
+        credits.append(ops.sum(ops.cast(spread, movement.dtype) * movement, 0))
     finite = ops.any(ops.logical_and(ops.isfinite(trials.examples), chunk.live[:, None, None]))
     return scores, (gains, credits, ops.cast(finite, keras.config.floatx()))

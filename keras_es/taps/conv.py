@@ -1,4 +1,4 @@
-"""The taps for convolutions. An example feels all of a kernel's noise, so nothing is projected."""
+"""The taps for convolutions."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_es.core.types import Tensor
 from keras_es.taps.samples import Slide, one_window_each, some_examples
-from keras_es.taps.tap import KernelTap, UnitTap, fan_in_norm
+from keras_es.taps.tap import KernelTap, UnitTap, fan_in_norm, finite_part
 
 
 class ConvTap(KernelTap):
@@ -52,6 +52,12 @@ class PlainConvTap(ConvTap, UnitTap):
             for side, axis in zip(sides, _axes(self.layer), strict=True)
         ]
         return one_window_each(x, slides)
+
+    def project(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        """As if each patch were a Dense layer's input: exact only where they are orthogonal."""
+        x, fan_in = finite_part(x), math.prod(self.variables[0].shape[:-1])
+        energy = ops.mean(ops.square(x), tuple(range(1, ops.ndim(x))), keepdims=True)
+        return self.carry(x, finite_part(credit) / (fan_in * energy + 1.0))
 
     def carry(self, x: Tensor, credit: Tensor) -> list[Tensor]:
         """The sum over examples and places of `patch^T credit`: a correlation of the two maps."""

@@ -1,7 +1,7 @@
 """A Keras network as a pure function: a pass reads given values and changes nothing."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 import keras
@@ -87,6 +87,10 @@ class PureNetwork:
             for layer, call in calls.items():
                 stack.enter_context(overriding(layer, call=call))
             return call_network(self.network, x, training=True)
+
+
+def merged(parts: Iterable[Calls]) -> dict[keras.Layer, Callable[..., Tensor]]:
+    return {layer: call for calls in parts for layer, call in calls.items()}
 
 
 def constrained(variables: list[keras.Variable], weights: list[Tensor]) -> list[Tensor]:

@@ -17,8 +17,8 @@ from keras_es.taps.einsum import EinsumDenseTap
 from keras_es.taps.embedding import EmbeddingTap
 from keras_es.taps.normalization import BatchNormalizationTap, NormalizationTap
 from keras_es.taps.passes import PureNetwork, Scope
+from keras_es.taps.rows import nudge, rows_stay_apart
 from keras_es.taps.rules import KernelRule, LayerRule, rule_maker
-from keras_es.taps.survey import nudge, rows_stay_apart
 from keras_es.taps.tail import Tail, find_tails
 from keras_es.taps.tap import Tap, finite_part
 from keras_es.taps.watcher import Call, Watcher, convolves

@@ -14,7 +14,7 @@ from keras import layers, ops
 from keras_es.core import noise
 from keras_es.core.types import Tensor, Tree
 from keras_es.taps.passes import Calls, PureNetwork, Scope
-from keras_es.taps.survey import nudge, same_rows
+from keras_es.taps.rows import nudge, same_rows
 from keras_es.taps.tap import Tap, is_elementwise
 from keras_es.taps.watcher import Watcher
 

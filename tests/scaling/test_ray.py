@@ -10,6 +10,7 @@ import keras
 import pytest
 import ray
 
+from keras_es import saving
 from keras_es.fitness import BlackBox, Gym
 from keras_es.simulation import cluster
 from tests.helpers import assert_identical
@@ -77,6 +78,12 @@ def test_a_saved_model_holds_no_address(tmp_path):
     model.save(tmp_path / "model.keras")
     with pytest.raises(ValueError, match=r"address.*model.fitness = "):
         keras.saving.load_model(tmp_path / "model.keras").fit()
+
+
+def test_an_address_that_was_written_into_a_file_is_not_taken():
+    config = saving.to_config(Gym("Pendulum-v1", engine="ray"))
+    config["value"]["address"] = saving.to_config("127.0.0.1:1")
+    assert saving.from_config(config) is saving.LOST
 
 
 def test_what_is_missing_is_named(monkeypatch):

@@ -189,3 +189,14 @@ def test_a_coupled_objective_and_a_simulator_are_refused():
         compiled(None, "layerwise", loss=lambda y, p: ops.std(y - p)).fit(*regression_data())
     with pytest.raises(ValueError, match=r"`Layerwise`.*simulator.*`OpenES`"):
         keras_es.ESModel(small_network(), "layerwise", fitness=keras_es.fitness.Gym("CartPole-v1"))
+
+
+def test_probes_go_to_cheap_stages_with_many_weights():
+    body = [layers.Conv2D(6, 5), layers.MaxPool2D(), layers.Conv2D(16, 5), layers.MaxPool2D()]
+    body += [layers.Flatten(), layers.Dense(120, "tanh"), layers.Dense(10)]
+    model = compiled(keras.Sequential([keras.Input((32, 32, 3)), *body]), Layerwise())
+    x = np.random.default_rng(0).random((4, 32, 32, 3), "float32")
+    model._prepare((ops.array(x), ops.zeros((4, 10))))
+    first, second, wide, last = (stage.probes for stage in model._run.training.source.plan.stages)
+    assert first < second <= 32
+    assert (wide, last) == (128, 16)  # as many as make them exact

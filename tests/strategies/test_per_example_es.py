@@ -1,8 +1,9 @@
 import keras
 import numpy as np
 import pytest
-from keras import ops
+from keras import layers, ops
 
+from keras_es.core import decorrelation
 from keras_es.strategies import OpenES, PerExampleES
 from tests import reference
 from tests.helpers import (
@@ -89,3 +90,52 @@ def test_one_bad_example_does_not_stop_the_others_from_training():
     estimate = numbers(model.estimate_gradient(spoilt, y))
     for got, want in zip(estimate, autodiff(model, x[1:], y[1:]), strict=True):
         assert cosine(got, want) > 0.95
+
+
+class Descent(keras.optimizers.Optimizer):
+    """SGD in all but name, so that decorrelation acts."""
+
+    def update_step(self, gradient, variable, learning_rate):
+        self.assign_sub(variable, gradient)
+
+
+def first_move(network, x, y, optimizer, **options):
+    """What one step takes from the first kernel, and that kernel's gradient."""
+    model = compiled(network, PerExampleES(sigma=0.02, **options), optimizer=optimizer)
+    before, gradient = network.get_weights(), autodiff(model, x, y)[0]
+    model.train_on_batch(x, y)
+    move = before[0] - network.get_weights()[0]
+    network.set_weights(before)
+    return move, gradient
+
+
+@pytest.mark.parametrize("tail", [layers.MaxPool1D, layers.GlobalMaxPool1D, layers.Identity])
+def test_credit_on_feature_maps_is_the_gradient_where_patches_are_orthogonal(tail, monkeypatch):
+    monkeypatch.setattr(decorrelation, "_DAMPING", 1e9)
+    rng = np.random.default_rng(0)
+    x = 30 * np.linalg.qr(rng.normal(size=(16, 4, 4))).Q.reshape(16, 16, 1).astype("float32")
+    body = [layers.Conv1D(3, 4, 4, use_bias=False), layers.ReLU(), tail(), layers.Flatten()]
+    network = keras.Sequential([keras.Input((16, 1)), *body, layers.Dense(1, trainable=False)])
+    move, gradient = first_move(network, x, x[:, 0], Descent(1.0), population_size=4096)
+    assert_close([move], [gradient], 0.1)
+
+
+def test_a_convolution_learns_more_from_a_step_where_decorrelation_acts(monkeypatch):
+    monkeypatch.setattr(decorrelation, "_DAMPING", 1e9)
+    rng = np.random.default_rng(0)
+    x, y = (rng.normal(size=shape).astype("float32") for shape in [(32, 4, 4, 16), (32, 1)])
+    body = [layers.Conv2D(4, 3, activation="relu"), layers.MaxPool2D(), layers.Flatten()]
+    network = keras.Sequential([keras.Input((4, 4, 16)), *body, layers.Dense(1)])
+    on_maps = first_move(network, x, y, Descent(1.0))
+    under_sgd = first_move(network, x, y, keras.optimizers.SGD(1.0))
+    turned_off = first_move(network, x, y, Descent(1.0), decorrelate=False)
+    assert cosine(*on_maps) > 0.7
+    assert cosine(*under_sgd) < 0.4
+    assert_close(turned_off, under_sgd)
+
+
+def test_a_convolution_before_a_batch_norm_is_credited_per_batch():
+    body = [layers.Conv1D(2, 2), layers.BatchNormalization(), layers.Conv1D(3, 3), layers.Flatten()]
+    model, (x, y) = compiled(keras.Sequential([keras.Input((4, 1)), *body])), regression_data()
+    model._prepare((ops.array(x[..., None]), ops.array(y)))
+    assert [role.tail is not None for role in model._run.training.source.survey.roles] == [0, 1]
