@@ -52,7 +52,7 @@ CONTENDERS = {
             "mlp": {"population_size": 96, "batch": 256, "rate": 0.007},
             "sign": {"population_size": 96, "batch": 256, "rate": 0.005},
             "cnn": {"rate": 0.006, "sigma": 0.1},
-            "lenet": {"rate": 0.003, "sigma": 0.1},
+            "lenet": {"population_size": 32, "rate": 0.004, "sigma": 0.05, "decay": 0.15},
         },
     ),
     "open_es": Contender(
@@ -83,7 +83,7 @@ CONTENDERS = {
         1,
         {"algorithm": "PGPE", **_POPULATION, "rate": 0.1, "optimizer": "clipup"},
         _BATCHING,
-        [[{"rate": 0.4}, {"optimizer": "adam", "rate": 0.05}], _SIGMA, _SHAPE],
+        [[{"optimizer": "adam", "rate": 0.1}], _RATE, _SIGMA, _SHAPE],
         _DRAWS_ARE_DEAR,
     ),
     "pygad": Contender(

@@ -71,7 +71,9 @@ class PlainConvTap(ConvTap, UnitTap):
             dilation_rate=layer.strides,
         )
         bias = ops.sum(credit, tuple(range(ops.ndim(credit) - 1)))
-        return [ops.moveaxis(kernel, 0, -2), bias][: len(self.variables)]
+        # A trace loses this shape where a side of the input is unknown.
+        kernel = ops.reshape(ops.moveaxis(kernel, 0, -2), self.variables[0].shape)
+        return [kernel, bias][: len(self.variables)]
 
     def _covered(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """What the kernel passes over, padding included; and the output's sides."""

@@ -139,3 +139,24 @@ def test_a_convolution_before_a_batch_norm_is_credited_per_batch():
     model, (x, y) = compiled(keras.Sequential([keras.Input((4, 1)), *body])), regression_data()
     model._prepare((ops.array(x[..., None]), ops.array(y)))
     assert [role.tail is not None for role in model._run.training.source.survey.roles] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("make_body", "sides"),
+    [
+        (lambda: [layers.Conv1D(2, 3, 2, "causal"), layers.GlobalMaxPool1D()], (None,)),
+        (lambda: [layers.Conv2D(2, 2, dtype="mixed_float16"), layers.MaxPool2D()], (6, 6)),
+        (lambda: [layers.Conv3D(2, 2, 2), layers.Conv3D(2, 2, dilation_rate=2)], (6, 6, 6)),
+    ],
+    ids=["any length", "float16", "three sides"],
+)
+def test_feature_maps_are_credited_in_batches_of_any_shape(make_body, sides):
+    body = make_body()
+    network = keras.Sequential([keras.Input((*sides, 1)), *body, layers.Flatten(), layers.Dense(1)])
+    model, rng = compiled(network, PerExampleES(population_size=8)), np.random.default_rng(0)
+    shapes = [(size, *(side or size for side in sides), 1) for size in (8, 5, 7)]
+    batches = ((rng.random(shape, "float32"), np.ones((shape[0], 1))) for shape in shapes)
+    before = body[0].kernel.numpy()
+    model.fit(batches, steps_per_epoch=3, shuffle=False, verbose=0)
+    assert model.optimizer.iterations.numpy() == 3
+    assert np.all(body[0].kernel.numpy() != before)
