@@ -87,22 +87,30 @@ class Bench:
         return {"settings": settings, **clock.record()}
 
     def _search(self, contender: str, network: str, best: Settings) -> dict[str, Any]:
-        def trial(settings: Settings, ticks: float = _SEARCH_TICKS) -> dict[str, Any]:
+        entry, tried = CONTENDERS[contender], []
+
+        def trial(settings: Settings, ticks: float) -> dict[str, Any]:
             return self.train(contender, network, 0, settings, networks.held_out, ticks)
 
-        entry = CONTENDERS[contender]
+        def climb(first: Settings, rounds: list[list[Settings]], ticks: float) -> Settings:
+            runs = [winner := trial(first, ticks)]
+            for changes in rounds:
+                while changes:
+                    new = [trial(_changed(winner["settings"], c), ticks) for c in changes]
+                    runs += new
+                    winner = max(runs, key=lambda run: run["curve"][-1][1])
+                    changes = [c for c, run in zip(changes, new, strict=True) if run is winner]
+            tried.extend([run["settings"], run["curve"][-1][1]] for run in runs)
+            return winner["settings"]
+
         if entry.ways:
-            timed = [trial(best | way, _SEARCH_TICKS / 5) for way in entry.ways]
+            timed = [trial(best | way, _SEARCH_TICKS) for way in entry.ways]
             best = max(timed, key=lambda run: run["steps"] / run["ticks"])["settings"]
-        tried = [trial(best)] if entry.changes else []
-        for changes in entry.changes:
-            while changes:
-                runs = [trial(_changed(best, change)) for change in changes]
-                tried += runs
-                winner = max(tried, key=lambda run: run["curve"][-1][1])
-                changes = [c for c, run in zip(changes, runs, strict=True) if run is winner]
-                best = winner["settings"]
-        return {"best": best, "tried": [[run["settings"], run["curve"][-1][1]] for run in tried]}
+        if entry.changes:
+            best = climb(best, entry.changes, _SEARCH_TICKS)
+        if entry.slower:
+            best = climb(best, [[entry.slower]], self.t() / 2)
+        return {"best": best, "tried": tried}
 
     def _save(self, name: str, result: dict[str, Any]) -> None:
         entries = sorted((self.results | {name: result}).items())

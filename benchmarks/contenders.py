@@ -18,14 +18,16 @@ class Contender(NamedTuple):
     # wins. A number multiplies.
     changes: list[list[Settings]]
     tuned: Mapping[str, Settings] = MappingProxyType({})  # by network, on held-out images
+    # Short runs favour steps that are too large for a long one, so long runs try this change last.
+    slower: Settings | None = None
 
 
 _BATCHING = [{"batching": "map"}, {"batching": "vmap"}]
 _POPULATION = {"population_size": 32, "batch": 16, "sigma": 0.02}
 _RATE = [{"rate": 2.5}, {"rate": 0.4}]
 _SIGMA = [{"sigma": 2.5}, {"sigma": 0.4}]
-_SHAPE = [{"population_size": 0.5}, {"batch": 0.5}]
-_DRAWS_ARE_DEAR = {"mlp": {"batch": 64}}
+_SHAPE = [{"population_size": 0.5}, {"batch": 0.5}, {"batch": 2}]
+_DRAWS_ARE_DEAR = {"mlp": {"batch": 128}}
 
 CONTENDERS = {
     "layerwise": Contender(
@@ -76,6 +78,7 @@ CONTENDERS = {
         _BATCHING,
         [_RATE, _SIGMA, _SHAPE],
         _DRAWS_ARE_DEAR,
+        {"rate": 0.4},
     ),
     "evosax_pgpe": Contender(
         "evosax PGPE",
@@ -85,6 +88,7 @@ CONTENDERS = {
         _BATCHING,
         [[{"optimizer": "adam", "rate": 0.1}], _RATE, _SIGMA, _SHAPE],
         _DRAWS_ARE_DEAR,
+        {"rate": 0.4},
     ),
     "pygad": Contender(
         "PyGAD",
@@ -93,6 +97,7 @@ CONTENDERS = {
         {"population_size": 16, "batch": 256, "sigma": 0.01},
         [{"batching": "compiled"}, {"batching": "predict"}],
         [_SIGMA, [{"batch": 0.25}]],
+        slower={"sigma": 0.4},
     ),
     "backprop": Contender(
         "backprop",
