@@ -87,7 +87,7 @@ class Bench:
         return {"settings": settings, **clock.record()}
 
     def _search(self, contender: str, network: str, best: Settings) -> dict[str, Any]:
-        entry, tried = CONTENDERS[contender], []
+        entry, tried = CONTENDERS[contender], list[Any]()
 
         def trial(settings: Settings, ticks: float) -> dict[str, Any]:
             return self.train(contender, network, 0, settings, networks.held_out, ticks)

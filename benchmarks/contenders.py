@@ -26,7 +26,7 @@ _BATCHING = [{"batching": "map"}, {"batching": "vmap"}]
 _POPULATION = {"population_size": 32, "batch": 16, "sigma": 0.02}
 _RATE = [{"rate": 2.5}, {"rate": 0.4}]
 _SIGMA = [{"sigma": 2.5}, {"sigma": 0.4}]
-_SHAPE = [{"population_size": 0.5}, {"batch": 0.5}, {"batch": 2}]
+_SHAPE: list[Settings] = [{"population_size": 0.5}, {"batch": 0.5}, {"batch": 2}]
 _DRAWS_ARE_DEAR = {"mlp": {"batch": 128}}
 
 CONTENDERS = {
