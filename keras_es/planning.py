@@ -168,9 +168,10 @@ def _variance(group: list[Probed]) -> float:
         else sum(math.prod(variable.shape) for variable in layer.tap.variables)
         for layer in group
     )
-    on_kernels = [layer for layer in group if layer.on_weights and convolves(layer.tap.layer)]
     return weights * sum(
-        layer.dimensions * (_KERNEL_VARIANCE if layer in on_kernels else 1) for layer in group
+        layer.dimensions
+        * (_KERNEL_VARIANCE if layer.on_weights and convolves(layer.tap.layer) else 1)
+        for layer in group
     )
 
 

@@ -88,6 +88,7 @@ class PerExampleES(PopulationStrategy):
         for site, credit in zip(sites, credits, strict=True):
             size = sigmas[site.indices[0]]
             scale = -pairs * ops.cast(batch_size, size.dtype) * size
+            # Two divisions, because the square of a small sigma could underflow.
             own = [gain / scale / size for gain in site.project(credit)]
             if site in evaluator.mapped:
                 stand_ins[site.indices] = own
