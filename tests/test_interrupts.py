@@ -28,8 +28,8 @@ def test_ctrl_c_while_a_candidate_is_traced_leaves_the_layers_as_they_were(make_
         armed = True
 
         def call(self, x):
-            patch = getattr(vars(network.layers[0]).get("call"), "__name__", "")
-            if self.armed and patch in ("<lambda>", "clean_call"):
+            patch = getattr(vars(network.layers[0]).get("call"), "__qualname__", "")
+            if self.armed and ("candidate_calls" in patch or "clean_call" in patch):
                 raise KeyboardInterrupt
             return x
 
