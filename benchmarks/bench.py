@@ -13,6 +13,7 @@ import importlib
 import json
 import os
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +74,10 @@ class Bench:
     def train(
         self, contender: str, network: str, seed: int, settings: Settings, load: Any, ticks: float
     ) -> dict[str, Any]:
-        module, function = CONTENDERS[contender].trainer.split(".")
-        trainer = getattr(importlib.import_module(module), function)
         checkpoints = CHECKPOINTS if load is networks.load and not self._quick else (0.5, 1.0)
         keras.utils.set_random_seed(seed)
         made, data = getattr(networks, network)(), load(self._paths[NETWORKS[network]])
-        clock = trainer(made, data, lambda: Clock(ticks, checkpoints), seed, **settings)
+        clock = trainer(contender)(made, data, lambda: Clock(ticks, checkpoints), seed, **settings)
         print(
             f"{contender}/{network}/{seed} {settings}: {clock.curve[-1][1]:.2%} after "
             f"{clock.steps} steps in {clock.seconds:.0f} s",
@@ -118,6 +117,12 @@ class Bench:
         self._file.parent.mkdir(parents=True, exist_ok=True)
         self._file.with_suffix(".part").write_text(f"{{\n{lines}\n}}\n")
         self._file.with_suffix(".part").replace(self._file)
+
+
+def trainer(contender: str) -> Callable[..., Clock]:
+    """Imported only now, so that a peer's library is needed for its own runs alone."""
+    module, function = CONTENDERS[contender].trainer.split(".")
+    return getattr(importlib.import_module(module), function)
 
 
 def _changed(settings: Settings, change: Settings) -> Settings:

@@ -29,7 +29,7 @@ def fitting(network: keras.Model, strategy: Any, batch: int, steps: int) -> Time
     rng, ends = np.random.default_rng(0), list[float]()
     x, y = rng.random((batch * steps, 28, 28, 1), "float32"), rng.integers(0, 10, batch * steps)
     note = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
     )
 
     def milliseconds() -> float:
