@@ -51,6 +51,8 @@ def draw(keys: Key, shapes: Sequence[tuple[int, ...]], distribution: str) -> lis
     sizes = [math.prod(shape) for shape in shapes]
     ends = list(itertools.accumulate(math.ceil(size / per_word) for size in sizes))
     words = _words(keys, ends[-1])
+    if per_word > 1:
+        words = _hashed_once(words, keys)
     return [
         ops.reshape(decode(words[:, start:end])[:, :size], (-1, *shape))
         for shape, size, start, end in zip(shapes, sizes, [0, *ends[:-1]], ends, strict=True)
@@ -95,6 +97,16 @@ def _words(keys: Key, count: int) -> Tensor:
     # The stride depends on the key, so no stream is a shift of another.
     word = _mix(index * ops.bitwise_or(high, np.uint32(1)) + low)
     return _mix(ops.bitwise_xor(word, high))
+
+
+def _hashed_once(words: Tensor, keys: Key) -> Tensor:
+    """The same words, divided by a 1 that XLA cannot see through.
+
+    XLA copies cheap operations into whatever reads them, so it would hash a word anew for each
+    sign, and for each example that the sign meets. It does not copy a division.
+    """
+    one = np.uint32(1)
+    return ops.floor_divide(words, ops.bitwise_and(ops.bitwise_or(keys.high[:, None], one), one))
 
 
 def _signs(words: Tensor) -> Tensor:

@@ -157,7 +157,7 @@ def _probe_stage(
         *rows, width = rule.noise_shape
         keys = noise.fold_in(noise.fold_in(key, place), ops.arange(math.prod(rows), dtype="int"))
         drawn = noise.draw(keys, [(width,)], "rademacher")[0]
-        signs[place] = ops.cast(_computed_once(ops.reshape(drawn, (rows[0], -1))), dtype)
+        signs[place] = ops.cast(ops.reshape(drawn, (rows[0], -1)), dtype)
         dimensions = math.prod(rows[1:]) * width
         columns = (ops.arange(dimensions, dtype="int") + ops.cast(start, "int")) % order
         patterns[place] = ops.take(matrix, columns, axis=1)
@@ -187,11 +187,6 @@ def _probe_stage(
             if place in shifts:
                 gains -= _through_statistics(shifts[place], pulls[place])
     return credits, scores, pulls
-
-
-def _computed_once(signs: Tensor) -> Tensor:
-    """The same signs. XLA would repeat their cheap hash in each probe, but not a square root."""
-    return ops.sqrt(2 * signs + 2) - 1
 
 
 def _through_statistics(shifts: Tensor, pull: Tensor) -> Tensor:
