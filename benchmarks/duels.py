@@ -19,7 +19,7 @@ import runs
 from clock import Clock
 from contenders import CONTENDERS, NETWORKS
 
-_GOAL, _FIRST_TICKS, _LAST_TICKS = 0.98, 560, 9000
+_GOAL, _FIRST_TICKS, _LAST_TICKS = 0.98, 280, 9000
 _EQUAL = {"population_size": 32, "batch": 128, "sigma": 0.01, "rate": 0.004}
 
 
