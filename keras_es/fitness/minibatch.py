@@ -54,9 +54,14 @@ class CleanPass:
             self._score = problem.objective.total(batch, self._predictions)
             self._penalty = penalties.joint_penalty(self._clean_scope, problem.pure.weights)
             self._buffers = list(map(self._clean_scope.get_current_value, problem.pure.buffers))
+        layers = problem.pure.network._flatten_layers()
+        self._added = {layer: set(layer._loss_ids) for layer in layers}
 
     @functools.cached_property
     def clean(self) -> Clean:
+        # Each later pass makes the layers forget which of this one's `add_loss` terms are theirs.
+        for layer, ids in self._added.items():
+            layer._loss_ids.update(ids)
         with self._clean_scope:
             metrics = self._problem.update_metrics(self._batch, self._predictions)
         return Clean(self._score, self._predictions, metrics)

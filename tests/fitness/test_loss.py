@@ -102,6 +102,16 @@ def test_add_loss_alone_needs_no_labels():
     np.testing.assert_allclose(network.predict(x, verbose=0).mean(0), 1, atol=0.1)
 
 
+@every_evaluator
+def test_the_logged_loss_holds_the_penalties(make_strategy):
+    network, x = families.penalties()
+    y = np.zeros_like(network(x))
+    network.compile(loss="mse", run_eagerly=True)
+    wanted = network.test_on_batch(x, y)
+    logged = compiled(network, make_strategy()).train_on_batch(x, y)
+    assert logged == pytest.approx(wanted, rel=1e-4)
+
+
 def test_a_networks_own_train_step_is_reported_as_unused():
     class Custom(keras.Sequential):
         def train_step(self, *args):
