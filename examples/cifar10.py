@@ -44,9 +44,9 @@ class Recipe(NamedTuple):
 WIDE_OPEN_ES = OpenES(population_size=256, sigma=0.01, noise_rank=1)
 RECIPES = {
     ("lenet", "per_example_es"): Recipe(
-        PerExampleES(population_size=32, sigma=0.1), 4, 32, 1.8e-3, 0.05
+        PerExampleES(population_size=32, sigma=0.05, noise_rank=4), 4, 64, 4e-3, 0.15
     ),
-    ("lenet", "layerwise"): Recipe(Layerwise(), 10, 128, 2.5e-3, 0.05),
+    ("lenet", "layerwise"): Recipe(Layerwise(), 10, 128, 5e-3, 0.15),
     ("lenet", "open_es"): Recipe(
         OpenES(population_size=128, sigma=0.005, noise_rank=1), 1, 32, 2e-3, 0.05
     ),
