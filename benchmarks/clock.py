@@ -5,6 +5,7 @@ each run and during it. Compiling, testing and that measuring are left off the c
 """
 
 import functools
+import gc
 import math
 import time
 from collections.abc import Callable
@@ -44,6 +45,7 @@ class Clock:
         self.wait = math.nan  # until the end of the first step, which is not counted
         self.curve: list[tuple[float, float]] = []  # ticks and accuracy
         self._due = [share * ticks for share in checkpoints]
+        gc.collect()  # TensorFlow can take a minute to free an earlier run's tf.data iterator
         self._tick, self._timed = tick_seconds(160), 0.0
         self._last = time.perf_counter()
 

@@ -54,7 +54,7 @@ class Report:
                 ("inference", *LEARNERS[2:]),
                 self._throughput,
             ),
-            ("Seconds until the first step has ended", LEARNERS, self._wait),
+            ("Seconds until the first step has ended, at the median tick", LEARNERS, self._wait),
         ]
         lines = [
             "# Benchmark tables\n",
@@ -113,7 +113,8 @@ class Report:
         return f"{size * steps / self._tick / 1000:,.0f}k"
 
     def _wait(self, runs: list[Run], network: str) -> str:
-        return f"{statistics.median(run['wait'] for run in runs):.1f}"
+        ticks = statistics.median(run["wait"] * run["ticks"] / run["seconds"] for run in runs)
+        return f"{ticks * self._tick:.1f}"
 
 
 def _at(ticks: Any, run: Run) -> Any:
