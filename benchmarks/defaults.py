@@ -16,6 +16,7 @@ from sklearn.datasets import load_diabetes
 from sklearn.metrics import r2_score
 
 import keras_es
+from keras_es.strategies import PerExampleES
 
 
 def classify(
@@ -62,12 +63,12 @@ def lstm(path: str) -> str:
     return classify(keras.Sequential([keras.Input((28, 28, 1)), *body]), path, 3, batch_size=32)
 
 
-def regression(path: str, scale: float, epochs: int) -> str:
+def regression(path: str, scale: float, epochs: int, strategy: Any = "auto") -> str:
     """scikit-learn's diabetes data, with the targets scaled to a mean of `scale`."""
     x, y = load_diabetes(return_X_y=True)
     x, y, test = x / x.std(0), y / y.mean() * scale, np.arange(len(x)) % 4 == 0
     scores = []
-    for wrap in (keras_es.ESModel, lambda network: network):
+    for wrap in (lambda network: keras_es.ESModel(network, strategy), lambda network: network):
         keras.utils.set_random_seed(0)
         hidden = [layers.Dense(16, "relu"), layers.Dense(16, "relu")]
         model = wrap(keras.Sequential([keras.Input((10,)), *hidden, layers.Dense(1)]))
@@ -86,6 +87,7 @@ RUNS: dict[str, Callable[[str], str]] = {
     "residual_layerwise": functools.partial(residual, strategy="layerwise"),
     "lstm": lstm,
     "thousands": functools.partial(regression, scale=3000, epochs=600),
+    "thousands_plain": lambda path: regression(path, 3000, 600, PerExampleES(decorrelate=False)),
     "thousandths": functools.partial(regression, scale=0.001, epochs=600),
 }
 
