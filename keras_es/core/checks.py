@@ -6,10 +6,15 @@ from collections.abc import Collection
 from typing import Any
 
 
-def integer(name: str, value: Any, *, minimum: int) -> int:
+def integer(name: str, value: Any, *, minimum: int, maximum: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(
             f"`{name}` must be an integer of at least {minimum}. Received: {name}={value!r}"
+        )
+    if maximum is not None and int(value) > maximum:
+        raise ValueError(
+            f"`{name}` can be at most {maximum:,}, which is far above real use. Pass a smaller "
+            f"number. Received: {name}={value!r}"
         )
     return int(value)
 
