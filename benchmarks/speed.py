@@ -24,7 +24,8 @@ Timer = Callable[[], float]  # runs a few steps, and gives the milliseconds of o
 
 
 def fitting(network: keras.Model, strategy: Any, batch: int, steps: int) -> Timer:
-    model = keras_es.ESModel(network, strategy)
+    """A `strategy` of None stands for backprop."""
+    model = network if strategy is None else keras_es.ESModel(network, strategy)
     model.compile(keras.optimizers.Adam(1e-4), cross_entropy())
     rng, ends = np.random.default_rng(0), list[float]()
     x, y = rng.random((batch * steps, 28, 28, 1), "float32"), rng.integers(0, 10, batch * steps)
