@@ -41,10 +41,10 @@ class PopulationLog(MeanLog):
 
     def __init__(self) -> None:
         super().__init__(self.KEYS, name="population")
-        self.steps = self.add_variable((3,), "zeros", name="steps")  # all, flat, skipped
+        self.steps = self.add_variable((4,), "zeros", name="steps")  # all, flat, skipped, partial
 
     def update_state(self, report: Report, sign: float, batch_size: Tensor) -> None:  # type: ignore[override]
-        flat = False
+        flat = partial = False
         if report.scores.shape[0]:
             scores = ops.cast(report.scores, self.dtype)
             finite = ops.isfinite(scores)
@@ -55,12 +55,14 @@ class PopulationLog(MeanLog):
             figures = zip(self.KEYS, (sign * mean, sign * best, spread), strict=True)
             super().update_state({key: (value, batch_size) for key, value in figures})
             flat = ops.all(scores == best)
-        flags = (True, flat, ops.logical_not(report.applied))
+            # No candidate's mean is finite, yet some of the examples had something to teach.
+            partial = ops.logical_and(count == 0, report.applied)
+        flags = (True, flat, ops.logical_not(report.applied), partial)
         self.steps.assign_add(ops.stack([ops.cast(flag, self.dtype) for flag in flags]))
 
 
 class Alarm:
-    """Warns of steps that were skipped, and once of a score that stays flat."""
+    """Warns of steps and examples that were skipped, and once of a score that stays flat."""
 
     def __init__(self) -> None:
         self._flat_steps, self._warned_flat = 0, False
@@ -68,7 +70,7 @@ class Alarm:
     def check(
         self, log: PopulationLog, step: int, sigma: Callable[[], float], has_swarm: bool
     ) -> None:
-        steps, flat, skipped = map(int, log.steps.numpy())
+        steps, flat, skipped, partial = map(int, log.steps.numpy())
         if skipped:
             cause = "no candidate had a finite score, or the update was not finite"
             outcome = "They left the weights and the optimizer as they were"
@@ -79,6 +81,12 @@ class Alarm:
                 f"Skipped {skipped} step(s), up to step {step}: {cause}. {outcome}. Look for NaN "
                 "or infinity in the data and the loss, lower the learning rate, and keep `sigma` "
                 "small but above 0."
+            )
+        if partial:
+            _warn(
+                f"In {partial} step(s), up to step {step}, some examples scored NaN or infinity. "
+                "Training left them out, but the logs count them. Look for NaN or infinity in the "
+                "inputs, the targets and the sample weights, and drop or fill in those rows."
             )
         self._flat_steps = self._flat_steps + flat if flat == steps else 0
         if self._flat_steps >= _FLAT_STEPS_TO_WARN and not self._warned_flat:

@@ -12,6 +12,9 @@ from keras import ops
 
 from keras_es.core.types import Tree
 
+# A run can do without these, and start them afresh. Files of format version 1 have neither.
+_OPTIONAL = frozenset({"adaptation", "momentum"})
+
 
 class Memory:
     """Each variable is named by its path in the state's memory, such as `chain.base.0`."""
@@ -25,10 +28,13 @@ class Memory:
         """What is held under `entry`, if it has the form of `first`; else `first`."""
         wanted = _named({entry: first})
         held = {name: v for name, v in self.variables.items() if _entry(name) == entry}
-        if _shapes(held) != _shapes(wanted):
+        kept = {n: v for n, v in wanted.items() if n in held or _OPTIONAL.isdisjoint(n.split("."))}
+        if _shapes(held) != _shapes(kept):
             return first
         self._loaded.discard(entry)
-        values = [ops.convert_to_tensor(held[name].numpy()) for name in wanted]
+        values = [
+            ops.convert_to_tensor(held[n].numpy()) if n in held else v for n, v in wanted.items()
+        ]
         return keras.tree.pack_sequence_as(first, values)
 
     def hold(self, memory: dict[str, Tree]) -> dict[str, Tree]:
@@ -51,7 +57,7 @@ class Memory:
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._replace(arrays)
-        self._loaded = set(map(_entry, arrays))
+        self._loaded = set(map(_entry, arrays)) - _OPTIONAL
 
     def drop(self, entry: str) -> None:
         self._replace({n: v.value for n, v in self.variables.items() if _entry(n) != entry})

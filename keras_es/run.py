@@ -15,7 +15,7 @@ from keras_es.assembly import refusals, sources
 from keras_es.assembly.request import Choices, Request
 from keras_es.assembly.training import Training, assemble
 from keras_es.backends import backend
-from keras_es.core import checks
+from keras_es.core import adaptation, checks
 from keras_es.core.stepper import OptimizerStepper
 from keras_es.core.types import Batch, State, Tensor, Tick, Tree
 from keras_es.fitness.resolve import resolve
@@ -128,9 +128,12 @@ class Run:
             return
         scale, memory = self.progress.sigma_scale, backend.read(self._state.memory)
         own = self.strategy._sigma_at(self.progress.step.value) * self.strategy._adaptation(memory)
+        own *= adaptation.factor(memory)
         wanted = change(float(own) * float(scale.numpy()))
         wanted = checks.positive("sigma", float(wanted) if ops.is_tensor(wanted) else wanted)
         scale.assign(wanted / float(own))
+        if "adaptation" in memory:  # from here on, sigma is the user's
+            self._state.memory["adaptation"]["active"].assign(0.0)
 
     def advance(self, batch: Batch) -> dict[str, Tensor]:
         """One training step, on the variables. Returns the logs that only training has."""
@@ -210,7 +213,8 @@ class Run:
         return self.training
 
     def _sigma(self, step: Tensor) -> Tensor:
-        return self.strategy._sigma_at(step) * self.progress.sigma_scale.value
+        factor = adaptation.factor(self._state.memory)
+        return self.strategy._sigma_at(step) * self.progress.sigma_scale.value * factor
 
     def _estimate(self, batch: Batch, count: Tensor, fresh: Tensor) -> list[Tensor]:
         core: Any = self._prepared.core

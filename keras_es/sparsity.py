@@ -33,7 +33,7 @@ class Sparsity(Settings):
 
     def __post_init__(self) -> None:
         checks.fraction("fraction", self.fraction, or_one=False)
-        checks.integer("every", self.every, minimum=1)
+        checks.integer("every", self.every, minimum=1, maximum=2**31 - 1)
 
 
 class Cut:

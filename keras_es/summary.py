@@ -22,6 +22,10 @@ def describe(
         return [*lines, "The first batch confirms it, and settles how each layer is perturbed."]
     if isinstance(strategy, PopulationStrategy):
         lines.append(f"Candidates scored at once: {training.source.layout.chunk_size}")
+    if training.adapts_sigma:
+        lines.append(
+            "Sigma is adapted where it does not suit the scores, until a callback sets it."
+        )
     plan = training.source.plan
     how = _whole_model(training) if plan is None else _in_stages(plan)
     positions = {id(weight): index for index, weight in enumerate(training.variables.weights)}
@@ -34,6 +38,9 @@ def describe(
     for layer in sorted(layers, key=lambda layer: order[id(layer.variables[0])]):
         own = {positions[id(v)] for v in layer._trainable_variables if id(v) in positions}
         text = how(layer, own) if own else "not trainable, so not perturbed"
+        for indices, obstacle in training.obstacles.items():
+            if own.issuperset(indices):
+                text += f"; not decorrelated, since {obstacle}" if obstacle else "; decorrelated"
         lines.append(f"  {layer.name} ({type(layer).__name__}): {text}")
     return lines
 
@@ -41,10 +48,12 @@ def describe(
 def _whole_model(training: Training) -> _Describe:
     source, rank = training.source, getattr(training.strategy, "noise_rank", None)
     roles = source.survey.roles if source.survey else []
-    credits = {role.tap.layer: "per example" for role in roles if role.projected}
-    if getattr(training.strategy, "decorrelate", False):
-        mapped = "per example where decorrelation acts, else per batch"
-        credits |= {role.tap.layer: mapped for role in roles if role.tail is not None}
+    decorrelated = {layer for layer, obstacle in training.obstacles.items() if obstacle is None}
+    credits = {
+        role.tap.layer: "per example"
+        for role in roles
+        if role.projected or role.tap.indices in decorrelated
+    }
     otherwise = "per episode" if source.simulations else "per batch"
 
     def how(layer: keras.Layer, own: set[int]) -> str:

@@ -8,11 +8,12 @@ from typing import Any
 import keras
 
 from keras_es import planning
-from keras_es.assembly import refusals, sizing
+from keras_es.assembly import assignments, refusals, sizing
 from keras_es.assembly.request import Choices, Request
 from keras_es.core.population import Layout
 from keras_es.core.seams import MakeEvaluator
 from keras_es.core.types import Batch, Tensor, Tree
+from keras_es.fitness import outputs, penalties
 from keras_es.fitness.layers import MinibatchLayerEvaluator, Plan
 from keras_es.fitness.loss import LossObjective
 from keras_es.fitness.minibatch import (
@@ -50,6 +51,8 @@ class Source:
     probe: Probe | None = None
     survey: Survey | None = None
     plan: Plan | None = None
+    on_units: tuple[tuple[int, ...], ...] = ()  # the layers whose estimates could be decorrelated
+    has_joint_penalty: bool = False
     # On a simulator: the fitness's, then the reward's.
     simulations: tuple[Simulation, ...] = ()
 
@@ -69,8 +72,10 @@ def data_source(
         model(batch.x, training=False)
     pure = PureNetwork(model.network)
     watcher = Watcher(pure, batch.x)
-    with Scope(lambda variable: None):  # losses and metrics build when they are first called
+    is_stateful = assignments.carry_state(pure, watcher, request)
+    with Scope(lambda variable: None) as scope:  # losses and metrics build at their first call
         update(batch, pure.run(batch.x, {}))  # a pass in this scope, for its `add_loss` terms
+        has_joint_penalty = penalties.joint_penalty(scope, pure.weights) is not None
         if request.reward:
             request.reward.update_state(batch.y, watcher.predictions, batch.sample_weight)
     refusals.check_trainable(pure)
@@ -82,12 +87,17 @@ def data_source(
     refusals.check_objective(objective, strategy, probe)
 
     found = survey(pure, batch, watcher, projects=strategy._credit == "example")
-    problem = Problem(pure, found, objective, update)
+    reaches = outputs.reaches(pure, objective, batch) if strategy._credit == "example" else ()
+    problem = Problem(pure, found, objective, update, reaches)
     _settle_xla(model, request, choices, problem, batch)
     rules = survey_rules(pure, batch, watcher) if strategy._credit == "layer" else None
     layout, plan = sizing.sized(model, request, choices, problem, batch, rules)
     kind: Any = MinibatchExampleEvaluator if strategy._credit == "example" else MinibatchEvaluator
+    taps = [role.tap for role in found.roles if role.projected or role.tail is not None]
     if plan:
+        if is_stateful:  # its state has a row for each example of a whole batch
+            plan = plan._replace(resamples=False)
+        taps = [layer.tap for layer in plan.survey.layers if not layer.on_weights]
         kind = functools.partial(MinibatchLayerEvaluator, plan)
     elif not isinstance(strategy, EstimatingStrategy):
         kind = CleanPass
@@ -109,6 +119,8 @@ def data_source(
         probe=probe,
         survey=found,
         plan=plan,
+        on_units=tuple(tap.indices for tap in taps if tap.has_one_matrix),
+        has_joint_penalty=has_joint_penalty,
     )
 
 

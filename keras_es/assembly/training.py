@@ -9,13 +9,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_es.assembly import refusals
+from keras_es.assembly import decorrelating, refusals
 from keras_es.assembly.request import Choices, Request
 from keras_es.assembly.sources import Source, UpdateMetrics, data_source, simulator_source
-from keras_es.backends import backend
+from keras_es.backends import backend, graphs
 from keras_es.core import noise, trees
+from keras_es.core.adaptation import AdaptingStepper
 from keras_es.core.overriding import overriding
 from keras_es.core.seams import Recall, Stepper, Tools
+from keras_es.core.settings import Default
 from keras_es.core.stepper import OptimizerStepper
 from keras_es.core.types import Batch, State, Tensor, Tree
 from keras_es.novelty import GuidedStrategy
@@ -35,6 +37,8 @@ class Training:
     core: Stepper  # the strategy's own
     stepper: Stepper  # the same, wrapped
     variables: State  # the model's own, without a memory
+    obstacles: dict[tuple[int, ...], str | None]  # to decorrelation: see `decorrelating.settle`
+    adapts_sigma: bool
 
     def first_state(self, recall: Recall, is_new: bool) -> State:
         state = backend.read(self.variables)
@@ -58,12 +62,14 @@ def assemble(
     model._build_optimizer()
     slots = list(optimizer.variables) if strategy._uses_optimizer else []
     variables = State(pure.weights, pure.buffers, slots, {})
+    obstacles = decorrelating.settle(optimizer, request, strategy, source)
     tools = Tools(
         source.make_evaluator,
         functools.partial(_descend, optimizer, variables),
         lambda: ops.convert_to_tensor(optimizer.learning_rate),
         pure.constrain,
-        _may_decorrelate(optimizer, request, pure.weights),
+        [layer for layer, obstacle in obstacles.items() if obstacle is None],
+        graphs.exact_matmul,
     )
 
     @functools.cache
@@ -89,20 +95,18 @@ def assemble(
             source.make_judge,
             step_sizes.bounds(swarm, float(strategy._sigma_at(0)), float(tools.learning_rate())),
         )
+    if adapts_sigma := _adapts_sigma(request):
+        stepper = AdaptingStepper(stepper)
     if request.sparsity:
         stepper = ShowingStepper(stepper, cut)
-    return Training(strategy, source, core, stepper, variables)
+    return Training(strategy, source, core, stepper, variables, obstacles, adapts_sigma)
 
 
-def _may_decorrelate(
-    optimizer: keras.Optimizer, request: Request, weights: list[keras.Variable]
-) -> frozenset[int]:
-    """SGD's rate is in the gradient's own units. And where a penalty, a constraint or a cut pulls
-    against the data, decorrelating would move the point at which they balance."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    if request.sparsity or isinstance(inner, keras.optimizers.SGD):
-        return frozenset()
-    return frozenset(i for i, w in enumerate(weights) if not (w.regularizer or w.constraint))
+def _adapts_sigma(request: Request) -> bool:
+    """Whether the user has left sigma to us."""
+    if request.swarm and request.swarm.sigma_range:
+        return False
+    return request.strategy is None or isinstance(request.strategy._sigma, Default)
 
 
 def _descend(

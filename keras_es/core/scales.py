@@ -1,6 +1,8 @@
 """How large noise should be, where sigma is given for units and not for weights."""
 
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from keras import ops
 
@@ -10,11 +12,39 @@ from keras_es.core.types import Tensor
 _LEAST_EFFECT = 0.5
 # Noise shrinks with a pre-activation that is small, or it would swamp targets near 0.001.
 _LEAST_SPREAD, _MOST_SPREAD = 1e-4, 1.0
+_WEIGHT_SHARE = 1 / 8
 
 
-def of_units(spread: Tensor) -> Tensor:
-    """For a pre-activation with this standard deviation."""
-    return ops.clip(spread, _LEAST_SPREAD, _MOST_SPREAD)
+class Extent(NamedTuple):
+    """How large a layer's pre-activation is."""
+
+    spread: Tensor  # its standard deviation
+    size: Tensor  # its root mean square
+    expected: Tensor  # what random weights of the kernel's size would make that
+
+
+def of_units(extent: Extent, share: Tensor = _WEIGHT_SHARE) -> Tensor:
+    """The spread, within limits; but at least what would change the kernel by `share` of itself.
+
+    One example has no spread, and noise of size 1 is lost in outputs near a million.
+    """
+    return ops.maximum(
+        ops.clip(extent.spread, _LEAST_SPREAD, _MOST_SPREAD), share * extent.expected
+    )
+
+
+def of_layers(extents: Iterable[Extent]) -> list[Tensor]:
+    """For layers that are perturbed at once, in the order of their calls.
+
+    A large layer gets as much noise as earlier ones send through it. Less would drown its own
+    estimate, and more would drown theirs.
+    """
+    units, share = [], _WEIGHT_SHARE
+    for extent in extents:
+        units.append(of_units(extent, ops.cast(share, extent.size.dtype)))
+        own = units[-1] / ops.maximum(extent.size, units[-1])
+        share = ops.minimum(ops.cast(share, own.dtype), own)
+    return units
 
 
 def of_variable(weight: Tensor) -> Tensor:

@@ -7,9 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple, Protocol, TypeAlias
 
-from keras_es.core.decorrelation import Inputs
+from keras import ops
+
+from keras_es.core.decorrelation import Inputs, Matmul
 from keras_es.core.directions import Direction
 from keras_es.core.population import Layout, Population
+from keras_es.core.scales import Extent
 from keras_es.core.types import Batch, Key, State, Tensor, Tick, Tree
 
 _NOTHING: Mapping[str, Tree] = MappingProxyType({})
@@ -35,7 +38,7 @@ class Evaluator(Protocol):
         """Each candidate's score, as (directions, signs)."""
 
     def observed(self, state: State) -> State:
-        """`state`, with its running statistics advanced by what this step has seen."""
+        """`state`, with what the layers have assigned in this step, such as running statistics."""
 
 
 class Site(Protocol):
@@ -48,8 +51,8 @@ class Site(Protocol):
     def input_norm(self) -> Tensor:
         """How far noise of sigma 1 moves a unit: the root mean square of |x|, bias included."""
 
-    def spread(self) -> Tensor:
-        """The standard deviation of its pre-activation."""
+    def extent(self) -> Extent:
+        """How large its pre-activation is."""
 
     def blank_credit(self) -> Tensor:
         """Zeros in the shape of a `Trial`'s movement of it."""
@@ -61,7 +64,7 @@ class Site(Protocol):
 class Trial(NamedTuple):
     """What the candidates along one direction gave."""
 
-    examples: Tensor  # (signs, batch): each example's score
+    examples: Tensor  # (signs, outputs, batch): each output's part in each example's score
     shared: list[Tensor]  # empty, or one (signs,): the terms that belong to no example
     # sigma x E at each projected site, for the clean x; then how far each mapped site really moved.
     # They are zero where the layer's output stays put.
@@ -74,7 +77,9 @@ class ExampleEvaluator(Evaluator, Protocol):
     sites: Sequence[Site]  # in the order in which the network calls them
     projected: Sequence[Site]  # those whose row i acts on example i alone
     mapped: Sequence[Site]  # convolutions of which the same holds: `project` is not exact for them
-    clean_examples: Tensor
+    clean_examples: Tensor  # (outputs, batch)
+    clean_shared: Tensor | None  # (1,): the terms that belong to no example, if there are any
+    reaches: Sequence[tuple[int, ...]]  # for each weight, the outputs that it can change
 
     def trial(self, population: Population, direction: Direction) -> Trial:
         """Run the candidates along one direction."""
@@ -169,6 +174,7 @@ class Estimate(NamedTuple):
     memory: Mapping[str, Tree] = _NOTHING  # the entries of the state's memory that change
     passes: Tensor | None = None  # how often each example was scored, if not once for each score
     inputs: Sequence[Inputs] = ()  # of the layers whose estimate a step may decorrelate
+    clean: Tensor | None = None  # the network's own score, if sigma may be lowered by it
 
 
 # Given an entry's name and its first value: the value that an earlier run left, or else that one.
@@ -194,6 +200,7 @@ class Report(NamedTuple):
     passes: Tensor  # uint32: how often each example was scored
     means: Mapping[str, tuple[Tensor, Tensor]] = _NOTHING  # (value, weight) for an epoch's mean
     latest: Mapping[str, Tensor] = _NOTHING
+    clean: Tensor | None = None  # as in `Estimate`
 
 
 class Stepper(Protocol):
@@ -225,4 +232,6 @@ class Tools(NamedTuple):
     descend: Callable[[State, list[Tensor], Tensor | None], State]
     learning_rate: Callable[[], Tensor]
     constrain: Callable[[list[Tensor]], list[Tensor]]  # applies the weights' constraints
-    decorrelates: frozenset[int]  # the weights for which `descend` may get a decorrelated estimate
+    # The layers for which `descend` gets a decorrelated estimate, by their weights' positions.
+    decorrelates: Sequence[tuple[int, ...]]
+    matmul: Matmul = ops.matmul  # one that keeps all of its arguments' digits

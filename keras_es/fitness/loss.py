@@ -19,23 +19,39 @@ class LossObjective:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
 
+    @property
+    def outputs(self) -> int:
+        """How many have a loss."""
+        return len(self._model._compile_loss._flat_losses)
+
     def total(self, batch: Batch, predictions: Tree) -> Tensor:
         loss = self._model._compute_loss(batch.x, batch.y, predictions, batch.sample_weight)
         return -ops.sum(loss)
 
     def per_example(self, batch: Batch, predictions: Tree) -> Tensor:
+        return functools.reduce(ops.add, self.per_output(batch, predictions))
+
+    def per_output(self, batch: Batch, predictions: Tree) -> list[Tensor]:
         compiled = self._model._compile_loss
         if self._model._overrides_loss:
             raise NotPerExample("`compute_loss` is overridden, and gives one number for the batch")
         if compiled is None:
             raise NotPerExample("`compile` was given no `loss`")
+        scores = []
+
+        def record(loss: keras.Loss, weight: float | None, *arguments: Tree) -> Tensor:
+            values = ops.cast(unreduced(loss, *arguments), compiled.dtype)
+            scores.append(-values if weight is None else -ops.multiply(values, weight))
+            return values
+
         # Keras matches outputs, labels and weights as ever; only each reduction is replaced.
         parts = [
-            part._replace(loss=functools.partial(unreduced, part.loss))
+            part._replace(loss=functools.partial(record, part.loss, part.loss_weight))
             for part in compiled._flat_losses
         ]
         with overriding(compiled, _flat_losses=parts):
-            return -compiled(batch.y, predictions, batch.sample_weight)
+            compiled(batch.y, predictions, batch.sample_weight)
+        return scores
 
 
 def unreduced(loss: keras.Loss, y_true: Tree, y_pred: Tree, sample_weight: Tensor) -> Tensor:

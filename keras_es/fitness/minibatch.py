@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ from keras_es.core.directions import Direction, Full, LowRank
 from keras_es.core.population import Layout, Population
 from keras_es.core.seams import Clean, Trial
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
+from keras_es.fitness import outputs as by_output
 from keras_es.fitness import penalties
 from keras_es.fitness.objective import Objective
 from keras_es.taps.passes import Calls, PureNetwork, Scope, merged
@@ -32,6 +33,7 @@ class Problem:
     objective: Objective
     # Counts the clean predictions in the model's metrics; returns those metrics' variables.
     update_metrics: Callable[[Batch, Tree], list[Tensor]]
+    reaches: Sequence[tuple[int, ...]] = ()  # as in `ExampleEvaluator`
 
 
 class CleanPass:
@@ -53,7 +55,6 @@ class CleanPass:
             self._predictions = problem.pure.run(batch.x, calls or {})
             self._score = problem.objective.total(batch, self._predictions)
             self._penalty = penalties.joint_penalty(self._clean_scope, problem.pure.weights)
-            self._buffers = list(map(self._clean_scope.get_current_value, problem.pure.buffers))
         layers = problem.pure.network._flatten_layers()
         self._added = {layer: set(layer._loss_ids) for layer in layers}
 
@@ -72,19 +73,22 @@ class CleanPass:
 
     def observed(self, state: State) -> State:
         # One bad example spoils a batch statistic, even where the others can still train.
-        pairs = zip(self._buffers, state.buffers, strict=True)
-        buffers = [b if a is b else trees.select(trees.all_finite(a), a, b) for a, b in pairs]
-        return state._replace(buffers=buffers)
+        def latest(variable: keras.Variable, old: Tensor) -> Tensor:
+            new = self._clean_scope.state_mapping.get(id(variable))
+            return old if new is None else trees.select(trees.all_finite(new), new, old)
+
+        pure = self._problem.pure
+        return state._replace(
+            weights=list(map(latest, pure.weights, state.weights)),
+            buffers=list(map(latest, pure.buffers, state.buffers)),
+        )
 
     def separable_slopes(self, sigmas: list[Tensor]) -> list[Tensor]:
         variables = self._problem.pure.weights
         return list(map(penalties.separable_slope, variables, self._state.weights, sigmas))
 
     def _inputs(self, layers: Iterable[tuple[Tap, Tensor]]) -> list[Inputs]:
-        if self._penalty is not None:  # decorrelating would change its weight against the data
-            return []
-        samples = ((tap.indices, tap.some_inputs(x, ROWS)) for tap, x in layers)
-        return [Inputs(indices, rows) for indices, rows in samples if rows is not None]
+        return [Inputs(t.indices, t.some_inputs(x, ROWS)) for t, x in layers if t.has_one_matrix]
 
     def _clean_examples(self) -> Tensor:
         with self._scope(self._state.weights):
@@ -165,7 +169,10 @@ class MinibatchExampleEvaluator(MinibatchEvaluator):
         super().__init__(problem, layout, state, batch, key)
         self.projected = [site for site in self.sites if site.role.projected]
         self.mapped = [site for site in self.sites if site.role.tail is not None]
-        self.clean_examples = self._clean_examples()
+        self.clean_examples, self.reaches = self._clean_examples(), problem.reaches
+
+    def _examples(self, predictions: Tree) -> Tensor:
+        return ops.stack(by_output.per_output(self._problem.objective, self._batch, predictions))
 
     def inputs(self) -> list[Inputs]:
         return self._inputs((site.role.tap, site.x) for site in self.projected + self.mapped)

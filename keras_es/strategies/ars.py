@@ -10,7 +10,7 @@ from keras_es.core.population import Population
 from keras_es.core.seams import Estimate, Evaluator
 from keras_es.core.shaping import demote_non_finite, z_score
 from keras_es.core.types import Key, State, Tensor
-from keras_es.strategies.base import PopulationStrategy, Sigma
+from keras_es.strategies.base import WEIGHT_SIGMA, PopulationStrategy, Sigma
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -29,7 +29,7 @@ class ARS(PopulationStrategy):
         chunk_size: As in `OpenES`. Defaults to `None`.
     """
 
-    sigma: Sigma = 0.02
+    sigma: Sigma = WEIGHT_SIGMA
     top_pairs: int | None = None
 
     def __post_init__(self) -> None:

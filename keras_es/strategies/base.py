@@ -11,11 +11,14 @@ from keras.optimizers.schedules import LearningRateSchedule
 from keras_es.core import checks, noise
 from keras_es.core.population import Population, Sampling
 from keras_es.core.seams import Estimate, Evaluator, Recall, Stepper, Tools
-from keras_es.core.settings import Settings
+from keras_es.core.settings import Default, Settings
 from keras_es.core.stepper import OptimizerStepper
 from keras_es.core.types import Key, State, Tensor, Tree
 
 Sigma: TypeAlias = float | LearningRateSchedule
+
+WEIGHT_SIGMA = Default(0.02)
+_MOST_CANDIDATES, _MOST_RANK = 2**22, 2**16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +38,7 @@ class Strategy(Settings, abc.ABC):
 
     def _sigma_at(self, step: Tensor) -> Tensor:
         scheduled = isinstance(self._sigma, LearningRateSchedule)
-        sigma = self._sigma(ops.cast(step, "int")) if scheduled else self._sigma
+        sigma = self._sigma(ops.cast(step, "int")) if scheduled else float(self._sigma)
         return ops.cast(sigma, keras.config.floatx())
 
     def _adaptation(self, memory: dict[str, Tree]) -> Tensor:
@@ -72,10 +75,12 @@ class PopulationStrategy(EstimatingStrategy):
     chunk_size: int | None = None
 
     def __post_init__(self) -> None:
-        size = checks.integer("population_size", self.population_size, minimum=2)
-        for name in ("noise_rank", "chunk_size"):
+        size = checks.integer(
+            "population_size", self.population_size, minimum=2, maximum=_MOST_CANDIDATES
+        )
+        for name, most in (("noise_rank", _MOST_RANK), ("chunk_size", None)):
             if getattr(self, name, None) is not None:
-                checks.integer(name, getattr(self, name), minimum=1)
+                checks.integer(name, getattr(self, name), minimum=1, maximum=most)
         if self._sampling.mirrored and size % 2:
             unmirrored = ", or pass `mirrored=False`" if hasattr(self, "mirrored") else ""
             raise ValueError(
@@ -101,7 +106,7 @@ class PopulationStrategy(EstimatingStrategy):
 class AdaptiveStrategy(PopulationStrategy):
     """Learns a sigma for each weight. It remembers them as multiples of `initial_sigma`."""
 
-    initial_sigma: Sigma = 0.02
+    initial_sigma: Sigma = WEIGHT_SIGMA
 
     _sigma_name: ClassVar[str] = "initial_sigma"
 

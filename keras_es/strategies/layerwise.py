@@ -13,11 +13,13 @@ from keras_es.core import checks, noise, scales
 from keras_es.core.population import Chunk, Population, Sampling
 from keras_es.core.resampling import resample
 from keras_es.core.seams import Estimate, LayerEvaluator, Stage
+from keras_es.core.settings import Default
 from keras_es.core.shaping import mirrored_gains
 from keras_es.core.types import Key, State, Tensor, Tree
 from keras_es.strategies.base import EstimatingStrategy, Sigma
 
-_SIGMA = 0.1
+_SIGMA = Default(0.1)
+_MOST_PROBES = 2**12
 _WHOLE_PAIRS = 32
 _WHOLE_SHARE = 0.2  # of sigma, for a variable that is perturbed whole
 _PROBE_STREAM, _REST_STREAM, _SHARED_STREAM, _ROW_STREAM = range(4)
@@ -44,8 +46,9 @@ class Layerwise(EstimatingStrategy):
         probes: The number of mirrored probes in each stage. Defaults to `None`: a fixed rule gives
             more to the stages that are cheap to rerun.
         sigma: How far a probe moves a unit's pre-activation: a number, or a Keras
-            `LearningRateSchedule` over steps. Defaults to `None`, which means `0.1`. Step
-            activations, such as `sign`, learn faster with `0.5`.
+            `LearningRateSchedule` over steps. Defaults to `None`, which means `0.1`, and more
+            while all probes have the same score. Step activations, such as `sign`, learn faster
+            with `0.5`.
         decorrelate: Whether the optimizer gets each estimate on units damped along the main
             directions of that layer's input, which speeds learning. It does not act under SGD,
             with penalties, or on `estimate_gradient`. Defaults to `True`.
@@ -59,7 +62,7 @@ class Layerwise(EstimatingStrategy):
 
     def __post_init__(self) -> None:
         if self.probes is not None:
-            checks.integer("probes", self.probes, minimum=1)
+            checks.integer("probes", self.probes, minimum=1, maximum=_MOST_PROBES)
         checks.choice("decorrelate", self.decorrelate, (True, False))
         super().__post_init__()
 
@@ -82,7 +85,7 @@ class Layerwise(EstimatingStrategy):
         def add(slopes: Mapping[int, Tensor], scores: Tensor, shares: Tensor = 1.0) -> None:
             trials.append(ops.reshape(scores * shares, (-1, ops.shape(scores)[-1])))
             for index, slope in slopes.items():
-                gradients[index] -= slope
+                gradients[index] -= ops.cast(slope, gradients[index].dtype)
 
         def whole(
             indices: list[int], stream: int, score: Callable[..., Tensor], clean: Tensor
@@ -191,7 +194,7 @@ def _probe_stage(
 
 def _through_statistics(shifts: Tensor, pull: Tensor) -> Tensor:
     """What each example's probe would have cost the batch, by shifting a BatchNorm's statistics."""
-    cost = ops.sum(shifts * pull, -1)
+    cost = ops.sum(ops.cast(shifts, pull.dtype) * pull, -1)
     return ops.where(ops.isfinite(cost), cost, 0.0)
 
 

@@ -33,7 +33,7 @@ class NoisyBackprop(Strategy):
     sigma: Sigma = 0.1
 
     def __post_init__(self) -> None:
-        counts = [checks.integer("steps", n, minimum=1) for n in self._counts or [0]]
+        counts = [checks.integer("steps", n, minimum=1, maximum=10**6) for n in self._counts or [0]]
         object.__setattr__(self, "steps", tuple(counts) if np.ndim(self.steps) else counts[0])
         super().__post_init__()
 

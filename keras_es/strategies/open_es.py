@@ -12,7 +12,7 @@ from keras_es.core.population import Population
 from keras_es.core.seams import Estimate, Evaluator
 from keras_es.core.shaping import SHAPERS, demote_non_finite
 from keras_es.core.types import Key, State, Tensor
-from keras_es.strategies.base import PopulationStrategy, Sigma
+from keras_es.strategies.base import WEIGHT_SIGMA, PopulationStrategy, Sigma
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -26,7 +26,8 @@ class OpenES(PopulationStrategy):
     Args:
         population_size: The number of candidates in a step. Defaults to `128`.
         sigma: The standard deviation of the noise on each weight: a number, or a Keras
-            `LearningRateSchedule` over steps. Defaults to `0.02`.
+            `LearningRateSchedule` over steps. Defaults to `0.02`, which grows while all
+            candidates have the same score.
         mirrored: Whether candidates come in pairs, `+eps` and `-eps`. Defaults to `True`.
         shaping: `"centered_rank"` (the default), `"z_score"`, `"centered_rank_z_score"` for both
             in turn, or `None` for the raw scores less their mean.
@@ -39,7 +40,7 @@ class OpenES(PopulationStrategy):
             only. Defaults to `None`, a fixed rule on the network and the batch.
     """
 
-    sigma: Sigma = 0.02
+    sigma: Sigma = WEIGHT_SIGMA
     mirrored: bool = True
     shaping: str | None = "centered_rank"
     noise_rank: int | None = None

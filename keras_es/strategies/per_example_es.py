@@ -10,6 +10,7 @@ from keras import ops
 from keras_es.core import checks, scales
 from keras_es.core.population import Chunk, Population
 from keras_es.core.seams import Estimate, ExampleEvaluator
+from keras_es.core.settings import Default
 from keras_es.core.shaping import demote_non_finite, mirrored_gains
 from keras_es.core.types import Key, State, Tensor, Tree
 from keras_es.strategies.base import PopulationStrategy, Sigma
@@ -19,6 +20,7 @@ from keras_es.strategies.base import PopulationStrategy, Sigma
 _WIDTH_POWER = 1 / 3
 # A variable that is not projected gains less from its noise than the others lose.
 _UNPROJECTED_SHARE = 0.3
+_SIGMA = Default(0.3)
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -42,7 +44,8 @@ class PerExampleES(PopulationStrategy):
         population_size: The number of candidates in a step; even. Defaults to `128`.
         sigma: How far the noise moves a unit's pre-activation: a number, or a Keras
             `LearningRateSchedule` over steps. A layer's weights get a share of this, divided by
-            the norm of the layer's input. Defaults to `0.3`.
+            the norm of the layer's input. Defaults to `0.3`, which is adapted where it is too
+            small to change a score, or so large that the noise makes up most of the loss.
         noise_rank: If set, the noise on Dense kernels has this rank, which is much faster for
             wide layers. Defaults to `None`, full rank.
         distribution: `"rademacher"` (the default: +1 or -1) or `"gaussian"`.
@@ -53,7 +56,7 @@ class PerExampleES(PopulationStrategy):
             only. Defaults to `None`, a fixed rule on the network and the batch.
     """
 
-    sigma: Sigma = 0.3
+    sigma: Sigma = _SIGMA
     noise_rank: int | None = None
     distribution: str = "rademacher"
     decorrelate: bool = True
@@ -68,7 +71,8 @@ class PerExampleES(PopulationStrategy):
         self, state: State, evaluator: ExampleEvaluator, key: Key, sigma: Tensor
     ) -> Estimate:
         weights = state.weights
-        sigmas = [ops.cast(sigma, scale.dtype) * scale for scale in _scales(weights, evaluator)]
+        sizes = zip(_scales(weights, evaluator), weights, strict=True)
+        sigmas = [ops.cast(ops.cast(sigma, s.dtype) * s, weight.dtype) for s, weight in sizes]
         population = Population(weights, sigmas, key, self._sampling, evaluator.layout)
         sites = [*evaluator.projected, *evaluator.mapped]
         zeros = (
@@ -79,7 +83,7 @@ class PerExampleES(PopulationStrategy):
         scores, (gains, credits, finite) = population.scan(
             functools.partial(_chunk_sums, population, evaluator), zeros
         )
-        pairs, batch_size = self._sampling.directions, ops.shape(evaluator.clean_examples)[0]
+        pairs, batch_size = self._sampling.directions, ops.shape(evaluator.clean_examples)[1]
         slopes = evaluator.separable_slopes(population.sigmas)
         gradients = [
             s - g / (pairs * size) for s, g, size in zip(slopes, gains, sigmas, strict=True)
@@ -97,15 +101,19 @@ class PerExampleES(PopulationStrategy):
                     gradients[index] += gradient
         layers = evaluator.inputs() if self.decorrelate else []
         inputs = [layer._replace(stand_in=stand_ins.get(layer.indices, ())) for layer in layers]
-        return Estimate(gradients, ops.reshape(scores, (-1,)), finite > 0, inputs=inputs)
+        clean = ops.mean(ops.sum(evaluator.clean_examples, 0))
+        if evaluator.clean_shared is not None:
+            clean += evaluator.clean_shared[0]
+        return Estimate(gradients, ops.ravel(scores), finite > 0, inputs=inputs, clean=clean)
 
 
 def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
     """Each variable's sigma, over the strategy's: a share of 1/|x|, or else of its own size."""
     units = list(map(scales.of_variable, weights))
     shares = [_UNPROJECTED_SHARE] * len(weights)
-    for site in evaluator.sites:
-        unit = scales.of_units(site.spread()) / site.input_norm()
+    sizes = scales.of_layers(site.extent() for site in evaluator.sites)
+    for site, size in zip(evaluator.sites, sizes, strict=True):
+        unit = size / site.input_norm()
         for index in site.indices:
             units[index] = unit
     widths = {i: weights[i].shape[-1] for site in evaluator.projected for i in site.indices}
@@ -119,26 +127,37 @@ def _chunk_sums(
 ) -> tuple[Tensor, Tree]:
     """One chunk's scores, and its part of the sums over pairs."""
     trials = chunk.map(functools.partial(evaluator.trial, population))
-    gain = mirrored_gains(trials.examples, evaluator.clean_examples)
-    gain = ops.where(chunk.live[:, None], gain, 0.0)
+    by_output = mirrored_gains(trials.examples, evaluator.clean_examples)
+    by_output = ops.where(chunk.live[:, None, None], by_output, 0.0)
+    # A weight is credited with the outputs that it reaches: the others would only add noise.
+    gain = {
+        outputs: sum((by_output[:, place] for place in outputs), ops.zeros_like(by_output[:, 0]))
+        for outputs in set(evaluator.reaches)
+    }
+    mean_gain = {outputs: ops.mean(part, -1) for outputs, part in gain.items()}
 
-    scores, mean_gain, shared_gain = ops.mean(trials.examples, -1), ops.mean(gain, -1), None
+    examples = ops.sum(trials.examples, 2)
+    scores, shared_gain = ops.mean(examples, -1), None
     for terms in trials.shared:
         shared = demote_non_finite(terms, axis=1)
         shared_gain = ops.where(chunk.live, (shared[:, 0] - shared[:, 1]) / 2, 0.0)
-        scores, mean_gain = scores + terms, mean_gain + shared_gain
+        scores += terms
+        mean_gain = {outputs: part + shared_gain for outputs, part in mean_gain.items()}
 
     projected = {index for site in evaluator.projected for index in site.indices}
     gains = []
     for index, noise in enumerate(chunk.directions):
-        coefficients = shared_gain if index in projected else mean_gain
+        coefficients = shared_gain if index in projected else mean_gain[evaluator.reaches[index]]
         weight = population.weights[index]
         gains.append(
             ops.zeros_like(weight) if coefficients is None else noise.weighted_sum(coefficients)
         )
     credits = []
-    for movement in trials.movements:
-        spread = ops.expand_dims(gain, tuple(range(2, ops.ndim(movement))))
+    for site, movement in zip(
+        [*evaluator.projected, *evaluator.mapped], trials.movements, strict=True
+    ):
+        own = gain[evaluator.reaches[site.indices[0]]]
+        spread = ops.expand_dims(own, tuple(range(2, ops.ndim(movement))))
         credits.append(ops.sum(ops.cast(spread, movement.dtype) * movement, 0))
-    finite = ops.any(ops.logical_and(ops.isfinite(trials.examples), chunk.live[:, None, None]))
+    finite = ops.any(ops.logical_and(ops.isfinite(examples), chunk.live[:, None, None]))
     return scores, (gains, credits, ops.cast(finite, keras.config.floatx()))

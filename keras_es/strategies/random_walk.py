@@ -10,10 +10,13 @@ from keras import ops
 
 from keras_es.core import checks, noise, trees
 from keras_es.core.seams import Recall, Report, Stepper, Tools
+from keras_es.core.settings import Default
 from keras_es.core.stepper import EVALUATOR_STREAM, STRATEGY_STREAM
 from keras_es.core.types import Batch, Key, State, Tensor, Tick
 from keras_es.strategies.base import Sigma, Strategy
 
+_SIGMA = Default(0.01)
+_MOST_SEEDS = 10**8
 _FIRST_SPREAD = 0.1
 
 
@@ -34,14 +37,14 @@ class RandomWalk(Strategy):
             `None`: the chain starts from the network's own weights.
     """
 
-    sigma: Sigma = 0.01
+    sigma: Sigma = _SIGMA
     capacity: int = 10_000
     initial_seed: int | None = None
 
     _uses_optimizer: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        checks.integer("capacity", self.capacity, minimum=1)
+        checks.integer("capacity", self.capacity, minimum=1, maximum=_MOST_SEEDS)
         if self.initial_seed is not None:
             checks.integer("initial_seed", self.initial_seed, minimum=0)
         super().__post_init__()

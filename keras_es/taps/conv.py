@@ -41,6 +41,8 @@ class ConvTap(KernelTap):
 class PlainConvTap(ConvTap, UnitTap):
     """Without groups, a convolution can also be perturbed on its feature maps."""
 
+    has_one_matrix = True
+
     @classmethod
     def is_stock(cls, layer: keras.Layer) -> bool:
         return super().is_stock(layer) and layer.groups == 1

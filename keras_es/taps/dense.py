@@ -14,6 +14,7 @@ from keras_es.taps.tap import UnitTap, fan_in_norm, finite_part
 
 class DenseTap(UnitTap):
     layer_types = (keras.layers.Dense,)
+    has_one_matrix = True
 
     def input_norm(self, x: Tensor) -> Tensor:
         return fan_in_norm(x, x.shape[-1])

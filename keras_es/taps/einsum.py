@@ -1,16 +1,22 @@
 """The tap for EinsumDense, which attention is made of."""
 
+import math
 import string
 
 import keras
 from keras import ops
 
 from keras_es.core.types import Tensor
-from keras_es.taps.tap import UnitTap
+from keras_es.taps.tap import UnitTap, fan_in_norm
 
 
 class EinsumDenseTap(UnitTap):
     layer_types = (keras.layers.EinsumDense,)
+
+    def input_norm(self, x: Tensor) -> Tensor:
+        _, kernel, outputs = self.layer.equation.replace("->", ",").split(",")
+        sides = zip(kernel, self.variables[0].shape, strict=True)
+        return fan_in_norm(x, math.prod(side for letter, side in sides if letter not in outputs))
 
     def carry(self, x: Tensor, credit: Tensor) -> list[Tensor]:
         equation = self.layer.equation

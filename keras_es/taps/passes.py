@@ -32,7 +32,7 @@ class Scope(keras.StatelessScope):
         return variable._value if value is None else value  # regularisers take no None
 
 
-def _is_seed(variable: keras.Variable) -> bool:
+def is_seed(variable: keras.Variable) -> bool:
     return bool(variable.name == "seed_generator_state")
 
 
@@ -42,9 +42,9 @@ class PureNetwork:
     def __init__(self, network: keras.Model) -> None:
         self.network = network
         self.weights = list(network.trainable_variables)
-        self.buffers = [v for v in network.non_trainable_variables if not _is_seed(v)]
+        self.buffers = [v for v in network.non_trainable_variables if not is_seed(v)]
         # Layers that were given one seed, to crop an image and its mask alike, share a stream.
-        seeds = {id(v): int(v.numpy()[0]) for v in network.variables if _is_seed(v)}
+        seeds = {id(v): int(v.numpy()[0]) for v in network.variables if is_seed(v)}
         distinct = list(dict.fromkeys(seeds.values()))
         self._streams = {name: 1 + distinct.index(seed) for name, seed in seeds.items()}
 
@@ -55,7 +55,7 @@ class PureNetwork:
         """
 
         def state(variable: keras.Variable) -> Tensor | None:
-            if not _is_seed(variable):
+            if not is_seed(variable):
                 return None
             words = ops.stack(noise.fold_in(key, self._streams.get(id(variable), 0)))
             # 30 bits leave room to count up, in a dtype that may be signed.

@@ -26,6 +26,7 @@ class LayerRule(abc.ABC):
     """A `Rule` that the clean pass fills in."""
 
     x: Tensor
+    kernel: Tensor
     z: Tensor
     pooled: Tensor  # `z`, if its tail does not pool
 
@@ -40,7 +41,7 @@ class LayerRule(abc.ABC):
     def recording_call(self, inputs: Tensor, **options: Any) -> Tensor:
         self.x = finite_part(self.tap.record(inputs))
         self.z, self.options = self.tap.pre_activation(inputs, **options), options
-        self.pooled = self.tail.pooled(self.z)
+        self.kernel, self.pooled = self.tap.variables[0].value, self.tail.pooled(self.z)
         return self.clean_call()
 
     def clean_call(self, *args: Any, **options: Any) -> Tensor:
@@ -76,9 +77,7 @@ class LayerRule(abc.ABC):
 
     @property
     def spread(self) -> Tensor:
-        return scales.of_units(
-            ops.std(finite_part(ops.cast(self.pooled, self.tap.layer.variable_dtype)))
-        )
+        return scales.of_units(self.tap.extent(self.x, self.pooled, self.kernel))
 
     @property
     @abc.abstractmethod
@@ -134,7 +133,7 @@ class UnitRule(LayerRule):
         return self.tail.unpooled(credit, self.z, self.pooled)
 
     def carry(self, felt: Tensor) -> list[Tensor]:
-        return self.tap.carry(self.x, felt)
+        return self.tap.carry(self.x, ops.cast(felt, self.tap.layer.variable_dtype))
 
     def _moved(self, z: Tensor, movement: Tensor) -> Tensor:
         return (self.pooled if z is self.z else self.tail.pooled(z)) + movement
@@ -153,7 +152,7 @@ class KernelRule(LayerRule):
         return _KERNEL_SHARE * self.spread / self.tap.input_norm(self.x)
 
     def movement(self, noise: Tensor) -> Tensor:
-        return self.tap.example_response(self.x, self.split(noise))
+        return self.tap.example_response(self.x, self.split(ops.cast(noise, self.x.dtype)))
 
     def felt(self, credit: Tensor, size: Tensor) -> Tensor:
         return ops.sum(credit, 0, keepdims=True)
@@ -199,7 +198,9 @@ class BatchNormalizationRule(KernelRule):
         return outputs
 
     def movement(self, noise: Tensor) -> Tensor:
-        scale, shift = (self.tap.aligned(part, self.x) for part in self.split(noise))
+        scale, shift = (
+            self.tap.aligned(part, self.x) for part in self.split(ops.cast(noise, self.x.dtype))
+        )
         return scale * self._normalized(self.x) + shift
 
     @property
@@ -207,7 +208,7 @@ class BatchNormalizationRule(KernelRule):
         return self._statistics is not None
 
     def pull(self, slopes: Tensor) -> Tensor:
-        return slopes * ops.concatenate([self._scale, self._scale])
+        return slopes * ops.cast(ops.concatenate([self._scale, self._scale]), slopes.dtype)
 
     def _pre_activation(
         self, inputs: Tensor, options: dict[str, Any], notes: dict[LayerRule, Tensor]

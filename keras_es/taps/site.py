@@ -3,12 +3,14 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import keras
 from keras import ops
 
+from keras_es.core.scales import Extent
 from keras_es.core.types import Tensor
 from keras_es.taps.passes import Calls
 from keras_es.taps.tail import Tail
-from keras_es.taps.tap import Tap, finite_part
+from keras_es.taps.tap import Tap
 
 
 class Role(NamedTuple):
@@ -27,6 +29,7 @@ class LayerSite:
 
     role: Role
     x: Tensor = None
+    kernel: Tensor = None
     z: Tensor = None
     pooled: Tensor = None  # `z`, if it does not pool
 
@@ -47,7 +50,7 @@ class LayerSite:
 
         def call(inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             self.x, self.z = tap.record(inputs), tap.pre_activation(inputs)
-            self.pooled = self._tail.pooled(self.z)
+            self.kernel, self.pooled = tap.variables[0].value, self._tail.pooled(self.z)
             return tap.activate(self.pooled)
 
         return {tap.layer: call, **self._tail.calls}
@@ -67,10 +70,10 @@ class LayerSite:
         return {tap.layer: call, **self._tail.calls}
 
     def input_norm(self) -> Tensor:
-        return self.role.tap.input_norm(self.x)
+        return ops.cast(self.role.tap.input_norm(self.x), keras.config.floatx())
 
-    def spread(self) -> Tensor:
-        return ops.std(finite_part(ops.cast(self.pooled, self._dtype)))
+    def extent(self) -> Extent:
+        return self.role.tap.extent(self.x, self.pooled, self.kernel)
 
     def blank_credit(self) -> Tensor:
         return ops.zeros_like(self.pooled, self._dtype)

@@ -11,6 +11,7 @@ from keras import ops
 
 from keras_es.core.directions import Direction
 from keras_es.core.overriding import overriding
+from keras_es.core.scales import Extent
 from keras_es.core.types import Tensor
 from keras_es.taps.passes import Scope
 
@@ -20,6 +21,7 @@ class Tap:
 
     layer_types: tuple[type, ...]
     kernel_names: tuple[str, ...] = ("kernel",)
+    has_one_matrix = False  # whether its kernel acts as one, on vectors that `some_inputs` gives
 
     def __init__(self, layer: keras.Layer, positions: dict[int, int]) -> None:
         """`positions` gives each trainable variable's place among the weights, by its `id`."""
@@ -77,9 +79,15 @@ class Tap:
         """How far noise of sigma 1 on each weight moves a unit."""
         raise NotImplementedError
 
-    def some_inputs(self, x: Tensor, count: int) -> Tensor | None:
-        """`count` of the vectors that the kernel multiplies, if it acts as one matrix."""
-        return None
+    def extent(self, x: Tensor, z: Tensor, kernel: Tensor) -> Extent:
+        """Of the pre-activation `z`, which `kernel` made of `x`."""
+        z, kernel = (ops.cast(finite_part(v), keras.config.floatx()) for v in (z, kernel))
+        size, weight = (ops.sqrt(ops.mean(ops.square(v))) for v in (z, kernel))
+        return Extent(ops.std(z), size, ops.cast(self.input_norm(x), z.dtype) * weight)
+
+    def some_inputs(self, x: Tensor, count: int) -> Tensor:
+        """`count` of the vectors that the kernel multiplies."""
+        raise NotImplementedError
 
     def can_project(self, x: Tensor) -> bool:
         """Whether `project` is exact for an input of this shape."""
@@ -135,4 +143,5 @@ def finite_part(x: Tensor) -> Tensor:
 
 def fan_in_norm(x: Tensor, fan_in: int) -> Tensor:
     """The root mean square norm of `fan_in` entries of `x`, and of a constant input of 1."""
-    return ops.sqrt(fan_in * ops.mean(ops.square(finite_part(x))) + 1.0)
+    squares = ops.square(ops.cast(finite_part(x), keras.config.floatx()))
+    return ops.sqrt(fan_in * ops.mean(squares) + 1.0)

@@ -1,4 +1,4 @@
-"""Watches one eager pass: each call of a layer, and each read of a trainable variable."""
+"""Watches one eager pass: each call of a layer, and each read or assignment of a variable."""
 
 import collections
 import contextlib
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from keras_es.core.overriding import overriding
 from keras_es.core.types import Tensor, Tree
-from keras_es.taps.passes import PureNetwork, Scope
+from keras_es.taps.passes import PureNetwork, Scope, is_seed
 from keras_es.taps.tap import Tap
 
 # A processor does about this many multiplications of a matrix product while it moves one number.
@@ -36,12 +37,22 @@ class Watcher:
         self.early: set[keras.Layer] = set()  # called before any trainable variable was read
         self._readers: dict[int, set[keras.Layer | None]] = collections.defaultdict(set)
         self._open: list[keras.Layer | None] = [None]
-        with Scope(self._note_read):
+        # The variables that the pass assigned, by their `id`, each with the layer that did.
+        self.assigned: dict[int, tuple[keras.Variable, keras.Layer]] = {}
+        scope = Scope(self._note_read)
+
+        def note_update(update: tuple[keras.Variable, Tensor]) -> None:
+            if not is_seed(update[0]):
+                self.assigned[id(update[0])] = update[0], self._open[-1] or pure.network
+            Scope.add_update(scope, update)
+
+        with overriding(scope, add_update=note_update), scope:
             self.predictions = pure.run(x, {layer: self._spy(layer) for layer in self.layers})
 
     def taps(self, families: tuple[type[Tap], ...]) -> list[Tap]:
         pairs = ((family, layer) for layer in self.layers for family in families)
-        return [f(layer, self.positions) for f, layer in pairs if f.serves(layer, self.positions)]
+        taps = (f(layer, self.positions) for f, layer in pairs if f.serves(layer, self.positions))
+        return [tap for tap in taps if self.assigned.keys().isdisjoint(map(id, tap.variables))]
 
     def sole(self, taps: list[Tap]) -> list[Tap]:
         """Those that ran once, outside any traced loop, and alone read their weights; in order."""
