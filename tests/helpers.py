@@ -42,6 +42,19 @@ def class_data(count=16):
     return x, y.argmax(1).astype("int32")
 
 
+class Descent(keras.optimizers.Optimizer):
+    """SGD in all but name, so that decorrelation acts."""
+
+    def update_step(self, gradient, variable, learning_rate):
+        self.assign_sub(variable, gradient)
+
+
+def fit_steps(model, steps, *batch):
+    """Several steps on one batch, as one epoch: TensorFlow is slow to start each epoch."""
+    data = [np.concatenate([part] * steps) for part in batch]
+    model.fit(*data, batch_size=len(batch[0]), shuffle=False, verbose=0)
+
+
 def compiled(network=None, strategy="auto", *, optimizer="adam", loss="mse", seed=1, **options):
     names = ("fitness", "swarm", "novelty", "sparsity", "memory_budget")
     features = {name: options.pop(name, None) for name in names}
@@ -71,6 +84,10 @@ def numbers(tensors):
     return [ops.convert_to_numpy(tensor) for tensor in tensors]
 
 
+def flat(arrays):
+    return np.concatenate([np.ravel(array) for array in arrays]).astype("float64")
+
+
 def assert_identical(first, second):
     for a, b in zip(first, second, strict=True):
         np.testing.assert_array_equal(a, b)
@@ -91,8 +108,8 @@ def mean_estimate(model, *batch, steps=20):
     return [np.mean(parts, 0) for parts in zip(*estimates, strict=True)]
 
 
-def autodiff(model, x, y, sample_weight=None):
-    """The gradient of the compiled loss, by the backend's own backprop."""
+def loss_function(model, x, y, sample_weight=None):
+    """The compiled loss, as a function of the trainable weights, by a plain Keras pass."""
     x, y = keras.tree.map_structure(ops.convert_to_tensor, (x, y))
     variables = model.network.trainable_variables
 
@@ -103,7 +120,17 @@ def autodiff(model, x, y, sample_weight=None):
         with keras.StatelessScope(mapping, collect_losses=True):
             return model.compute_loss(x, y, model(x, training=True), sample_weight)
 
-    values = [ops.convert_to_tensor(v.numpy()) for v in variables]
+    if BACKEND == "jax":
+        import jax
+
+        return jax.jit(loss)
+    return loss
+
+
+def autodiff(model, x, y, sample_weight=None):
+    """The gradient of the compiled loss, by the backend's own backprop."""
+    loss = loss_function(model, x, y, sample_weight)
+    values = [ops.convert_to_tensor(v.numpy()) for v in model.network.trainable_variables]
     if BACKEND == "jax":
         import jax
 
@@ -130,26 +157,44 @@ def run_python(*arguments, cwd=None, **environment):
     return done.stdout
 
 
-def assert_agrees_with_autodiff(model, *batch):
-    """For every variable whose gradient is not negligible, in direction and in length.
+def assert_agrees_with_autodiff(model, *batch, bias=0.05):
+    """The model's estimates have backprop's gradient as their mean: see `assert_unbiased`."""
+    model.estimate_gradient(*batch, step=0)  # which builds the network
+    assert_unbiased(
+        lambda step: numbers(model.estimate_gradient(*batch, step=step)),
+        autodiff(model, *batch),
+        bias,
+    )
 
-    Estimates are averaged until their noise allows that. A biased one never gets there.
+
+def assert_unbiased(estimate, wanted, bias=0.05):
+    """The mean of `estimate(step)` is the list of arrays `wanted`, as a whole and in each array.
+
+    Estimates are drawn until chance can move their mean by only a fifth of the whole, and cannot
+    hide the absence of an array that is not negligible. That depends on their spread alone. Then
+    the mean is looked at once: it may be off by what chance explains, and by the share `bias`.
     """
-    estimates = [numbers(model.estimate_gradient(*batch))]  # which builds the network
-    gradient = autodiff(model, *batch)
-    sizes = [np.sqrt(np.mean(part**2)) for part in gradient]
-    variables = model.network.trainable_variables
-    for step in range(100):
-        estimates.append(numbers(model.estimate_gradient(*batch, step=step)))
-        mean = [np.mean(parts, 0) for parts in zip(*estimates, strict=True)]
-        wrong = [
-            variable.path
-            for variable, got, want, size in zip(variables, mean, gradient, sizes, strict=True)
-            if size > 0.1 * max(sizes)
-            and not (
-                cosine(got, want) > 0.9 and 0.75 < np.linalg.norm(got) / np.linalg.norm(want) < 1.33
-            )
-        ]
-        if not wrong and step >= 2:
-            return
-    raise AssertionError(f"the mean estimate is not the gradient for {wrong}")
+    negligible = 0.1 * max(np.sqrt(np.mean(part**2)) for part in wanted)
+    targets = [flat(wanted), *map(np.ravel, wanted)]
+    lengths = np.array([max(np.linalg.norm(t), negligible * np.sqrt(t.size)) for t in targets])
+    matters = np.array([np.linalg.norm(t) for t in targets]) >= lengths
+    limits = np.r_[0.2, np.where(matters[1:], 0.7, np.inf)]
+    rows, chance = [], np.inf
+    while not np.all(chance <= limits):
+        assert len(rows) < 2000, f"the estimates are too noisy to judge: {chance}"
+        steps = range(len(rows), max(16, len(rows) * 5 // 4))
+        rows += [flat(estimate(step)) for step in steps]
+        whole = np.array(rows)
+        assert np.isfinite(whole).all()
+        samples = [whole, *np.split(whole, np.cumsum([w.size for w in wanted])[:-1], 1)]
+        chance = np.array([_chance_error(sample) for sample in samples]) / lengths
+    errors = [np.linalg.norm(s.mean(0) - t) for s, t in zip(samples, targets, strict=True)]
+    assert np.all(errors / lengths <= chance + bias), (
+        f"the whole and its parts are off by {errors / lengths}, and chance explains {chance}"
+    )
+
+
+def _chance_error(sample):
+    """The standard error of the rows' mean, and three more along the axis where they vary most."""
+    spreads = np.linalg.svdvals(sample - sample.mean(0)) / np.sqrt(len(sample) * (len(sample) - 1))
+    return np.linalg.norm(spreads) + 3 * spreads[0]

@@ -1,4 +1,4 @@
-"""The noise and a two-layer network, written again in plain Python and NumPy."""
+"""The noise, a two-layer network and decorrelation, written again in plain Python and NumPy."""
 
 import math
 
@@ -54,3 +54,15 @@ def squared_errors(weights, x, y, activation=np.tanh):
     """Each example's mean squared error under `helpers.small_network`."""
     first, first_bias, second, second_bias = (np.float64(w) for w in weights)
     return np.mean((activation(x @ first + first_bias) @ second + second_bias - y) ** 2, 1)
+
+
+def decorrelated(rows, kernel, bias=None):
+    """A layer's estimate, damped along the rows of its input by a direct solve."""
+    whole = kernel.reshape(-1, kernel.shape[-1])
+    if bias is not None:
+        rows, whole = np.c_[rows, np.ones(len(rows))], np.vstack([whole, bias])
+    sample = np.float64(rows) / np.linalg.norm(rows)
+    solved = np.linalg.solve(np.eye(len(whole)) + sample.T @ sample / 0.01, whole)
+    if bias is None:
+        return [solved.reshape(kernel.shape)]
+    return [solved[:-1].reshape(kernel.shape), solved[-1]]

@@ -4,6 +4,7 @@ import pytest
 from keras import layers
 
 import keras_es
+from keras_es.core.trees import to_tensors
 from keras_es.strategies import OpenES, PerExampleES
 from tests.helpers import (
     assert_close,
@@ -44,24 +45,29 @@ def test_history_describes_the_unperturbed_network_over_uneven_batches(capsys):
     assert all(text in bar for text in ("3/3", "loss: ", "val_mae: ", "sigma: "))
 
 
-@pytest.mark.parametrize("feed", ["generator", "dataset", "several steps per execution"])
-def test_every_way_to_feed_batches_trains_alike(feed):
-    x, y = regression_data(40)
-    models = []
-    for steps in (1, 2 if feed.startswith("several") else 1):
-        keras.utils.set_random_seed(0)
-        models.append(compiled(optimizer="sgd", steps_per_execution=steps))
+@pytest.fixture(scope="module")
+def fed_by_hand():
+    """Three batches, and the weights after `train_on_batch` on each."""
+    keras.utils.set_random_seed(0)
+    model, (x, y) = compiled(optimizer="sgd"), regression_data(40)
     batches = [(x[i : i + 16], y[i : i + 16]) for i in range(0, 40, 16)]
     for batch in batches:
-        models[0].train_on_batch(*batch)
+        model.train_on_batch(*batch)
+    return batches, model.network.get_weights()
+
+
+@pytest.mark.parametrize("feed", ["generator", "dataset", "several steps per execution"])
+def test_every_way_to_feed_batches_trains_alike(feed, fed_by_hand):
+    (x, y), (batches, wanted) = regression_data(40), fed_by_hand
+    model = compiled(optimizer="sgd", steps_per_execution=2 if feed.startswith("several") else 1)
     if feed == "generator":
-        models[1].fit((batch for batch in batches), steps_per_epoch=3, shuffle=False, verbose=0)
+        model.fit((batch for batch in batches), steps_per_epoch=3, shuffle=False, verbose=0)
     elif feed == "dataset":
         dataset = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices((x, y))
-        models[1].fit(dataset.batch(16), shuffle=False, verbose=0)
+        model.fit(dataset.batch(16), shuffle=False, verbose=0)
     else:
-        models[1].fit(x, y, batch_size=16, shuffle=False, verbose=0)
-    assert_close(*(model.network.get_weights() for model in models), tolerance=1e-4)
+        model.fit(x, y, batch_size=16, shuffle=False, verbose=0)
+    assert_close(model.network.get_weights(), wanted, tolerance=1e-4)
 
 
 def test_other_dtypes_and_label_shapes_train_alike():
@@ -74,7 +80,9 @@ def test_other_dtypes_and_label_shapes_train_alike():
     assert_close(*results)
 
 
-def test_the_network_is_called_a_bounded_number_of_times():
+def test_the_network_is_called_a_bounded_number_of_times(monkeypatch):
+    for method in ("set_weights", "predict", "predict_on_batch"):
+        monkeypatch.setattr(keras.Model, method, lambda *_, m=method, **__: pytest.fail(m))
     calls = []
 
     class Counting(layers.Layer):
@@ -135,7 +143,7 @@ def test_summary_says_how_each_layer_is_perturbed():
     )
     model = compiled(network, PerExampleES(noise_rank=1))
     x, y = regression_data()
-    model.train_on_batch(x[..., None], y)
+    model._prepare(to_tensors((x[..., None], y)))
     lines = []
     model.summary(print_fn=lines.append)
     assert "Trainable params" in lines[0]

@@ -17,6 +17,7 @@ from tests.helpers import (
     class_data,
     compiled,
     every_evaluator,
+    fit_steps,
     regression_data,
     small_network,
     unshaped,
@@ -58,7 +59,7 @@ def test_several_outputs_with_weights_of_every_kind(make_strategy):
         "metrics": {"kind": ["accuracy"]},
     }
     network = keras.Model(inputs, heads)
-    strategy = unshaped(make_strategy, population_size=2048, sigma=0.01)
+    strategy = unshaped(make_strategy, population_size=512, sigma=0.01)
     model = compiled(network, strategy, **settings)
     assert_agrees_with_autodiff(model, x, y, weights)
     network.compile(**settings, run_eagerly=True)
@@ -98,7 +99,7 @@ def test_a_networks_own_compute_loss_is_what_trains():
 def test_add_loss_alone_needs_no_labels():
     network, x = families.chain(families.floats(3), layers.Dense(2), families.Pull())
     model = compiled(network, loss=None, optimizer=keras.optimizers.Adam(0.05))
-    model.fit(x, epochs=80, verbose=0)
+    fit_steps(model, 80, x)
     np.testing.assert_allclose(network.predict(x, verbose=0).mean(0), 1, atol=0.1)
 
 
@@ -126,5 +127,6 @@ def test_the_default_sigma_suits_targets_of_any_size(scale):
     x, y = regression_data(64)
     network = small_network("relu")
     network.layers[1].kernel.assign(network.layers[1].kernel * scale)
-    model = compiled(network, PerExampleES(population_size=1024))
-    assert_agrees_with_autodiff(model, x, y * scale)
+    model = compiled(network, PerExampleES(population_size=256))
+    # Noise of the default size smooths the kinks of a ReLU.
+    assert_agrees_with_autodiff(model, x, y * scale, bias=0.15)

@@ -1,4 +1,7 @@
-"""What must hold for every strategy."""
+"""What must hold for every strategy.
+
+The peers of `OpenES` share its evaluator, so test_estimates.py checks their mathematics alone.
+"""
 
 import dataclasses
 
@@ -8,24 +11,27 @@ import pytest
 from keras import ops
 
 from keras_es.schedules import StepDecay
-from keras_es.strategies import ARS, PGPE, SNES, Layerwise
+from keras_es.strategies import ARS, PGPE, Layerwise, OpenES, PerExampleES
+from tests import reference
 from tests.helpers import (
+    Descent,
+    assert_agrees_with_autodiff,
     assert_close,
     assert_identical,
-    autodiff,
     class_data,
     compiled,
-    cosine,
+    every_evaluator,
     every_strategy,
-    mean_estimate,
     numbers,
     regression_data,
     sized,
     small_network,
     unshaped,
+    whole_model,
 )
 
-pytestmark = every_strategy
+# One for each evaluator, and one that remembers something for each weight.
+every_kind = pytest.mark.parametrize("make_strategy", [OpenES, PerExampleES, Layerwise, PGPE])
 
 
 def eager(make_strategy, network=None, **options):
@@ -33,38 +39,46 @@ def eager(make_strategy, network=None, **options):
     return compiled(network, sized(make_strategy, population_size=4), run_eagerly=True, **options)
 
 
-def needs(make_strategy, argument):
-    if argument not in (field.name for field in dataclasses.fields(make_strategy)):
-        pytest.skip(f"it has no `{argument}`")
-
-
-@pytest.mark.parametrize(("head", "rank"), [(None, None), ("softmax", None), ("softmax", 1)])
-def test_the_mean_estimate_is_the_gradient(make_strategy, head, rank):
-    x, y = class_data()
-    if rank:
-        needs(make_strategy, "noise_rank")
+@pytest.mark.parametrize(
+    ("make_strategy", "head", "options"),
+    [
+        (OpenES, "softmax", {}),
+        (OpenES, None, {"noise_rank": 1}),
+        (PerExampleES, None, {}),
+        (PerExampleES, "softmax", {"noise_rank": 1}),
+        (Layerwise, "softmax", {}),
+    ],
+)
+def test_the_mean_estimate_is_the_gradient(make_strategy, head, options):
     model = compiled(
         small_network(head=head),
-        unshaped(
-            make_strategy, population_size=1024, sigma=0.01, **({"noise_rank": 1} if rank else {})
-        ),
+        unshaped(make_strategy, population_size=1024, sigma=0.01, **options),
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=head is None),
     )
-    for got, want in zip(mean_estimate(model, x, y, steps=200), autodiff(model, x, y), strict=True):
-        assert cosine(got, want) > 0.95
-        if make_strategy not in (SNES, ARS):  # which always standardise their scores
-            length = np.linalg.norm(want) * (0.01**2 if make_strategy is PGPE else 1)
-            assert np.linalg.norm(got) == pytest.approx(length, rel=0.15)
+    assert_agrees_with_autodiff(model, *class_data())
 
 
+@pytest.mark.parametrize("make_strategy", [PerExampleES, Layerwise])
+def test_a_decorrelated_step_equals_a_solve_in_numpy(make_strategy):
+    model, (x, y) = eager(make_strategy, optimizer=Descent(1.0)), regression_data()
+    before = model.network.get_weights()
+    estimate = numbers(model.estimate_gradient(x, y, step=0))
+    model.train_on_batch(x, y)
+    wanted = reference.decorrelated(x, *estimate[:2])
+    wanted += reference.decorrelated(np.tanh(x @ before[0] + before[1]), *estimate[2:])
+    moves = [b - a for b, a in zip(before, model.network.get_weights(), strict=True)]
+    assert_close(moves, wanted, 0.01)
+
+
+@whole_model
 def test_the_chunk_size_changes_the_estimate_by_rounding_only(make_strategy):
-    needs(make_strategy, "chunk_size")
     network, data = small_network(), regression_data()
     one_by_one = compiled(network, make_strategy(population_size=14), run_eagerly=True)
     padded = compiled(network, make_strategy(population_size=14, chunk_size=6))
     assert_close(*(numbers(m.estimate_gradient(*data, step=3)) for m in (padded, one_by_one)))
 
 
+@every_evaluator
 def test_one_seed_gives_the_same_weights_and_another_gives_others(make_strategy):
     def train(seed):
         keras.utils.set_random_seed(0)
@@ -78,6 +92,7 @@ def test_one_seed_gives_the_same_weights_and_another_gives_others(make_strategy)
 
 
 @pytest.mark.parametrize("population_size", [16, 512])
+@every_strategy
 def test_the_defaults_converge(make_strategy, population_size):
     x, y = class_data(256)
     model = compiled(
@@ -91,12 +106,14 @@ def test_the_defaults_converge(make_strategy, population_size):
     assert history["accuracy"][-1] > 0.93
 
 
+@every_evaluator
 def test_a_constant_score_gives_a_zero_estimate(make_strategy):
     model = eager(make_strategy, loss=lambda y, p: 0 * p[:, 0] + 0.3)
     assert not any(part.any() for part in numbers(model.estimate_gradient(*regression_data())))
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@every_evaluator
 def test_a_candidate_that_is_not_finite_counts_as_the_worst(make_strategy, bad):
     # The loss falls toward a cliff at 0, so only the cliff can push the weight down.
     network = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
@@ -108,6 +125,7 @@ def test_a_candidate_that_is_not_finite_counts_as_the_worst(make_strategy, bad):
     assert -np.inf < network.get_weights()[0].item() < 0
 
 
+@every_kind
 def test_a_batch_with_nothing_finite_changes_nothing_and_is_reported(make_strategy):
     network = keras.Sequential([small_network(), keras.layers.BatchNormalization()])
     optimizer = keras.optimizers.AdamW(use_ema=True)
@@ -123,6 +141,7 @@ def test_a_batch_with_nothing_finite_changes_nothing_and_is_reported(make_strate
     assert optimizer.iterations.numpy() == 2
 
 
+@every_kind
 def test_an_update_that_overflows_is_skipped(make_strategy):
     model = eager(make_strategy, optimizer=keras.optimizers.SGD(np.inf))
     x, y = regression_data()
@@ -132,6 +151,7 @@ def test_an_update_that_overflows_is_skipped(make_strategy):
     assert_identical(before, model.network.get_weights())
 
 
+@every_kind
 def test_frozen_layers_stay_bit_identical_across_compiles(make_strategy):
     network, data = small_network(), regression_data()
     model = eager(make_strategy, network)
@@ -144,6 +164,7 @@ def test_frozen_layers_stay_bit_identical_across_compiles(make_strategy):
         assert (moving[0] != thawed.get_weights()[0]).any()
 
 
+@every_strategy
 def test_the_config_restores_the_strategy(make_strategy):
     strategy = sized(make_strategy, population_size=np.int64(6), sigma=StepDecay(0.2, 0.5))
     again = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(strategy))
@@ -151,6 +172,7 @@ def test_the_config_restores_the_strategy(make_strategy):
     assert dataclasses.replace(again, **{again._sigma_name: strategy._sigma}) == strategy
 
 
+@every_strategy
 def test_arguments_cannot_change_under_a_compiled_step(make_strategy):
     with pytest.raises(AttributeError):
         make_strategy().sigma = 0.5
@@ -175,6 +197,7 @@ def test_arguments_cannot_change_under_a_compiled_step(make_strategy):
         ("sigma_learning_rate", -1),
     ],
 )
+@every_strategy
 def test_a_bad_argument_is_named(make_strategy, name, value):
     name = make_strategy._sigma_name if name == "sigma" else name
     known = name in (field.name for field in dataclasses.fields(make_strategy))
@@ -183,8 +206,7 @@ def test_a_bad_argument_is_named(make_strategy, name, value):
         make_strategy(**{name: value})
 
 
+@pytest.mark.parametrize("make_strategy", [OpenES, PerExampleES, PGPE, ARS])
 def test_an_odd_population_is_refused_where_it_is_mirrored(make_strategy):
-    if make_strategy in (Layerwise, SNES):
-        pytest.skip("it has no mirrored population")
     with pytest.raises(ValueError, match=r"even `population_size`\. Use 8"):
         make_strategy(population_size=7)

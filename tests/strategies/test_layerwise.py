@@ -10,15 +10,17 @@ from keras_es.core.trees import to_tensors
 from keras_es.strategies import Layerwise
 from keras_es.taps.conv import ConvTap
 from keras_es.taps.rule_survey import _FAMILIES, _agrees
-from keras_es.taps.rules import rule_maker
+from keras_es.taps.rules import UnitRule, rule_maker
 from keras_es.taps.tail import Tail
 from keras_es.taps.watcher import Call
 from tests import families
 from tests.helpers import (
     assert_agrees_with_autodiff,
     assert_close,
+    assert_identical,
     autodiff,
     compiled,
+    flat,
     numbers,
     regression_data,
     small_network,
@@ -59,8 +61,32 @@ def test_a_fast_rule_equals_really_perturbed_weights(layer, shape):
     positions = {id(variable): index for index, variable in enumerate(layer.trainable_variables)}
     (tap,) = (family(layer, positions) for family in _FAMILIES if family.serves(layer, positions))
     options = {"training": True} if isinstance(layer, layers.BatchNormalization) else {}
+    weights, rng = numbers(layer.trainable_variables), np.random.default_rng(0)
+
+    def change(moves):
+        """Half the way between the plain layer's outputs with its weights moved up and down."""
+        outputs = []
+        for sign in (1, -1):
+            moved = [w + sign * move for w, move in zip(weights, moves, strict=True)]
+            outputs += numbers(layer.stateless_call(moved, statistics, x, **options)[:1])
+        return (outputs[0] - outputs[1]) / 2
+
+    statistics = numbers(layer.non_trainable_variables)
     for output in (layer(x), ops.repeat(layer(x), 1000, 1)):  # few units, and too many to search
-        assert _agrees(rule_maker(tap, Tail(), output)(), Call(x, options))
+        rule = rule_maker(tap, Tail(), output)()
+        assert _agrees(rule, Call(x, options))  # else the layer would lose its rule
+        assert_close(numbers([rule.recording_call(x, **options)]), numbers([layer(x, **options)]))
+        noise = rng.normal(size=tuple(map(int, rule.noise_shape))).astype("float32")
+        if isinstance(rule, UnitRule):  # it carries credit on the units back to the weights
+            slopes = flat(numbers(rule.carry(ops.array(noise))))
+            moves = [[np.float32(rng.normal(size=w.shape)) for w in weights] for _ in range(4)]
+            wanted = np.array([np.sum(noise * change(move)) for move in moves])
+            assert_close([[slopes @ flat(move) for move in moves]], [wanted])
+        else:  # each example moves as if the weights had that example's own noise
+            used = flat(numbers(rule.carry(ops.arange(noise.shape[1])[None])))
+            noise *= np.isin(np.arange(noise.shape[1]), used)
+            wanted = [change(numbers(rule.carry(row[None])))[i] for i, row in enumerate(noise)]
+            assert_close(numbers([rule.movement(ops.array(noise))]), [np.stack(wanted)])
 
 
 def test_a_rule_that_disagrees_falls_back_and_the_summary_shows_it(monkeypatch):
@@ -163,11 +189,13 @@ def test_probing_only_some_examples_keeps_the_estimate_unbiased_under_sample_wei
     assert model._run.training.source.plan.resamples
 
 
-def test_probes_share_dropout_masks():
+def test_probes_share_dropout_masks_and_steps_do_not():
     inputs = keras.Input((4,))
     network = keras.Model(inputs, layers.Dropout(0.5)(0 * layers.Dense(4)(inputs) + inputs))
-    x = regression_data()[0]
-    assert not numbers(compiled(network, "layerwise").estimate_gradient(x, x + 1))[0].any()
+    model, x = compiled(network, "layerwise", optimizer="sgd"), regression_data()[0]
+    before = network.get_weights()
+    assert len({float(model.train_on_batch(x, x + 1)) for _ in range(3)}) == 3
+    assert_identical(before, network.get_weights())
 
 
 @tensorflow_only

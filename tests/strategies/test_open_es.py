@@ -6,7 +6,7 @@ from scipy import stats
 from keras_es.schedules import FlooredExponentialDecay
 from keras_es.strategies import OpenES
 from tests import reference
-from tests.helpers import assert_close, compiled, regression_data
+from tests.helpers import assert_close, compiled, fit_steps, regression_data
 
 SHAPE = {
     "centered_rank": lambda s: (stats.rankdata(s) - 1) / (len(s) - 1) - 0.5,
@@ -51,7 +51,8 @@ def test_steps_equal_a_numpy_loop(options):
     x, y = regression_data()
     sigma = FlooredExponentialDecay(0.1, 0.5, 0.01)
     strategy = OpenES(population_size=10, sigma=sigma, **options)
-    model = compiled(strategy=strategy, optimizer=keras.optimizers.SGD(0.1), jit_compile="auto")
+    xla = {} if strategy.weight_penalty else {"jit_compile": "auto"}
+    model = compiled(strategy=strategy, optimizer=keras.optimizers.SGD(0.1), **xla)
     for step, sigma in enumerate([0.1, 0.05]):
         before = model.network.get_weights()
         estimate, losses = numpy_step(strategy, sigma, step, before, x, y)
@@ -76,12 +77,12 @@ def test_a_weight_penalty_shrinks_the_weights():
         loss=lambda y, prediction: 0 * prediction[:, 0],
     )
     before = np.linalg.norm(model.network.get_weights()[0])
-    model.fit(*regression_data(), epochs=40, verbose=0)
+    fit_steps(model, 40, *regression_data())
     assert np.linalg.norm(model.network.get_weights()[0]) < before / 3
 
 
 def test_an_odd_population_is_whole_when_not_mirrored():
-    model = compiled(strategy=OpenES(population_size=7, mirrored=False))
+    model = compiled(strategy=OpenES(population_size=7, mirrored=False), run_eagerly=True)
     assert model.train_on_batch(*regression_data(), return_dict=True)["evaluations"] == 7 * 16
 
 

@@ -8,13 +8,9 @@ from scipy import stats
 from keras_es.optimizers import ClipUp
 from keras_es.strategies import ARS, PGPE, SNES
 from tests import reference
-from tests.helpers import compiled, regression_data
+from tests.helpers import compiled, flat, regression_data
 
 X, Y = regression_data()
-
-
-def flat(arrays):
-    return np.concatenate([np.ravel(array) for array in arrays]).astype("float64")
 
 
 class Paper:

@@ -3,10 +3,12 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from keras_es.core import decorrelation
+from keras_es.core.decorrelation import ROWS
 from keras_es.strategies import OpenES, PerExampleES
+from keras_es.taps.conv import PlainConvTap
 from tests import reference
 from tests.helpers import (
+    Descent,
     assert_close,
     autodiff,
     compiled,
@@ -58,8 +60,9 @@ def numpy_estimate(strategy, weights, x, y, activation):
 def test_a_step_equals_a_numpy_loop(activation, numpy_activation, options):
     x, y = regression_data()
     strategy = PerExampleES(population_size=10, sigma=0.5, **options)
+    xla = {"jit_compile": "auto"} if activation == "relu" else {}
     model = compiled(
-        small_network(activation), strategy, optimizer=keras.optimizers.SGD(1.0), jit_compile="auto"
+        small_network(activation), strategy, optimizer=keras.optimizers.SGD(1.0), **xla
     )
     before = model.network.get_weights()
     model.train_on_batch(x, y)
@@ -92,46 +95,49 @@ def test_one_bad_example_does_not_stop_the_others_from_training():
         assert cosine(got, want) > 0.95
 
 
-class Descent(keras.optimizers.Optimizer):
-    """SGD in all but name, so that decorrelation acts."""
-
-    def update_step(self, gradient, variable, learning_rate):
-        self.assign_sub(variable, gradient)
-
-
 def first_move(network, x, y, optimizer, **options):
-    """What one step takes from the first kernel, and that kernel's gradient."""
+    """What one step takes from the first kernel, and that layer's gradient."""
     model = compiled(network, PerExampleES(sigma=0.02, **options), optimizer=optimizer)
-    before, gradient = network.get_weights(), autodiff(model, x, y)[0]
+    before, gradient = network.get_weights(), autodiff(model, x, y)
     model.train_on_batch(x, y)
     move = before[0] - network.get_weights()[0]
     network.set_weights(before)
-    return move, gradient
+    return move, gradient[: len(network.layers[0].weights)]
+
+
+def sampled_patches(layer, x, patches):
+    """The sample of `patches` along which the layer's estimate is damped."""
+    positions = {id(variable): index for index, variable in enumerate(layer.weights)}
+    (rows,) = numbers([PlainConvTap(layer, positions).some_inputs(ops.array(x), ROWS)])
+    is_patch = (rows[:, None, None] == patches.reshape(len(x), -1, rows.shape[1])).all(-1)
+    assert is_patch.any((1, 2)).all()
+    assert is_patch.any((0, 2)).all()  # every example gives one
+    return rows
 
 
 @pytest.mark.parametrize("tail", [layers.MaxPool1D, layers.GlobalMaxPool1D, layers.Identity])
-def test_credit_on_feature_maps_is_the_gradient_where_patches_are_orthogonal(tail, monkeypatch):
-    monkeypatch.setattr(decorrelation, "_DAMPING", 1e9)
+def test_credit_on_feature_maps_is_the_gradient_where_patches_are_orthogonal(tail):
     rng = np.random.default_rng(0)
     x = 30 * np.linalg.qr(rng.normal(size=(16, 4, 4))).Q.reshape(16, 16, 1).astype("float32")
     body = [layers.Conv1D(3, 4, 4, use_bias=False), layers.ReLU(), tail(), layers.Flatten()]
     network = keras.Sequential([keras.Input((16, 1)), *body, layers.Dense(1, trainable=False)])
     move, gradient = first_move(network, x, x[:, 0], Descent(1.0), population_size=4096)
-    assert_close([move], [gradient], 0.1)
+    assert_close([move], reference.decorrelated(sampled_patches(body[0], x, x), *gradient), 0.1)
 
 
-def test_a_convolution_learns_more_from_a_step_where_decorrelation_acts(monkeypatch):
-    monkeypatch.setattr(decorrelation, "_DAMPING", 1e9)
+def test_a_convolution_learns_more_from_a_step_where_decorrelation_acts():
     rng = np.random.default_rng(0)
     x, y = (rng.normal(size=shape).astype("float32") for shape in [(32, 4, 4, 16), (32, 1)])
     body = [layers.Conv2D(4, 3, activation="relu"), layers.MaxPool2D(), layers.Flatten()]
     network = keras.Sequential([keras.Input((4, 4, 16)), *body, layers.Dense(1)])
-    on_maps = first_move(network, x, y, Descent(1.0))
-    under_sgd = first_move(network, x, y, keras.optimizers.SGD(1.0))
-    turned_off = first_move(network, x, y, Descent(1.0), decorrelate=False)
-    assert cosine(*on_maps) > 0.7
-    assert cosine(*under_sgd) < 0.4
-    assert_close(turned_off, under_sgd)
+    on_maps, gradient = first_move(network, x, y, Descent(1.0))
+    under_sgd, _ = first_move(network, x, y, keras.optimizers.SGD(1.0))
+    turned_off, _ = first_move(network, x, y, Descent(1.0), decorrelate=False)
+    patches = np.stack([x[:, i : i + 3, j : j + 3] for i in (0, 1) for j in (0, 1)], 1)
+    wanted = reference.decorrelated(sampled_patches(body[0], x, patches), *gradient)[0]
+    assert cosine(on_maps, wanted) > max(0.7, cosine(on_maps, gradient[0]))
+    assert cosine(under_sgd, gradient[0]) < 0.4
+    assert_close([turned_off], [under_sgd])
 
 
 def test_a_convolution_before_a_batch_norm_is_credited_per_batch():

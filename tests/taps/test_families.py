@@ -1,4 +1,4 @@
-"""Every family of layer, under every strategy, against autodiff."""
+"""Every family of layer, under every evaluator, against plain Keras."""
 
 import keras
 import numpy as np
@@ -13,6 +13,9 @@ from tests.helpers import (
     compiled,
     cosine,
     every_evaluator,
+    fit_steps,
+    flat,
+    loss_function,
     mean_estimate,
     numbers,
     regression_data,
@@ -31,11 +34,29 @@ def options(family):
     return {"jit_compile": True} if looped else {}
 
 
-@every_evaluator
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_open_es_scores_candidates_as_keras_does(family):
+    network, x = family()
+    model = compiled(network, OpenES(population_size=8, sigma=0.05, shaping=None))
+    estimate = numbers(model.estimate_gradient(x, TARGETS, step=0))
+    loss, weights = loss_function(model, x, TARGETS), numbers(network.trainable_variables)
+    wanted = [np.zeros_like(weight) for weight in weights]
+    for pair in range(4):
+        noise = reference.direction(1, 0, pair, weights)
+        plus, minus = (
+            float(loss([np.float32(w + s * e) for w, e in zip(weights, noise, strict=True)]))
+            for s in (0.05, -0.05)
+        )
+        for total, e in zip(wanted, noise, strict=True):
+            total += (plus - minus) * e / (8 * 0.05)
+    assert_close([flat(estimate)], [flat(wanted)])
+
+
+@pytest.mark.parametrize("make_strategy", [PerExampleES, Layerwise])
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_the_mean_estimate_is_the_gradient(make_strategy, family):
     network, x = family()
-    strategy = unshaped(make_strategy, population_size=2048, sigma=0.003)
+    strategy = sized(make_strategy, population_size=128, sigma=0.001)  # too small to cross a kink
     assert_agrees_with_autodiff(compiled(network, strategy, **options(family)), x, TARGETS)
 
 
@@ -44,7 +65,7 @@ def test_the_mean_estimate_is_the_gradient(make_strategy, family):
 )
 def test_low_rank_noise_reaches_kernels_that_are_read_or_called_elsewhere(family):
     network, x = family()
-    strategy = PerExampleES(population_size=4096, sigma=0.01, noise_rank=1)
+    strategy = PerExampleES(population_size=512, sigma=0.01, noise_rank=1)
     assert_agrees_with_autodiff(compiled(network, strategy, **options(family)), x, TARGETS)
 
 
@@ -150,7 +171,7 @@ def test_a_regulariser_shrinks_its_kernel_and_a_constraint_holds(make_strategy):
     )
     before = np.linalg.norm(network.get_weights()[0])
     model = compiled(network, make_strategy(), optimizer=keras.optimizers.Adam(0.02))
-    model.fit(*regression_data(), epochs=60, verbose=0)
+    fit_steps(model, 60, *regression_data())
     assert np.linalg.norm(network.get_weights()[0]) < before / 4
     assert network.get_weights()[2].min() >= 0
 

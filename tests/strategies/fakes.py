@@ -1,0 +1,32 @@
+"""An evaluator with no model behind it, for the strategies that need one score for a candidate."""
+
+import numpy as np
+from keras import ops
+
+from keras_es.core import noise
+from keras_es.core.population import Layout
+from keras_es.core.types import State
+from tests.helpers import numbers
+
+SHAPES = [(2, 3), (3,)]  # of the weights, which are all zero
+
+
+class NumPyEvaluator:
+    """Scores candidates with a function from their weights, one row for each, to their scores."""
+
+    def __init__(self, score, chunk_size):
+        self.score, self.layout = score, Layout(chunk_size, frozenset())
+
+    def scores(self, population):
+        chunks = [numbers(population.candidates(index)) for index in range(population.chunks)]
+        rows = np.vstack([np.hstack([w.reshape(len(w), -1) for w in chunk]) for chunk in chunks])
+        scores = np.float32(self.score(rows[: population.sampling.size]))
+        return ops.array(scores.reshape(population.sampling.directions, -1))
+
+
+def estimate(strategy, score, seed=0, chunk_size=None):
+    """The strategy's `Estimate` for its first step, made eagerly."""
+    state = State([ops.zeros(shape) for shape in SHAPES], [], [], {})
+    state = strategy._init(state, lambda name, first: first)
+    evaluator = NumPyEvaluator(score, chunk_size or strategy.population_size)
+    return strategy._estimate(state, evaluator, noise.key_of(seed), strategy._sigma_at(0))
