@@ -4,7 +4,7 @@
 
 The data are 20,190 person-years of the RAND Health Insurance Experiment, which statsmodels ships.
 The task is to find the few in which someone saw a doctor ten times or more.
-Needs `pip install "keras-es[examples]"`.
+Needs `pip install ".[examples]"`.
 """
 
 import argparse

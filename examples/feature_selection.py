@@ -2,7 +2,7 @@
 
     python examples/feature_selection.py
 
-Needs `pip install "keras-es[gym]"`.
+Needs `pip install ".[gym]"`.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python examples/gym_policy.py --env Acrobot-v1
 
-Needs `pip install "keras-es[gym]"`. Writes policy.keras and log.csv to --out. The saved policy is
+Needs `pip install ".[gym]"`. Writes policy.keras and log.csv to --out. The saved policy is
 plain Keras: it takes a batch of raw observations and returns their actions.
 """
 

@@ -2,7 +2,7 @@
 
     python examples/random_walk.py --data cifar10.npz
 
-Keep cifar10.py beside it, which loads the data. Needs `pip install "keras-es[examples]"`. Writes
+Keep cifar10.py beside it, which loads the data. Needs `pip install ".[examples]"`. Writes
 the best walker's chain of seeds, and a picture of the lineage, to --out.
 """
 

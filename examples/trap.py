@@ -3,7 +3,7 @@
     python examples/trap.py
 
 The task and the Toeplitz policy are those of Pacchiano et al. 2020 (arXiv 1906.04349). Needs
-`pip install "keras-es[gym,plot]"`. Writes a picture of the paths to --out.
+`pip install ".[gym,plot]"`. Writes a picture of the paths to --out.
 """
 
 import argparse
