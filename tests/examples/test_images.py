@@ -1,6 +1,7 @@
 """examples/mnist.py and examples/cifar10.py."""
 
 import csv
+import dataclasses
 import functools
 import gzip
 import http.server
@@ -13,8 +14,9 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
+import keras_es
 from examples import cifar10, mnist
 from tests.helpers import assert_identical, tensorflow_only
 
@@ -65,6 +67,13 @@ def assert_loads_as(example, source, data):
         ("x", lambda x: x[..., None] if x.ndim == 3 else x),
         ("x", lambda x: x.astype("int64")),
         ("x", lambda x: x / 255),
+        ("x", lambda x: x / 255 + 2e-7 * np.sign(x - 128.0)),  # rounding, past black and white
+        ("x", lambda x: x + 1e-5),
+        ("x", lambda x: x.astype("float16")),
+        ("x", lambda x: x.astype("uint16") * 257),
+        ("x_test", lambda x: x / 255),
+        ("y", lambda y: np.eye(10, dtype=bool)[y]),
+        ("y", lambda y: 0.9 * np.eye(10)[y] + 0.01),
     ],
 )
 def test_arrays_as_users_bring_them(example, prefix, change, tmp_path):
@@ -74,7 +83,7 @@ def test_arrays_as_users_bring_them(example, prefix, change, tmp_path):
 
 
 @both
-def test_a_folder_with_upper_case_and_stray_files(example, tmp_path):
+def test_a_folder_with_upper_case_and_stray_files(example, tmp_path, capsys):
     data = arrays(example)
     root = image_folder(tmp_path, data)
     (root / "train/class3/06.png").rename(root / "train/class3/06.PNG")
@@ -89,7 +98,65 @@ def test_a_folder_with_upper_case_and_stray_files(example, tmp_path):
         (root / "train" / stray).write_text("stray")
     (root / "test/class4").rename(root / "test/Class4")
     (root / "test").rename(root / "Test")
+    (root / "train/CLASS2").mkdir(exist_ok=True)  # beside class2, where the file system allows it
+    (root / "train/class2/04.png").rename(root / "train/CLASS2/04.png")
+    Image.new("L", (9, 9)).save(root / "train/preview.png")
     assert_loads_as(example, str(root), data)
+    assert "preview.png is in no class's folder" in capsys.readouterr().err
+
+
+def turned(pixels):
+    """On its side, with the tag by which a camera says so."""
+    image = Image.fromarray(np.rot90(pixels))
+    image.getexif()[ExifTags.Base.Orientation] = 6
+    return image
+
+
+def deep(pixels):
+    return Image.fromarray(pixels.astype("uint16") * 257)
+
+
+@both
+@pytest.mark.parametrize(
+    ("suffix", "make", "files"),
+    [
+        (".png", deep, "*"),
+        (".png", deep, "?3"),  # among images of 8 bits
+        (".tif", deep, "*"),
+        (".pgm", deep, "*"),
+        (".tif", lambda x: Image.fromarray(x.astype("int32")), "*"),
+        (".tif", lambda x: Image.fromarray(x / np.float32(255)), "*"),
+        (".tif", lambda x: Image.fromarray(x).convert("CMYK"), "?3"),
+        (".png", lambda x: Image.fromarray(x).convert("RGBA"), "?3"),
+        (".gif", Image.fromarray, "?3"),
+        (".png", turned, "?3"),
+    ],
+)
+def test_images_as_users_bring_them(example, suffix, make, files, tmp_path):
+    data = arrays(example)
+    for name in ("x_train", "x_test") if example is cifar10 else ():
+        data[name][:] = data[name][..., :1]  # grey, which every format can hold
+    for path in list(image_folder(tmp_path, data).rglob(f"{files}.png")):
+        with Image.open(path) as image:
+            pixels = np.asarray(image.convert("L"))
+        path.unlink()
+        image = make(pixels)
+        image.save(path.with_suffix(suffix), exif=image.getexif())
+    assert_loads_as(example, str(tmp_path), data)
+
+
+@both
+def test_a_dark_or_blank_image_keeps_the_scale_of_the_others(example, tmp_path):
+    data = arrays(example)
+    data["x_train"][3] //= 255
+    data["x_train"][4] = 0
+    assert_loads_as(example, npz(tmp_path, data), data)
+
+
+def with_row_5(array, value):
+    array = array.astype("float64")
+    array[5] = value
+    return array
 
 
 @both
@@ -102,6 +169,18 @@ def test_a_folder_with_upper_case_and_stray_files(example, tmp_path):
         ("y_train", lambda y: y[1:], "20 train images, but their labels"),
         ("x_test", lambda x: x * np.nan, "test pixels run from nan"),
         ("x_test", None, "must hold the arrays"),
+        ("x_test", lambda x: x / 127.5 - 1, "test pixels run from -1 to 1"),
+        ("x_test", lambda x: x / 255 * 1.2, "test pixels run from 0 to 1.2"),
+        ("x_test", lambda x: x / 255 / 255, "test pixels run from 0 to 0.0039"),
+        ("x_test", lambda x: x.astype("uint16") * 16, "test pixels run from 0 to 4080"),
+        ("x_test", lambda x: x * 0, "test pixels run from 0 to 0,"),
+        ("x_test", lambda x: with_row_5(x, x[5] / 255), "two scales.*image 5 only"),
+        ("x_test", lambda x: x.astype("str"), "test pixels must be real numbers"),
+        ("x_test", lambda x: x.astype("object"), "Cannot read.*Object arrays"),
+        ("y_test", lambda y: np.array(list("abcdefghij")), "test labels must be numbers"),
+        ("y_train", lambda y: with_row_5(np.eye(10)[y], 0), "1 of the one-hot train.*row 5"),
+        ("y_test", lambda y: with_row_5(np.eye(10)[y], np.nan), "1 of the one-hot test.*row 5"),
+        ("y_test", lambda y: np.eye(10)[y] + np.eye(10)[y // 2], "9 of the one-hot.*row 1"),
     ],
 )
 def test_wrong_arrays_are_refused_by_name(example, name, change, message, tmp_path):
@@ -127,33 +206,81 @@ def test_wrong_folders_are_refused_by_name(example, tmp_path):
     refused(root, r"big.jpg has size \(40, 40\)")
     (root / "test/class0/big.jpg").write_text("not an image")
     refused(root, "Cannot read the image.*big.jpg")
+    (root / "test/class0/big.jpg").unlink()
+    odd, black = root / "test/class0/odd.png", Image.new("L", example.SHAPE[:2])
+    Image.new("RGBA", black.size).save(odd)
+    refused(root, "odd.png has transparent pixels")
+    black.save(odd, transparency=0)
+    refused(root, "odd.png has transparent pixels")
+    black.save(odd, save_all=True, append_images=[Image.new("L", black.size, 255)])
+    refused(root, "odd.png holds 2 images")
+    odd.write_bytes((root / "train/class0/00.png").read_bytes()[:200])
+    refused(root, "Cannot read the image.*odd.png.*truncated")
     image_folder(root, {**arrays(example), "y_train": np.full(20, 10)})
     refused(root, "10 classes.*train/ has 11")
 
 
+@both
+def test_damaged_or_ambiguous_archives_are_refused(example, tmp_path):
+    data = arrays(example)
+    with pytest.raises(ValueError, match=r"once each.*X_train"):
+        example.load(npz(tmp_path, {**data, "X_train": data["x_train"]}))
+    path = tmp_path / "data.npz"
+    np.savez_compressed(path, **data)
+    content = path.read_bytes()
+    for damaged, message in (
+        (content[:1000], "is cut short"),
+        (content[:80] + bytes(200) + content[280:], "Cannot read.*data.npz"),
+    ):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=message):
+            example.load(str(path))
+
+
+def test_a_folder_named_sample_is_not_passed_over(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    image_folder(tmp_path / "sample", arrays(mnist))
+    with pytest.raises(ValueError, match=r"Pass --data \./sample"):
+        mnist.load("sample")
+    assert_loads_as(mnist, "./sample", arrays(mnist))
+
+
 @tensorflow_only
-def test_mnist_learns_real_digits_and_writes_its_files(tmp_path, capsys):
-    mnist.main(["--data", "sample", "--epochs", "3", "--out", str(tmp_path)])
+def test_mnist_learns_real_digits_and_writes_its_files(tmp_path, capsys, without_xla):
+    (x, y), (x_test, y_test) = mnist.load("sample")
+    assert [np.bincount(y).tolist(), np.bincount(y_test).tolist()] == [[400] * 10, [100] * 10]
+    # Less those held out, these fill whole batches, so the step is traced for one shape.
+    rows = np.random.default_rng(0).permutation(len(x))[:2090]
+    data = {"x_train": x[rows], "y_train": y[rows], "x_test": x_test, "y_test": y_test}
+    mnist.main(["--data", npz(tmp_path, data), "--epochs", "3", "--out", str(tmp_path)])
     label, printed = capsys.readouterr().out.splitlines()[-1].split(": ")
-    _, (x, y) = mnist.load("sample")
     network = keras.saving.load_model(tmp_path / "network.keras")
     assert type(network) is keras.Sequential
-    assert np.bincount(y).tolist() == [100] * 10
     assert label == "test accuracy"
-    assert 0.8 < float(printed) == pytest.approx(np.mean(network.predict(x).argmax(1) == y))
+    assert 0.8 < float(printed) == pytest.approx(np.mean(np.argmax(network(x_test), 1) == y_test))
     with open(tmp_path / "log.csv") as file:
         assert [row["epoch"] for row in csv.DictReader(file)] == ["0", "1", "2"]
     assert Image.open(tmp_path / "curves.png").size == (900, 350)
 
 
 @tensorflow_only
-def test_cifar10_gives_one_network_for_one_seed(tmp_path):
+def test_cifar10_gives_one_network_for_one_seed(tmp_path, monkeypatch):
+    # One step of few candidates takes less time to run than to trace.
+    recipe = cifar10.RECIPES["lenet", "open_es"]
+    recipe = recipe._replace(strategy=dataclasses.replace(recipe.strategy, population_size=2))
+    monkeypatch.setitem(cifar10.RECIPES, ("lenet", "open_es"), recipe)
+    eager = functools.partialmethod(keras_es.ESModel.compile, run_eagerly=True)
+    monkeypatch.setattr(keras_es.ESModel, "compile", eager)
+
     def weights(seed):
         options = ["--strategy", "open_es", "--epochs", "1", "--seed", seed, "--out", str(tmp_path)]
         cifar10.main(["--data", npz(tmp_path, arrays(cifar10)), *options])
         return keras.saving.load_model(tmp_path / "network.keras").get_weights()
 
     first = weights("1")
+    assert first[-1].any()  # the last bias starts at zero
+    assert Image.open(tmp_path / "curves.png").size == (900, 350)
+    monkeypatch.setattr(cifar10, "plot", mock.Mock())
     assert_identical(first, weights("1"))
     assert (first[0] != weights("2")[0]).all()
 

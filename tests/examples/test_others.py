@@ -1,23 +1,46 @@
 """The examples of simulators and of the swarm, for a few steps."""
 
+import dataclasses
 import importlib
+import re
+from unittest import mock
 
+import gymnasium
 import keras
 import numpy as np
 import pytest
 from PIL import Image
 
+import keras_es
 from examples import cifar10, feature_selection, gym_policy, trap
 from tests.examples.test_images import arrays, npz
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.usefixtures("without_xla")
 
-def test_gym_policy_writes_a_policy_that_acts(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(gym_policy, "STEPS_PER_EPOCH", 1)
-    gym_policy.main(["--epochs", "1", "--out", str(tmp_path)])
-    assert 8 < float(capsys.readouterr().out.split()[-1]) <= 500
-    actions = keras.saving.load_model(tmp_path / "policy.keras").predict_on_batch(np.eye(4))
-    assert set(actions.tolist()) <= {0, 1}
+
+def returns_of(policy, env_id, episodes):
+    """Plays the policy in Gymnasium alone."""
+    games = gymnasium.make_vec(env_id, episodes, "sync")
+    observations, returns, alive = games.reset(seed=0)[0], np.zeros(episodes), True
+    while np.any(alive):
+        observations, rewards, fell, timed_out, _ = games.step(
+            policy.predict_on_batch(observations)
+        )
+        returns += alive * rewards
+        alive = alive & ~fell & ~timed_out
+    return returns
+
+
+def test_gym_policy_learns_and_prints_the_return_of_the_saved_policy(tmp_path, capsys, monkeypatch):
+    short = dataclasses.replace(gymnasium.spec("CartPole-v1"), max_episode_steps=60)
+    monkeypatch.setitem(gymnasium.registry, "CartPole-v1", short)
+    monkeypatch.setattr(gym_policy, "STEPS_PER_EPOCH", 3)
+    gym_policy.main(["--epochs", "2", "--out", str(tmp_path)])
+    printed = float(capsys.readouterr().out.split()[-1])
+    returns = returns_of(keras.saving.load_model(tmp_path / "policy.keras"), "CartPole-v1", 30)
+    assert returns.mean() > 50  # random actions get 22
+    assert printed == pytest.approx(returns.mean(), abs=3)
     with pytest.raises(SystemExit, match="CartPol"):
         gym_policy.main(["--env", "CartPol-v1"])
 
@@ -48,20 +71,32 @@ def test_the_toeplitz_layer_and_the_picture(tmp_path, capsys):
     assert Image.open(tmp_path / "t.png").size == (450, 360)
 
 
-def test_feature_selection_reports_both_runs(capsys):
-    feature_selection.main(["--steps", "1"])
-    assert [line.split()[2] for line in capsys.readouterr().out.splitlines()] == [
-        "dense:",
-        "sparse:",
-    ]
+def test_feature_selection_prints_the_shares_of_its_two_networks(capsys):
+    with mock.patch.object(keras_es, "ESModel", wraps=keras_es.ESModel) as make_model:
+        feature_selection.main(["--steps", "1"])
+    kernels = [np.abs(call.args[0].get_weights()[0]) for call in make_model.call_args_list]
+    assert [np.count_nonzero(kernel) for kernel in kernels] == [88, 6]  # 7% of 44 x 2
+    shares = [f"{kernel[:4].sum() / kernel.sum():.0%}" for kernel in kernels]
+    printed = re.findall(r"(\w+): return [\d.]+, (\d+%)", capsys.readouterr().out)
+    assert printed == [("dense", shares[0]), ("sparse", shares[1])]
 
 
-def test_random_walk_writes_a_tiny_chain(tmp_path, capsys, monkeypatch):
+def test_random_walk_learns_and_its_tiny_chain_has_the_printed_accuracy(
+    tmp_path, capsys, monkeypatch
+):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    options = ["--walkers", "2", "--epochs", "2", "--out", str(tmp_path)]
-    importlib.import_module("random_walk").main(
-        [*options, "--data", npz(tmp_path, arrays(cifar10))]
-    )
-    assert capsys.readouterr().out.splitlines()[-1].startswith("test accuracy: 0.")
-    assert (tmp_path / "best.chain").stat().st_size < 2000
+    random_walk, data = importlib.import_module("random_walk"), arrays(cifar10)
+    x, y = data["x_train"], data["y_train"] = data["x_test"], data["y_test"]
+    options = ["--walkers", "12", "--epochs", "12", "--out", str(tmp_path)]
+    random_walk.main([*options, "--data", npz(tmp_path, data)])
+    printed, chain = capsys.readouterr().out, tmp_path / "best.chain"
+    network = keras_es.load_chain(random_walk.make_network(), chain)
+    accuracy = np.mean(np.argmax(network(x / 127.5 - 1), 1) == y)
+    first, *_, last = map(float, re.findall(r" fitness: ([\d.]+)", printed.replace("e+00", "")))
+    assert first + 0.05 < last == pytest.approx(accuracy)
+    assert printed.splitlines()[-2:] == [
+        f"{chain} holds 61770 weights in {chain.stat().st_size} bytes",
+        f"test accuracy: {accuracy:.4f}",
+    ]
+    assert chain.stat().st_size < 2000
     assert (tmp_path / "lineage.png").exists()
