@@ -13,11 +13,12 @@ from keras_es.core import checks, trees
 from keras_es.core.population import Population
 from keras_es.core.seams import Estimate, Estimator, Recall
 from keras_es.core.settings import Settings
-from keras_es.core.shaping import demote_non_finite, z_score
+from keras_es.core.shaping import Shaper, clipped_z_score, demote_non_finite, z_score
 from keras_es.core.types import Key, State, Tensor, Tree
 
 _FEATURES = 1000
 _SMOOTHING = 0.05  # of the transport plan, over the mean cost
+_ROWS = 1024  # the most behaviours in one table, so that memory does not follow the population
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -54,9 +55,8 @@ def density_scores(present: np.ndarray, visited: np.ndarray) -> tuple[np.ndarray
     `visited` sums the mean features of all generations. It is what the second dual vector of the
     paper's public code comes to while that code's damping term F is 0, as it is in its own runs.
     """
-    features = random_features(present)
-    visited = visited + features.mean(0)
-    return -features @ visited, visited
+    visited = visited + sum(random_features(part).sum(0) for part in _parts(present)) / len(present)
+    return -np.concatenate([random_features(part) @ visited for part in _parts(present)]), visited
 
 
 def random_features(points: np.ndarray) -> np.ndarray:
@@ -67,22 +67,40 @@ def random_features(points: np.ndarray) -> np.ndarray:
     return np.sqrt(2 / _FEATURES) * np.cos(angles)
 
 
+def wasserstein_scores(present: np.ndarray, recent: np.ndarray) -> np.ndarray:
+    """The dual g of transport from `recent`, at each behaviour.
+
+    Candidates are drawn alike, so the first of a large population are a sample of it. The dual f is
+    found between two such samples, and gives g everywhere.
+    """
+    recent = recent[:_ROWS]
+    costs = cdist(recent, present[:_ROWS], "sqeuclidean")
+    smoothing = _SMOOTHING * costs.mean() or 1.0
+    f, _ = transport_potentials(costs, smoothing)
+    tables = (cdist(part, recent, "sqeuclidean") for part in _parts(present))
+    return np.concatenate([_other_dual(f, table, smoothing) for table in tables])
+
+
 def transport_potentials(costs: np.ndarray, smoothing: float) -> tuple[np.ndarray, np.ndarray]:
     """The optimal duals (f, g) of entropic transport between two uniform sets, by Sinkhorn.
 
     The distance is mean(f) + mean(g), and it grows by g[j] for each unit of mass put on point j.
     """
-
-    def best_reply(other: np.ndarray, table: np.ndarray) -> np.ndarray:
-        return -smoothing * logsumexp((other - table) / smoothing, 1, 1 / len(other))
-
     f, g = np.zeros(costs.shape[0]), np.zeros(costs.shape[1])
     for _ in range(2000):
-        f, before = best_reply(g, costs), g
-        g = best_reply(f, costs.T)
+        f, before = _other_dual(g, costs, smoothing), g
+        g = _other_dual(f, costs.T, smoothing)
         if np.abs(g - before).max() < 1e-3 * smoothing:
             break
     return f, g
+
+
+def _other_dual(dual: np.ndarray, costs: np.ndarray, smoothing: float) -> np.ndarray:
+    return -smoothing * logsumexp((dual - costs) / smoothing, 1, 1 / len(dual))
+
+
+def _parts(points: np.ndarray) -> list[np.ndarray]:
+    return [points[start : start + _ROWS] for start in range(0, len(points), _ROWS)]
 
 
 class GuidedStrategy:
@@ -91,6 +109,9 @@ class GuidedStrategy:
     def __init__(self, inner: Estimator, novelty: Novelty, shape: tuple[int, int]) -> None:
         """`shape` is that of a population's behaviours."""
         self._inner, self._novelty, self._shape = inner, novelty, shape
+        # The blend would bury the scores under a failed run's mark before the strategy clips it.
+        clips = getattr(inner, "shaping", None) == "clipped_z_score"
+        self._shaper = clipped_z_score if clips else z_score
 
     def _init(self, state: State, recall: Recall) -> State:
         shapes = {"recent": self._shape, "visited": (_FEATURES,), "started": ()}
@@ -98,23 +119,23 @@ class GuidedStrategy:
         return self._inner._init(state, recall).remember(novelty=recall("novelty", first))
 
     def _estimate(self, state: State, evaluator: Any, key: Key, sigma: Tensor) -> Estimate:
-        guided = _GuidedEvaluator(evaluator, self._novelty, state.memory["novelty"])
+        guided = _GuidedEvaluator(evaluator, self._novelty, self._shaper, state.memory["novelty"])
         estimate = self._inner._estimate(state, guided, key, sigma)  # type: ignore[arg-type]
         memory = {**estimate.memory, "novelty": trees.to_tensors(guided.memory)}
-        return estimate._replace(scores=guided.raw_scores, memory=memory)
+        return estimate._replace(scores=guided.unblended, memory=memory)
 
 
 class _GuidedEvaluator:
-    def __init__(self, inner: Any, novelty: Novelty, memory: Tree) -> None:
+    def __init__(self, inner: Any, novelty: Novelty, shaper: Shaper, memory: Tree) -> None:
         self.layout, self.memory = inner.layout, trees.to_numpy(memory)
-        self._inner, self._novelty = inner, novelty
+        self._inner, self._novelty, self._shaper = inner, novelty, shaper
 
     def scores(self, population: Population) -> Tensor:
         table = self._inner.scores(population)
-        raw = self.raw_scores = ops.ravel(table)
+        raw = self.unblended = ops.ravel(table)
         novel = ops.convert_to_tensor(self._novelties(self._inner.behaviors), raw.dtype)
         weight = float(self._novelty.weight)
-        parts = [z_score(demote_non_finite(part)) for part in (raw, novel)]
+        parts = self._shaper(demote_non_finite(raw)), z_score(demote_non_finite(novel))
         blend = ops.where(ops.isfinite(raw), (1 - weight) * parts[0] + weight * parts[1], np.nan)
         return ops.reshape(blend, table.shape)
 
@@ -133,8 +154,7 @@ class _GuidedEvaluator:
         if self._novelty.score == "density":
             found, visited = density_scores(present / self._novelty.bandwidth, visited)
         else:
-            costs = cdist(recent, present, "sqeuclidean")
-            found = transport_potentials(costs, _SMOOTHING * costs.mean() or 1.0)[1]
+            found = wasserstein_scores(present, recent)
         if self.memory["started"]:  # the first generation has nothing to differ from
             scores[sound] = found - found.mean()
         values = {"recent": np.resize(present, recent.shape), "visited": visited, "started": 1}

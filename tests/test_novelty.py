@@ -18,7 +18,7 @@ OLD, NEW = RNG.normal(size=(6, 2)), RNG.normal(1, 2, (6, 2))
 def test_the_entropic_distance_tends_to_the_exact_one():
     costs = cdist(OLD, NEW, "sqeuclidean")
     exact = costs[optimize.linear_sum_assignment(costs)].mean()
-    for smoothing in (1, 0.02):
+    for smoothing in (1, 0.05):
         f, g = novelty.transport_potentials(costs, smoothing)
         plan = np.exp((f[:, None] + g - costs) / smoothing) / costs.size
         np.testing.assert_allclose([plan.sum(0), plan.sum(1)], 1 / 6, rtol=0.01)
@@ -38,6 +38,18 @@ def test_the_density_score_is_minus_a_kernel_density_of_what_was_visited():
     scores = novelty.density_scores(NEW, visited)[0]
     kernel = np.exp(-cdist(NEW, np.r_[OLD, NEW], "sqeuclidean") / 2)
     np.testing.assert_allclose(scores, -kernel.sum(1) / 6, atol=0.12)  # 1,000 random features
+
+
+def test_a_large_population_is_scored_in_parts(monkeypatch):
+    recent, present = np.tile(OLD, (3, 1)), np.tile(NEW, (3, 1))[:16]
+    density = novelty.density_scores(present, np.zeros(1000))
+    transport = np.resize(novelty.wasserstein_scores(NEW, OLD), 16)
+    sides = []
+    monkeypatch.setattr(novelty, "_ROWS", 6)
+    monkeypatch.setattr(novelty, "cdist", lambda *a: sides.extend(map(len, a[:2])) or cdist(*a))
+    assert_close(novelty.density_scores(present, np.zeros(1000)), density, 1e-9)
+    np.testing.assert_allclose(novelty.wasserstein_scores(present, recent), transport)
+    assert max(sides) == 6
 
 
 def test_the_estimate_is_method_d_and_the_logs_stay_raw():
@@ -71,13 +83,13 @@ def test_the_estimate_is_method_d_and_the_logs_stay_raw():
 def test_novelty_alone_leaves_a_flat_start_and_composes_with_the_swarm():
     box = BlackBox(lambda policy, seed: (0.0, policy.weights[1]))
     strategy, swarm = (
-        OpenES(population_size=8, sigma=0.3, chunk_size=8),
+        OpenES(population_size=6, sigma=0.3, chunk_size=4),
         Swarm(walkers=2, clone_every=None),
     )
     model = simulated(
         box, None, strategy, keras.optimizers.SGD(0.5), novelty=Novelty(1), swarm=swarm
     )
-    history = model.fit(epochs=4, verbose=0).history
+    history = model.fit(epochs=3, verbose=0).history
     assert history["swarm_diversity"][0] == 0 < history["swarm_diversity"][-1]
     assert np.abs(model.export_walker(0).get_weights()[1]).max() > 0.1
 

@@ -50,8 +50,9 @@ class Request(NamedTuple):
             return self.strategy
         if self.simulates:
             # Ranks would count a small gain for as much as the rare rollout that finds a new way.
+            # A plain z-score would see nothing but the marks of failed runs.
             sigma = choices.sigma or 0.1
-            return strategies.OpenES(population_size=64, sigma=sigma, shaping="z_score")
+            return strategies.OpenES(population_size=64, sigma=sigma, shaping="clipped_z_score")
         return get_strategy(choices.strategy or "per_example_es")
 
 

@@ -6,11 +6,14 @@ All of them give exactly zero where the scores are all equal.
 from collections.abc import Callable
 from typing import TypeAlias
 
+import numpy as np
 from keras import ops
 
 from keras_es.core.types import Tensor
 
 Shaper: TypeAlias = Callable[[Tensor], Tensor]
+
+_FEWEST_FOR_A_RANGE = 4  # the best two or three scores often lie close together by chance
 
 
 def centered(scores: Tensor) -> Tensor:
@@ -26,6 +29,24 @@ def z_score(scores: Tensor) -> Tensor:
     return ops.divide_no_nan(scores, ops.sqrt(ops.mean(ops.square(scores))))
 
 
+def clipped_z_score(scores: Tensor) -> Tensor:
+    """The z-score, once the scores that lie far below the others have been brought near.
+
+    From the best score down, take the first gap that is wider than the range R of all the scores
+    above it. It is narrowed to R, and the scores below it keep their order within one more R. So a
+    failed run counts as NaN does, whatever its mark, and a rare high score keeps its lead.
+    """
+    size = scores.shape[0]
+    scores = scores - ops.max(scores)
+    depths = ops.sort(-scores)
+    is_wide = ops.logical_and(depths[1:] > 2 * depths[:-1], depths[:-1] > 0)
+    is_wide = ops.logical_and(is_wide, np.arange(1, size) >= _FEWEST_FOR_A_RANGE)
+    span = ops.min(ops.where(is_wide, depths[:-1], depths[-1]))
+    kept = scores >= -span
+    lower = ops.cast(places(scores)[1] - ops.sum(ops.cast(kept, "int32")), scores.dtype)
+    return z_score(ops.where(kept, scores, -span * (2 + lower / size)))
+
+
 def centered_rank(scores: Tensor) -> Tensor:
     """Ranks, spread evenly over [-0.5, 0.5]. Equal scores share their mean rank."""
     below, above = places(scores)
@@ -34,14 +55,21 @@ def centered_rank(scores: Tensor) -> Tensor:
 
 def places(scores: Tensor) -> tuple[Tensor, Tensor]:
     """For each score, how many are lower, and how many are higher."""
-    ordered = ops.sort(scores)
-    below = ops.searchsorted(ordered, scores, side="left")
-    return below, scores.shape[0] - ops.searchsorted(ordered, scores, side="right")
+    # Not by `searchsorted`, for which XLA compares every pair.
+    size, order = scores.shape[0], ops.argsort(scores)
+    ordered = ops.take(scores, order)
+    rises = ordered[1:] > ordered[:-1]
+    # Equal scores form a group. Group g fills the places from edges[g] up to edges[g + 1].
+    groups = ops.take(ops.pad(ops.cumsum(ops.cast(rises, "int32")), [[1, 0]]), ops.argsort(order))
+    inner = ops.sort(ops.where(rises, np.arange(1, size, dtype="int32"), np.int32(size)))
+    edges = ops.concatenate([np.int32([0]), inner, np.int32([size])])
+    return ops.take(edges, groups), size - ops.take(edges, groups + 1)
 
 
 SHAPERS: dict[str | None, Shaper] = {
     "centered_rank": centered_rank,
     "z_score": z_score,
+    "clipped_z_score": clipped_z_score,
     "centered_rank_z_score": lambda scores: z_score(centered_rank(scores)),
     "none": centered,
     None: centered,

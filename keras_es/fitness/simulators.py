@@ -7,6 +7,7 @@ from typing import Any
 from keras_es.core import checks
 
 BEHAVIORS = ("final_state", "reward_to_go")
+MOST_WORKERS = {"processes": 1024, "ray": 100_000}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,10 +18,10 @@ class Simulator:
     address: str | None = None
 
     def __post_init__(self) -> None:
-        checks.integer("workers", self.workers, minimum=1)
+        checks.choice("engine", self.engine, MOST_WORKERS)
+        checks.integer("workers", self.workers, minimum=1, maximum=MOST_WORKERS[self.engine])
         if self.timeout is not None:
             checks.positive("timeout", self.timeout)
-        checks.choice("engine", self.engine, ("processes", "ray"))
         if self.address is not None and not (
             self.engine == "ray" and isinstance(self.address, str)
         ):
@@ -39,8 +40,9 @@ class BlackBox(Simulator):
             vector. `policy(x)` runs the candidate on a batch of NumPy inputs, and
             `policy.weights` lists its weights as `network.get_weights()` does. All candidates of
             a step get the same integer `seed`.
-        workers: The number of processes that call `fn`. The result does not depend on it.
-            Defaults to `1`: this process, unless there is a `timeout`.
+        workers: The number of processes that call `fn`: at most 1,024, or 100,000 on a Ray
+            cluster. The result does not depend on it. Defaults to `1`: this process, unless there
+            is a `timeout`.
         timeout: The seconds that a worker may take for each candidate before it is replaced.
             Defaults to `None`: no limit.
         engine: What runs the workers: `"processes"` on this machine (the default), or `"ray"`.
@@ -61,13 +63,15 @@ class Gym(Simulator):
     """The return in a Gymnasium environment. Train with `model.fit(epochs=, steps_per_epoch=)`.
 
     The network takes a `Box` observation. For a `Discrete` action it has one output for each
-    choice, and the largest wins. For a `Box` action its outputs are clipped to the bounds.
+    choice, and the largest wins. For a `Box` action its outputs are clipped to the bounds, and
+    rounded towards zero if the `Box` holds integers.
 
     Args:
         env_id: An id for `gymnasium.make`, or a function that makes an environment.
-        episodes: How many episodes a candidate's score is the mean of. Defaults to `1`.
-        max_steps: Episodes are cut off after this many steps. Defaults to `None`: the
-            environment's own limit.
+        episodes: How many episodes a candidate's score is the mean of, at most 10,000.
+            Defaults to `1`.
+        max_steps: Episodes are cut off after this many steps, at most 10^9. Defaults to `None`:
+            the environment's own limit.
         normalize: Whether the network sees observations less their running mean, over their
             running standard deviation. Defaults to `True`.
         behavior: What `Novelty` and a `Swarm` compare: `"final_state"` (the default),
@@ -95,9 +99,9 @@ class Gym(Simulator):
                 "`env_id` must be an id such as 'CartPole-v1', or a function that makes a new "
                 f"environment at each call. Received: env_id={self.env_id!r}"
             )
-        checks.integer("episodes", self.episodes, minimum=1)
+        checks.integer("episodes", self.episodes, minimum=1, maximum=10_000)
         if self.max_steps is not None:
-            checks.integer("max_steps", self.max_steps, minimum=1)
+            checks.integer("max_steps", self.max_steps, minimum=1, maximum=10**9)
         checks.choice("normalize", self.normalize, (True, False))
         if not callable(self.behavior):
             checks.choice("behavior", self.behavior, BEHAVIORS)

@@ -8,6 +8,7 @@ from keras_es.core import checks
 
 _DATA = ("x", "y", "sample_weight", "class_weight", "validation_data")
 _EPISODES_AT_ONCE = 256
+_MOST_ROWS = 10_000_000
 
 
 def blank(rows: int = 1) -> np.ndarray:
@@ -27,11 +28,11 @@ def refuse_data(given: dict[str, Any]) -> None:
 def for_fit(given: dict[str, Any]) -> dict[str, Any]:
     refuse_data(given)
     steps, episodes = given.get("steps_per_epoch"), given.get("validation_steps")
-    steps = 1 if steps is None else checks.integer("steps_per_epoch", steps, minimum=1)
+    steps = 1 if steps is None else _rows("steps_per_epoch", steps)
     ours = {"x": blank(steps), "batch_size": 1, "shuffle": False, "steps_per_epoch": None}
     if episodes is not None:
         ours |= {
-            "validation_data": (blank(checks.integer("validation_steps", episodes, minimum=1)),),
+            "validation_data": (blank(_rows("validation_steps", episodes)),),
             "validation_steps": None,
             "validation_batch_size": _EPISODES_AT_ONCE,
         }
@@ -44,5 +45,9 @@ def for_evaluate(given: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(
             "Say how many episodes to play: `evaluate(steps=100)`. Received: steps=None"
         )
-    episodes = checks.integer("steps", given["steps"], minimum=1)
+    episodes = _rows("steps", given["steps"])
     return given | {"x": blank(episodes), "batch_size": _EPISODES_AT_ONCE, "steps": None}
+
+
+def _rows(name: str, count: Any) -> int:
+    return checks.integer(name, count, minimum=1, maximum=_MOST_ROWS)

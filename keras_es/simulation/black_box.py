@@ -1,6 +1,7 @@
 """Runs a `fitness.BlackBox`."""
 
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -18,10 +19,10 @@ class Policy:
     """One candidate: a function from a batch of NumPy inputs to NumPy outputs."""
 
     def __init__(
-        self, policies: Policies, weights: list[np.ndarray], observations: Moments | None
+        self, policies: Policies, weights: list[np.ndarray], observations: Moments | None, seed: int
     ) -> None:
         self.weights = [np.array(weight) for weight in weights]  # the user's own, to keep or change
-        self._bind = functools.partial(policies.single, weights)
+        self._bind = functools.partial(policies.single, weights, seed)
         self._observations = observations
 
     def __call__(self, x: Tree) -> Tree:
@@ -47,7 +48,7 @@ class BlackBoxPlayer:
         for row in range(task.candidates):
             weights = [stacks[i][row] if i in stacks else w for i, w in enumerate(job.weights)]
             for seed in task.seeds:
-                policy = Policy(self._policies, weights, job.observations)
+                policy = Policy(self._policies, weights, job.observations, seed)
                 results.append(_parsed(self._fn(policy, seed)))
         scores, behaviors = zip(*results, strict=True)
         shape = (task.candidates, len(task.seeds))
@@ -77,7 +78,7 @@ def _parsed(result: Any) -> tuple[float, np.ndarray | None]:
 
 
 def _is_numeric(value: Any) -> bool:
-    return np.asarray(value).dtype.kind in "biuf"
+    return isinstance(value, numbers.Real) or np.asarray(value).dtype.kind in "biuf"
 
 
 def _standard(value: Any) -> np.ndarray:

@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from keras_es.simulation.messages import Job, Outcome, Task
+from keras_es.core import checks
+from keras_es.fitness.simulators import MOST_WORKERS
+from keras_es.simulation.caller import Caller
+from keras_es.simulation.messages import Job, Task
 from keras_es.simulation.resident import Resident, Setup, environment
 
 _ANSWER_SECONDS = 30
@@ -27,6 +30,7 @@ def actors(setup: Setup) -> Iterator[Callable[[], "Actor"]]:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
             if address is None:
+                checks.integer("workers", workers, minimum=1, maximum=MOST_WORKERS["processes"])
                 ray.init("local", num_cpus=workers, include_dashboard=False)
             else:
                 _require_answer(address)
@@ -50,8 +54,8 @@ def actors(setup: Setup) -> Iterator[Callable[[], "Actor"]]:
                 places
             ),
         )
-        store = _Store(ray)
-        yield lambda: Actor(ray, kind.remote(), store, setup)
+        store, caller = _Store(ray), Caller.here(ray.cloudpickle)
+        yield lambda: Actor(ray, kind.remote(caller, "ray.cloudpickle"), store, setup)
 
 
 def _require_answer(address: str) -> None:
@@ -92,11 +96,11 @@ class Actor:
         self._ray, self._handle, self._store = ray, handle, store
         self._setup: Setup | None = setup
 
-    def load(self, job: Job, example: Task) -> Future[None]:
+    def load(self, job: Job, example: Task) -> Future[Any]:
         setup, self._setup = self._setup, None
         return self._handle.load.remote(setup, self._store.reference(job), example).future()
 
-    def run(self, task: Task) -> Future[Outcome]:
+    def run(self, task: Task) -> Future[Any]:
         return self._handle.run.remote(task).future()
 
     def kill(self) -> None:

@@ -13,6 +13,8 @@ from keras_es.simulation.observations import Sums
 from keras_es.simulation.policy import Policies
 from keras_es.simulation.spaces import Spaces, make_environment
 
+_MOST_ENVIRONMENTS = 1_000_000
+
 
 class _Episode:
     """One environment, from its reset. It keeps the whole path only where that is wanted."""
@@ -35,15 +37,16 @@ class _Episode:
 class GymPlayer:
     def __init__(self, gym: Gym, policies: Policies) -> None:
         self._gym, self._policies, self._spaces = gym, policies, Spaces(gym)
-        self._environments: list[Any] = []
+        self._environments: dict[int, Any] = {}  # by their ids
 
     def play(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> Outcome:
-        policy, observations = self._policy(job, task, stacks)
         self._add_environments(task.candidates * len(task.seeds))
+        policy, observations = self._policy(job, task, stacks)
         slots = itertools.product(range(task.candidates), enumerate(task.seeds))
+        environments = self._environments.values()
         episodes = {
             candidate * task.width + number: _Episode(env, seed, callable(self._gym.behavior))
-            for (candidate, (number, seed)), env in zip(slots, self._environments, strict=False)
+            for (candidate, (number, seed)), env in zip(slots, environments, strict=False)
         }
         sums = self._run(policy, observations, episodes, job, task)
         shape = (task.candidates, len(task.seeds))
@@ -56,29 +59,35 @@ class GymPlayer:
         )
 
     def warm_up(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> None:
+        self._add_environments(task.candidates * len(task.seeds))
         policy, observations = self._policy(job, task, stacks)
         policy(observations)
-        self._add_environments(task.candidates * len(task.seeds))
 
     def close(self) -> None:
         while self._environments:
-            self._environments.pop().close()
+            self._environments.popitem()[1].close()
 
     def _add_environments(self, count: int) -> None:
+        if count > _MOST_ENVIRONMENTS:
+            raise ValueError(
+                f"At most {_MOST_ENVIRONMENTS:,} environments can run side by side. Lower "
+                f"`episodes`, or the strategy's `chunk_size`. Received: a product of {count:,}"
+            )
         while len(self._environments) < count:
             environment = make_environment(self._gym)
-            if any(environment is other for other in self._environments):
+            if id(environment) in self._environments:
                 raise ValueError(
                     "Episodes run side by side, so `env_id` must make a new environment at each "
                     "call. It returned the same one twice. Pass `lambda: gymnasium.make(...)`."
                 )
-            self._environments.append(environment)
+            self._environments[id(environment)] = environment
 
     def _policy(
         self, job: Job, task: Task, stacks: dict[int, np.ndarray]
     ) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
         """A function from a row for each episode to a row of outputs; and a blank table of rows."""
-        stacked, shape = self._policies.stacked(job.weights, stacks), self._spaces.observation.shape
+        stacked = self._policies.stacked(job.weights, stacks, task.seeds[0])
+        shape = self._spaces.observation.shape
         count = len(next(iter(stacks.values()))) if stacks else 1
         mean, deviation = np.float32(0), np.float32(1)
         if job.observations is not None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
@@ -10,11 +11,12 @@ from keras import ops
 from keras_es.core import noise, trees
 from keras_es.core.directions import Direction
 from keras_es.core.population import Layout, Population
-from keras_es.core.seams import Clean
+from keras_es.core.seams import Clean, Estimate, Estimator, Recall
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
+from keras_es.simulation import precision
 from keras_es.simulation.messages import Job, Noise, Outcome, Task, stack_behaviors
 from keras_es.simulation.simulation import Simulation
-from keras_es.taps.passes import PureNetwork, Scope
+from keras_es.taps.passes import PureNetwork, Scope, constrained
 
 
 def episode_seeds(key: Key, count: int) -> list[int]:
@@ -23,14 +25,18 @@ def episode_seeds(key: Key, count: int) -> list[int]:
 
 
 def job_for(pure: PureNetwork, state: State) -> Job:
+    """New weights, and those that a user has set, may lie outside their constraints."""
     variables = map(id, pure.weights + pure.buffers)
-    values = dict(zip(variables, state.weights + state.buffers, strict=True))
+    values = dict(zip(variables, pure.constrain(state.weights) + state.buffers, strict=True))
     weights = [values[id(variable)] for variable in pure.network.weights]
     return Job(trees.to_numpy(weights), trees.to_numpy(state.memory.get("observations")), None)
 
 
 class SimulatorEvaluator:
-    """An `Evaluator`. Its `behaviors` are those of the candidates that it last scored."""
+    """An `Evaluator`. It gives a population's scores less the best of them.
+
+    Its `behaviors` and `raw_scores` are those of the candidates that it last scored.
+    """
 
     def __init__(
         self,
@@ -44,6 +50,7 @@ class SimulatorEvaluator:
     ) -> None:
         self.layout = layout
         self.behaviors: np.ndarray | None = None
+        self.raw_scores = np.zeros(0)
         self._simulation, self._pure, self._state, self._key = simulation, pure, state, key
         self._update_metrics = functools.partial(update_metrics, batch)
         self._outcomes: list[Outcome] = []
@@ -52,12 +59,13 @@ class SimulatorEvaluator:
     def clean(self) -> Clean:
         task = Task(0, 1, self._seeds, len(self._seeds))
         (outcome,) = self._simulation.run(self._job, [task])
-        mean = _tensor(outcome.scores.mean(1))
+        mean = _mean_returns(outcome)
         with Scope(lambda variable: None):
-            metrics = self._update_metrics(mean)
-        behavior = [] if outcome.behaviors is None else _tensor(outcome.behaviors[0])
-        score = self._simulation.sign * mean[0] - self._penalty(self._state.weights.__getitem__)
-        return Clean(score, behavior, metrics)
+            metrics = self._update_metrics(precision.rounded(mean))
+        behavior = [] if outcome.behaviors is None else precision.rounded(outcome.behaviors[0])
+        penalty = float(self._penalty(self._state.weights.__getitem__))
+        score = self._simulation.sign * mean[0] - penalty
+        return Clean(precision.rounded(score), behavior, metrics, precision.remainder(score))
 
     def scores(self, population: Population) -> Tensor:
         sampling = population.sampling
@@ -74,11 +82,13 @@ class SimulatorEvaluator:
         ]
         self._outcomes = self._simulation.run(self._job._replace(noise=drawn), tasks)
         self.behaviors = stack_behaviors([outcome.behaviors for outcome in self._outcomes])
-        means = np.concatenate([outcome.scores.mean(1) for outcome in self._outcomes])
-        scores = self._simulation.sign * _tensor(means.reshape(sampling.directions, -1))
-        if not any(variable.regularizer for variable in self._pure.weights):
-            return scores
-        return scores - population.map(functools.partial(self._penalties, population))
+        means = np.concatenate([_mean_returns(outcome) for outcome in self._outcomes])
+        scores = self._simulation.sign * means.reshape(sampling.directions, -1)
+        if any(variable.regularizer for variable in self._pure.weights):
+            penalties = population.map(functools.partial(self._penalties, population))
+            scores = scores - ops.convert_to_numpy(penalties)
+        self.raw_scores = scores.ravel()
+        return precision.for_comparing(scores)
 
     def observed(self, state: State) -> State:
         if "observations" not in state.memory:
@@ -105,13 +115,28 @@ class SimulatorEvaluator:
         return ops.stack([self._penalty(functools.partial(moved, sign)) for sign in signs])
 
     def _penalty(self, weight: Callable[[int], Tensor]) -> Tensor:
+        dtype = keras.config.floatx()
         return sum(
-            ops.cast(variable.regularizer(weight(index)), keras.config.floatx())
+            ops.cast(variable.regularizer(*constrained([variable], [weight(index)])), dtype)
             for index, variable in enumerate(self._pure.weights)
             if variable.regularizer
         )
 
 
-def _tensor(array: np.ndarray) -> Tensor:
-    with np.errstate(over="ignore"):
-        return ops.convert_to_tensor(array.astype(keras.config.floatx()))
+class SimulatedStrategy:
+    """An `Estimator` that runs another on a `SimulatorEvaluator`, and reports the raw scores."""
+
+    def __init__(self, inner: Estimator) -> None:
+        self._inner = inner
+
+    def _init(self, state: State, recall: Recall) -> State:
+        return self._inner._init(state, recall)
+
+    def _estimate(self, state: State, evaluator: Any, key: Key, sigma: Tensor) -> Estimate:
+        estimate = self._inner._estimate(state, evaluator, key, sigma)
+        return estimate._replace(scores=precision.for_logs(evaluator.raw_scores))
+
+
+def _mean_returns(outcome: Outcome) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):  # marks of failure may be huge or infinite
+        return outcome.scores.mean(1)

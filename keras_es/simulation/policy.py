@@ -1,6 +1,7 @@
 """The network as a quick function of NumPy arrays, on given weights."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from keras import ops
 from keras_es.backends import backend
 from keras_es.core import trees
 from keras_es.core.types import Tensor, Tree
+from keras_es.simulation.layers import check_assignments
 from keras_es.taps.passes import Scope, call_network
 
 
@@ -24,36 +26,55 @@ class Compiling(NamedTuple):
 class Policies:
     def __init__(self, network: keras.Model, compiling: Compiling) -> None:
         self._network = network
+        self._seeds: list[int] | None = None  # as `check_assignments` gives them
         compiler: Callable[..., Tree] = _eagerly
         if not compiling.run_eagerly:
             compiler = functools.partial(backend.compile_policy, jit_compile=compiling.jit_compile)
         self._single, self._stacked = compiler(self._run), compiler(self._run_stacked)
 
-    def single(self, weights: list[np.ndarray]) -> Callable[[Tree], Tree]:
-        """From a batch of inputs to outputs."""
-        return self._single(weights)
+    def single(self, weights: list[np.ndarray], seed: int) -> Callable[[Tree], Tree]:
+        """From a batch of inputs to outputs. `seed` is for layers that are random in inference."""
+        policy, calls = self._single(weights), itertools.count()
+        return lambda x: policy((x, self._draw(x, seed, next(calls))))
 
     def stacked(
-        self, weights: list[np.ndarray], stacks: dict[int, np.ndarray]
+        self, weights: list[np.ndarray], stacks: dict[int, np.ndarray], seed: int
     ) -> Callable[[np.ndarray], np.ndarray]:
         """From a batch of inputs for each candidate to their outputs, in one call."""
         if not stacks:
-            policy = self.single(weights)
-            return lambda x: policy(x[0])[None]
+            alone = self.single(weights, seed)
+            return lambda x: alone(x[0])[None]
         shared = {index: weight for index, weight in enumerate(weights) if index not in stacks}
-        return self._stacked((shared, stacks))
+        policy, calls = self._stacked((shared, stacks)), itertools.count()
+        return lambda x: policy((x, self._draw(x[0], seed, next(calls))))
 
-    def _run(self, weights: list[Tensor], x: Tree) -> Tree:
+    def _draw(self, x: Tree, seed: int, call: int) -> list[np.ndarray]:
+        """A state for each seed that the network uses. The first call checks its layers."""
+        if self._seeds is None:
+            self._seeds = check_assignments(self._network, trees.to_tensors(x))
+        if not self._seeds:
+            return []
+        rng = np.random.default_rng([seed, call])
+        return list(rng.integers(2**30, size=(len(self._seeds), 2), dtype="int32"))
+
+    def _run(self, weights: list[Tensor], inputs: Tree) -> Tree:
         values = dict(zip(map(id, self._network.weights), weights, strict=True))
-        with Scope(lambda variable: values.get(id(variable))):
+        x, states = inputs[0], dict(zip(self._seeds or (), inputs[1], strict=True))
+
+        def lookup(variable: keras.Variable) -> Tensor | None:
+            if variable.name == "seed_generator_state" and id(variable) in states:
+                return ops.cast(states[id(variable)], variable.dtype)
+            return values.get(id(variable))
+
+        with Scope(lookup):
             return call_network(self._network, x, training=False)
 
-    def _run_stacked(self, weights: Tree, x: Tensor) -> Tensor:
-        shared, stacks = weights
+    def _run_stacked(self, weights: Tree, inputs: Tree) -> Tensor:
+        (shared, stacks), (x, states) = weights, inputs
 
         def one(row: Tree) -> Tensor:
             merged = {**shared, **row[0]}
-            return self._run([merged[index] for index in sorted(merged)], row[1])
+            return self._run([merged[index] for index in sorted(merged)], (row[1], states))
 
         return ops.vectorized_map(one, (stacks, x))
 

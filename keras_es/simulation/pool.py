@@ -4,11 +4,13 @@ import collections
 import concurrent.futures
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
+from keras_es.simulation.errors import Failure
 from keras_es.simulation.messages import Job, Outcome, Task
 
 _TRIES = 3
@@ -19,10 +21,10 @@ class Worker(Protocol):
 
     deaths: tuple[type[Exception], ...]  # what its futures raise if it has died
 
-    def load(self, job: Job, example: Task) -> Future[None]:
+    def load(self, job: Job, example: Task) -> Future[Failure | None]:
         """Send the job that the next tasks belong to."""
 
-    def run(self, task: Task) -> Future[Outcome]: ...
+    def run(self, task: Task) -> Future[Outcome | Failure]: ...
 
     def kill(self) -> None: ...
 
@@ -58,7 +60,8 @@ class Pool:
                 waiting.extend([] if call.task is None else [call.task])
                 calls.update([load(call.slot)])
                 continue
-            result = future.result()
+            if isinstance(result := future.result(), Failure):
+                raise result.error()
             if call.task is not None:
                 outcomes[call.task] = result
             if waiting:
@@ -111,9 +114,7 @@ def _submitted(worker: Worker, submit: Callable[..., Future[Any]], *arguments: A
 def _next_to_end(calls: dict[Future[Any], _Call]) -> tuple[Future[Any], _Call]:
     """A call that is done, or else one whose deadline has passed."""
     first = min(calls, key=lambda future: calls[future].deadline)
-    left = calls[first].deadline - time.monotonic()
-    done, _ = concurrent.futures.wait(
-        calls, None if math.isinf(left) else max(left, 0), concurrent.futures.FIRST_COMPLETED
-    )
+    left = min(max(calls[first].deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+    done, _ = concurrent.futures.wait(calls, left, concurrent.futures.FIRST_COMPLETED)
     future = next(iter(done), first)
     return future, calls[future]

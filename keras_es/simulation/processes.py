@@ -1,16 +1,16 @@
 """Workers that are local processes."""
 
-import functools
 import os
 import threading
 import time
 from concurrent.futures import Future
 from typing import Any
 
-from keras_es.simulation.messages import Job, Outcome, Task
+from keras_es.simulation.caller import Caller
+from keras_es.simulation.messages import Job, Task
 from keras_es.simulation.resident import Resident, Setup, environment
 
-_resident = functools.cache(Resident)  # a worker's one and only
+_resident: Resident  # a worker's one and only
 
 
 class Process:
@@ -18,6 +18,7 @@ class Process:
 
     def __init__(self, setup: Setup) -> None:
         try:
+            import cloudpickle
             import loky
         except ImportError as error:
             message = '`workers` and `timeout` need loky. Run: pip install "keras-es[workers]"'
@@ -26,19 +27,25 @@ class Process:
         # loky would quietly restart a worker that grows by 300 MB, without its network and job.
         variables = environment() | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
         self._executor = loky.ProcessPoolExecutor(
-            1, initializer=_watch, initargs=(os.getpid(),), env=variables
+            1, initializer=_start, initargs=(os.getpid(), Caller.here(cloudpickle)), env=variables
         )
         self._setup: Setup | None = setup
 
-    def load(self, job: Job, example: Task) -> Future[None]:
+    def load(self, job: Job, example: Task) -> Future[Any]:
         setup, self._setup = self._setup, None
         return self._executor.submit(_call, Resident.load, setup, job, example)
 
-    def run(self, task: Task) -> Future[Outcome]:
+    def run(self, task: Task) -> Future[Any]:
         return self._executor.submit(_call, Resident.run, task)
 
     def kill(self) -> None:
         self._executor.shutdown(wait=True, kill_workers=True)
+
+
+def _start(parent: int, caller: Caller) -> None:
+    global _resident
+    _watch(parent)
+    _resident = Resident(caller, "cloudpickle")
 
 
 def _watch(parent: int) -> None:
@@ -53,4 +60,4 @@ def _watch(parent: int) -> None:
 
 
 def _call(method: Any, *arguments: Any) -> Any:
-    return method(_resident(), *arguments)
+    return method(_resident, *arguments)

@@ -1,11 +1,15 @@
 """What lives in a worker, whichever engine started it."""
 
-from typing import NamedTuple
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 
 from keras_es.core.blueprint import Blueprint
 from keras_es.fitness.simulators import BlackBox, Gym
+from keras_es.simulation.caller import Caller
+from keras_es.simulation.errors import Failure
 from keras_es.simulation.messages import Job, Outcome, Task
 from keras_es.simulation.policy import Compiling
 from keras_es.simulation.runner import Runner
@@ -17,7 +21,24 @@ class Setup(NamedTuple):
     blueprint: Blueprint
     simulator: BlackBox | Gym
     compiling: Compiling
-    floatx: str
+    # By the weight's place. One that was set on a variable is not in the blueprint.
+    constraints: dict[int, keras.constraints.Constraint | None]
+
+    @classmethod
+    def of(cls, network: keras.Model, simulator: BlackBox | Gym, compiling: Compiling) -> "Setup":
+        constraints = {
+            index: weight.constraint
+            for index, weight in enumerate(network.weights)
+            if isinstance(weight.constraint, keras.constraints.Constraint | None)
+        }
+        return cls(Blueprint.of(network), simulator, compiling, constraints)
+
+    def runner(self) -> Runner:
+        network = self.blueprint.build()
+        for index, weight in enumerate(network.weights):
+            if index in self.constraints:
+                weight.constraint = self.constraints[index]
+        return Runner(network, self.simulator, self.compiling)
 
 
 def environment() -> dict[str, str]:
@@ -30,18 +51,29 @@ class Resident:
     _runner: Runner
     _job: Job
 
-    def __init__(self) -> None:
+    def __init__(self, caller: Caller, cloudpickle: str) -> None:
+        """`cloudpickle` names the module with which the engine sends the user's code."""
+        caller.imitate()
+        self._cloudpickle = importlib.import_module(cloudpickle)
         self._warm: set[tuple[bool, int]] = set()
 
-    def load(self, setup: Setup | None, job: Job, example: Task) -> None:
+    def load(self, setup: Setup | None, job: Job, example: Task) -> Failure | None:
         """The first call brings the setup. A job with no weights has those of the last one."""
+        return self._attempt(self._load, setup, job, example)
+
+    def run(self, task: Task) -> Outcome | Failure:
+        return self._attempt(self._runner.run, self._job, task)
+
+    def _load(self, setup: Setup | None, job: Job, example: Task) -> None:
         if setup is not None:
-            keras.config.set_floatx(setup.floatx)
-            self._runner = Runner(setup.blueprint.build(), setup.simulator, setup.compiling)
+            self._runner = setup.runner()
         self._job = job if job.weights else job._replace(weights=self._job.weights)
         if (form := (job.noise is None, example.width)) not in self._warm:
             self._runner.warm_up(self._job, example)
             self._warm.add(form)
 
-    def run(self, task: Task) -> Outcome:
-        return self._runner.run(self._job, task)
+    def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except BaseException as error:  # `sys.exit` in a simulator ends the caller too
+            return Failure.of(error, self._cloudpickle)

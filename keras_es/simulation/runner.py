@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import trees
@@ -21,7 +22,7 @@ class Runner:
     def __init__(
         self, network: keras.Model, simulator: BlackBox | Gym, compiling: Compiling
     ) -> None:
-        policies = Policies(network, compiling)
+        self._variables, policies = network.weights, Policies(network, compiling)
         self._player: Player = (
             GymPlayer(simulator, policies)
             if isinstance(simulator, Gym)
@@ -44,8 +45,11 @@ class Runner:
         arguments = (weights, noise.sigmas, noise.key, noise.spreads, np.int32(task.position))
         generate = compiled(_candidates, noise.sampling, noise.layout)
         with keras.device("cpu:0"):  # as in a worker, so that both round alike
-            stacks = generate(*trees.to_tensors(arguments))
-        return dict(zip(noise.indices, trees.to_numpy(stacks), strict=True))
+            stacks = dict(zip(noise.indices, generate(*trees.to_tensors(arguments)), strict=True))
+            for index, stack in stacks.items():
+                if (constraint := self._variables[index].constraint) is not None:
+                    stacks[index] = ops.stack([constraint(row) for row in ops.unstack(stack)])
+        return trees.to_numpy(stacks)
 
 
 @functools.lru_cache(16)

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 import keras
 import numpy as np
 
-from keras_es.core.blueprint import Blueprint
 from keras_es.fitness.simulators import BlackBox, Gym
-from keras_es.simulation import cluster
+from keras_es.simulation import cluster, errors, layers
 from keras_es.simulation.messages import Job, Outcome, Task
 from keras_es.simulation.observations import Moments
 from keras_es.simulation.policy import Compiling
@@ -29,6 +28,7 @@ class Simulation:
     def __init__(
         self, network: keras.Model, simulator: BlackBox | Gym, sign: float, compiling: Compiling
     ) -> None:
+        layers.check_kinds(network)
         self.sign = sign
         self.steps = 0  # environment steps, for whoever counts them to reset
         self.block_size, self.episodes, self.counts_steps = _BLACK_BOX_BLOCK, 1, False
@@ -47,12 +47,18 @@ class Simulation:
         self._network, self._simulator, self._compiling = network, simulator, compiling
         self._runner = Runner(network, simulator, compiling)
         self._pool: Pool | None = None
+        self._in_session = False
 
     def run(self, job: Job, tasks: list[Task]) -> list[Outcome]:
-        if self._pool is None:
-            outcomes = [self._runner.run(job, task) for task in tasks]
-        else:
-            outcomes = self._pool.run(job, tasks)
+        try:
+            if self._pool is None:
+                outcomes = [self._runner.run(job, task) for task in tasks]
+            else:
+                outcomes = self._pool.run(job, tasks)
+        except Exception as error:
+            if self._in_session:
+                raise errors.Passing(error) from error
+            raise
         self.steps += sum(outcome.steps for outcome in outcomes)
         return outcomes
 
@@ -67,10 +73,11 @@ class Simulation:
         """Workers and environments live inside this only. Outside, tasks run in this process."""
         simulator = self._simulator
         with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_in_session", False)
+            self._in_session = True
             stack.callback(self._runner.close)
             if simulator.engine == "ray" or simulator.workers > 1 or simulator.timeout:
-                blueprint = Blueprint.of(self._network)
-                setup = Setup(blueprint, simulator, self._compiling, keras.config.floatx())
+                setup = Setup.of(self._network, simulator, self._compiling)
                 start: Callable[[], Worker] = functools.partial(Process, setup)
                 if simulator.engine == "ray":
                     start = stack.enter_context(cluster.actors(setup))

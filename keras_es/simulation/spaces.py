@@ -1,5 +1,6 @@
 """Makes Gymnasium environments, and fits a network to their spaces."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -9,7 +10,9 @@ from keras import ops
 
 from keras_es.core.types import Tensor
 from keras_es.fitness.simulators import Gym
-from keras_es.taps.passes import call_network
+from keras_es.taps.passes import Scope, call_network
+
+_LONGEST_BEHAVIOR = 1_000_000
 
 
 def import_gymnasium() -> Any:
@@ -52,17 +55,19 @@ class Spaces:
                 "`action_noise` is for `Box` actions. Leave it out. "
                 f"Received: action_noise={gym.action_noise} with {self.action}"
             )
-        if gym.behavior == "reward_to_go" and self.horizon is None:
+        if gym.behavior == "reward_to_go" and (self.horizon or math.inf) > _LONGEST_BEHAVIOR:
             raise ValueError(
                 "`behavior='reward_to_go'` has an entry for each time step, but the environment "
-                "states no limit on them. Pass `max_steps`."
+                f"does not limit them to {_LONGEST_BEHAVIOR:,} or fewer. Pass `max_steps`."
             )
 
     def check(self, network: keras.Model) -> None:
         """Build the network if it is not yet built, and refuse it if it does not fit."""
         shape = self.observation.shape
         try:
-            outputs = call_network(network, ops.zeros((2, *shape)), training=False)
+            # A network that is built already must keep its variables as they are.
+            with Scope(lambda variable: None) if network.built else contextlib.nullcontext():
+                outputs = call_network(network, ops.zeros((2, *shape)), training=False)
         except Exception as error:
             raise ValueError(
                 f"The network does not take this environment's observations, of shape {shape}. "
@@ -87,6 +92,20 @@ class Spaces:
         """As `actions`, from Keras's own layers and operations."""
         space = self.action
         if self.discrete:
-            return ops.argmax(keras.layers.Flatten()(outputs), -1) + int(space.start)
-        low, high = (np.nan_to_num(np.float32(bound)) for bound in (space.low, space.high))
-        return ops.minimum(ops.maximum(keras.layers.Reshape(space.shape)(outputs), low), high)
+            return ops.argmax(ops.reshape(outputs, (-1, int(space.n))), -1) + int(space.start)
+        outputs = ops.reshape(ops.cast(outputs, keras.config.floatx()), (-1, *space.shape))
+        low, high = -_at_most(-np.longdouble(space.low)), _at_most(np.longdouble(space.high))
+        low, high = np.asarray(low), np.asarray(high)  # also where an action is one number
+        actions = ops.minimum(ops.maximum(outputs, low), high)
+        # JAX has no 64-bit numbers by default, and the space takes narrower ones too.
+        if space.dtype == "float64":
+            return actions
+        narrow = space.dtype == "int64" and np.abs([low, high]).max() < 2**31
+        return ops.cast(actions, "int32" if narrow else space.dtype.name)
+
+
+def _at_most(bound: np.ndarray) -> np.ndarray:
+    """The largest finite number of Keras's float type that does not pass `bound`."""
+    with np.errstate(over="ignore"):
+        near = np.asarray(bound).astype(keras.config.floatx())
+    return np.nan_to_num(np.where(near > bound, np.nextafter(near, -np.inf), near))

@@ -4,17 +4,18 @@ import os
 import signal
 import socket
 import sys
-import time
 
+import gymnasium
 import keras
 import pytest
 import ray
+from gymnasium.envs.registration import EnvSpec
 
 from keras_es import saving
 from keras_es.fitness import BlackBox, Gym
-from keras_es.simulation import cluster
+from keras_es.simulation import cluster, pool
 from tests.helpers import assert_identical
-from tests.simulation.toys import Drift, simulated
+from tests.simulation.toys import Drift, JointError, simulated
 
 
 def weights_after(fitness):
@@ -24,53 +25,74 @@ def weights_after(fitness):
     return model.get_weights()
 
 
-def test_a_local_ray_gives_the_weights_of_one_process_though_a_worker_is_killed(tmp_path):
-    driver, marker = os.getpid(), tmp_path / "die"
-
-    class Mortal(Drift):
-        def step(self, action):
-            if os.getpid() != driver and len(self.log) == 2 and marker.exists():
-                marker.unlink()
-                os.kill(os.getpid(), signal.SIGKILL)
-            return super().step(action)
-
-    marker.touch()
-    assert_identical(
-        weights_after(Gym(Mortal, workers=2, engine="ray")), weights_after(Gym(Mortal))
-    )
-    assert not marker.exists()
-    assert not ray.is_initialized()
-
-
-def test_a_cluster_is_joined_by_address_and_left_running(monkeypatch):
+def test_a_joined_cluster_behaves_as_this_process_and_is_left_running(tmp_path, monkeypatch):
     from ray.cluster_utils import Cluster
 
-    def score(policy, seed):
-        return policy.weights[0].sum()
+    class Local(JointError):
+        """A worker cannot import it, like a class of the user's script."""
 
-    head = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    def score(policy, seed):
+        if os.path.exists("die"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if os.path.exists("fail"):
+            raise Local(7, "joint limit")
+        environment = gymnasium.make("Drift-v0", disable_env_checker=True)
+        return policy(environment.reset(seed=seed)[0][None]).sum() * __import__("own_gain").GAIN
+
+    head = Cluster(True, head_node_args={"num_cpus": 2, "include_dashboard": False})
     try:
-        joined = weights_after(BlackBox(score, engine="ray", address=head.address))
-        assert_identical(joined, weights_after(BlackBox(score)))
+        # None of this was so when the cluster started.
+        (tmp_path / "code").mkdir()
+        (tmp_path / "code" / "own_gain.py").write_text("GAIN = -1")
+        monkeypatch.syspath_prepend(tmp_path / "code")
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setitem(gymnasium.registry, "Drift-v0", EnvSpec("Drift-v0", Drift))
+        box, wanted = (
+            BlackBox(score, workers=2, engine="ray", address=head.address),
+            weights_after(BlackBox(score)),
+        )
+        keras.utils.set_random_seed(0)
+        model = simulated(box)
+        with model._session():  # so that the workers start once
+            model.fit(epochs=3, verbose=0)
+            assert_identical(model.get_weights(), wanted)
+            (tmp_path / "fail").touch()
+            with pytest.raises(Local, match=r"^7: joint limit$") as caught:
+                model.evaluate(steps=1, verbose=0)
+            assert type(caught.value) is Local
+            assert "in score" in str(caught.value.__cause__)
+            (tmp_path / "die").touch()
+            monkeypatch.setattr(pool, "_TRIES", 1)  # test_workers.py has a worker replaced
+            with pytest.raises(RuntimeError, match="A worker died"):
+                model.evaluate(steps=1, verbose=0)
+        assert not ray.is_initialized()
+
         ray.init(head.address)
         with pytest.raises(ValueError, match="already connected"):
-            weights_after(BlackBox(score, engine="ray", address=head.address))
-        monkeypatch.setattr(cluster, "_PLACE_SECONDS", 1)
+            weights_after(box)
+        monkeypatch.setattr(cluster, "_PLACE_SECONDS", 0.2)
         with pytest.raises(TimeoutError, match="lower `workers`"):
-            weights_after(BlackBox(score, engine="ray", workers=2))
+            weights_after(BlackBox(score, engine="ray", workers=3))
         assert ray.is_initialized()
     finally:
         ray.shutdown()
         head.shutdown()
 
 
-def test_a_cluster_that_does_not_answer_fails_in_time(monkeypatch):
-    monkeypatch.setattr(cluster, "_ANSWER_SECONDS", 3)
+def test_a_local_ray_has_a_cpu_for_each_worker_and_ends_with_the_run():
+    with simulated(Gym(Drift, engine="ray"))._session():
+        assert ray.cluster_resources()["CPU"] == 1
+    assert not ray.is_initialized()
+    with pytest.raises(ValueError, match="`workers` can be at most 1,024"):
+        weights_after(Gym(Drift, engine="ray", workers=2000))
+
+
+def test_a_cluster_that_does_not_answer_is_given_up(monkeypatch):
+    monkeypatch.setattr(cluster, "_ANSWER_SECONDS", 2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        address, start = f"127.0.0.1:{silent.getsockname()[1]}", time.monotonic()
-        with pytest.raises(ConnectionError, match="within 3 seconds"):
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(ConnectionError, match="within 2 seconds"):
             weights_after(Gym(Drift, engine="ray", address=address))
-    assert time.monotonic() - start < 60
 
 
 def test_a_saved_model_holds_no_address(tmp_path):

@@ -6,7 +6,7 @@ from keras_es import Sparsity, Swarm
 from keras_es.fitness import BlackBox, Minimize
 from keras_es.strategies import ARS, PGPE, SNES, OpenES, RandomWalk
 from tests.helpers import assert_identical, cosine, numbers, sized
-from tests.simulation.toys import linear, simulated
+from tests.simulation.toys import JointError, linear, simulated
 
 TARGET = np.array([[1.0, -2.0], [0.5, 3.0]])
 every_strategy = pytest.mark.parametrize("make_strategy", [OpenES, PGPE, SNES, ARS])
@@ -52,7 +52,9 @@ def test_the_estimate_follows_the_gradient_with_the_regulariser_and_nan_as_the_w
 
 @every_strategy
 def test_a_constant_score_moves_nothing(make_strategy):
-    model = simulated(BlackBox(lambda *_: 3), strategy=make_strategy(population_size=4))
+    model = simulated(
+        BlackBox(lambda *_: 3), strategy=make_strategy(population_size=6, chunk_size=4)
+    )
     before = model.network.get_weights()
     model.train_on_batch()
     assert_identical(before, model.network.get_weights())
@@ -82,18 +84,26 @@ def test_a_swarm_keeps_the_best_walker(strategy, features):
         assert rewards[-1] == pytest.approx(-2 * np.sum((kernel - TARGET) ** 2), rel=1e-5)
 
 
-def test_an_error_keeps_its_own_traceback_and_the_last_good_weights():
-    calls = []
+@pytest.mark.parametrize("error", [JointError(7, "joint limit"), StopIteration()])
+def test_an_error_arrives_as_itself_and_leaves_the_last_good_weights(error, request):
+    keras.config.enable_traceback_filtering()  # as users have it: it drops an error's cause
+    request.addfinalizer(keras.config.disable_traceback_filtering)
+    calls, cause = [], KeyError("missing")
 
     def fragile(policy, seed):
         calls.append(seed)
-        return {}["missing"] if len(calls) > 10 else gap(policy, seed)
+        if len(calls) > 10:
+            raise error from cause
+        return gap(policy, seed)
 
     model, good = simulated(BlackBox(fragile)), []
     watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: good.extend(model.get_weights()))
-    with pytest.raises(KeyError, match="missing") as caught:
-        model.fit(epochs=3, callbacks=[watch], verbose=0)
-    assert caught.traceback[-1].name == "fragile"
+    for call in (lambda: model.fit(epochs=3, callbacks=[watch], verbose=0), model.train_on_batch):
+        with pytest.raises(type(error)) as caught:
+            call()
+        assert caught.value is error
+        assert error.__cause__ is cause
+        assert caught.traceback[-1].name == "fragile"
     assert_identical(model.get_weights(), good)
 
 

@@ -2,6 +2,7 @@ import gymnasium
 import keras
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 from keras_es import ESModel, Swarm
 from keras_es.fitness import Gym
@@ -65,6 +66,48 @@ def test_steps_equal_a_plain_loop_and_the_exported_policy_normalises(tmp_path):
     np.testing.assert_allclose(got, wanted, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("observations", "actions", "policy"),
+    [
+        (Box(0, 255, (2, 3), "uint8"), Box(-4, 5, (2, 2), "int64"), "float32"),
+        (Box(99, 101, (), "float64"), Box(-0.1, 0.1, (), "float64"), "float32"),
+        (Box(99, 101, (2,)), Box(0, 9, (3,), "uint8"), "mixed_float16"),
+        (Box(-1, 1, (2,)), gymnasium.spaces.Discrete(3, start=-1), "float32"),
+    ],
+)
+def test_the_exported_policy_acts_as_the_trained_one(
+    observations, actions, policy, request, tmp_path
+):
+    keras.config.set_dtype_policy(policy)
+    request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
+    seen, played = [], []
+    observations.seed(0)
+
+    class Watched(gymnasium.Env):
+        observation_space, action_space = observations, actions
+
+        def reset(self, *, seed=None, options=None):
+            self.observation = observations.sample()
+            return self.observation, {}
+
+        def step(self, action):
+            seen.append(self.observation)
+            played.append(action)
+            return self.observation, 0.0, True, False, {}
+
+    units = getattr(actions, "n", None) or np.prod(actions.shape)
+    body = [keras.layers.Flatten(), keras.layers.Dense(int(units)), keras.layers.Rescaling(4)]
+    model = simulated(Gym(Watched), keras.Sequential([keras.Input(observations.shape), *body]))
+    model.train_on_batch()  # which gathers the statistics
+    model.evaluate(steps=16, verbose=0)
+    model.export_policy().save(tmp_path / "policy.keras")
+    exported = keras.saving.load_model(tmp_path / "policy.keras")
+    got = keras.ops.convert_to_numpy(exported(np.array(seen[-16:])))
+    np.testing.assert_allclose(got, played[-16:], atol=1e-6)
+    assert all(actions.contains(np.asarray(action)) for action in got)
+    assert len(np.unique(got)) > 1
+
+
 def test_evaluate_plays_fresh_episodes_and_changes_nothing():
     log = []
     model = simulated(Gym(lambda: Drift(log), normalize=False), linear(kernel_initializer="zeros"))
@@ -82,8 +125,8 @@ def test_the_defaults_learn_cart_pole_with_the_usual_callbacks():
         keras.Sequential([keras.layers.Dense(2)]), fitness=Gym("CartPole-v1", max_steps=60)
     )
     model.compile(keras.optimizers.Adam(0.1), steps_per_execution=2)
-    stop = keras.callbacks.EarlyStopping("val_fitness", patience=2, restore_best_weights=True)
-    history = model.fit(epochs=5, steps_per_epoch=3, validation_steps=10, callbacks=[stop]).history
+    stop = keras.callbacks.EarlyStopping("val_fitness", patience=1, restore_best_weights=True)
+    history = model.fit(epochs=3, steps_per_epoch=3, validation_steps=10, callbacks=[stop]).history
     assert max(history["val_fitness"]) > 55
     assert history["evaluations"][0] == 3 * 64
     policy, environment = model.export_policy(), gymnasium.make("CartPole-v1")
@@ -151,16 +194,32 @@ def test_a_policy_that_gives_nan_scores_nan_and_nothing_moves():
     [
         (Gym("CartPole-v1"), lambda: linear(3, 2), r"observations, of shape \(4,\)"),
         (Gym("CartPole-v1"), lambda: linear(4, 1), r"Discrete\(2\).*`Dense\(2\)`"),
-        (Gym("Pendulum-v1"), lambda: linear(3, 2), r"`Dense\(1\)`"),
+        (Gym(Drift), lambda: linear(2, 1), r"Box.*`Dense\(2\)`"),
         (Gym("FrozenLake-v1"), linear, "FlattenObservation"),
         (Gym("CartPole-v1", action_noise=0.1), linear, "for `Box` actions"),
         (Gym(Drift, behavior="reward_to_go"), linear, "Pass `max_steps`"),
+        (Gym(Drift, behavior="reward_to_go", max_steps=10**9), linear, "1,000,000 or fewer"),
         (Gym(lambda one=Drift(): one), linear, "a new environment at each call"),  # noqa: B008
     ],
 )
 def test_what_does_not_fit_is_refused(gym, network, message):
     with pytest.raises(ValueError, match=message):
         simulated(gym, network()).fit(verbose=0)
+
+
+def test_absurd_sizes_are_refused():
+    model = simulated(Gym(Drift))
+    for call, names in [
+        (lambda **size: Gym(Drift, **size), ("workers", "episodes", "max_steps")),
+        (lambda **size: Gym(Drift, engine="ray", **size), ("workers",)),
+        (model.fit, ("steps_per_epoch", "validation_steps")),
+        (model.evaluate, ("steps",)),
+    ]:
+        for name in names:
+            with pytest.raises(ValueError, match=f"`{name}` can be at most"):
+                call(**{name: 10**12})
+    with pytest.raises(ValueError, match="environments can run side by side"):
+        simulated(Gym(Drift, episodes=10**4), strategy=OpenES(chunk_size=128)).fit(verbose=0)
 
 
 def test_misuse_is_named():

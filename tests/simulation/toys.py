@@ -1,5 +1,7 @@
 """Tiny simulators whose outcomes can be worked out by hand."""
 
+import threading
+
 import gymnasium
 import keras
 import numpy as np
@@ -36,6 +38,14 @@ class Drift(gymnasium.Env):
             len(self.path) == 5,
             {},
         )
+
+
+class JointError(Exception):
+    """Pickle cannot rebuild it: its `args` do not suit its `__init__`, and it holds a lock."""
+
+    def __init__(self, code, text):
+        super().__init__(f"{code}: {text}")
+        self.code, self.lock = code, threading.Lock()
 
 
 def linear(inputs=2, outputs=2, **options):
