@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import zipfile
 import zlib
@@ -13,13 +14,16 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import noise, trees
+from keras_es.core import checks, noise, trees
+from keras_es.core.files import replacing
 from keras_es.core.types import Key, Tensor
+from keras_es.core.unmerged import check_finite
 from keras_es.model import ESModel
 from keras_es.strategies.random_walk import RandomWalk, follow, seeded_weights
 from keras_es.taps.passes import PureNetwork, constrained
 
 CHAIN_VERSION = 1
+_BFLOAT16 = np.dtype("V2")  # as an .npy file describes it
 _Arrays = dict[str, np.ndarray]
 
 
@@ -59,11 +63,12 @@ def save_chain(model: ESModel, path: str | os.PathLike[str]) -> None:
         "capacity": int(strategy.capacity),
         "shapes": _shapes(model.network),
         "moved": moved,
+        "constrained": _constrained(model.network, moved),
     }
     arrays |= {f"weight_{place}": value for place, value in held.items()}
-    content = io.BytesIO()
-    np.savez_compressed(content, allow_pickle=False, header=json.dumps(header), **arrays)
-    Path(path).write_bytes(content.getvalue())
+    header["checksum"] = _checksum(moved, arrays)
+    with replacing(path) as temporary, open(temporary, "wb") as file:
+        np.savez_compressed(file, allow_pickle=False, header=json.dumps(header), **arrays)
 
 
 def load_chain(network: keras.Model, path: str | os.PathLike[str]) -> keras.Model:
@@ -87,8 +92,15 @@ def load_chain(network: keras.Model, path: str | os.PathLike[str]) -> keras.Mode
             f"{path} is a chain for another architecture. Build the network that it was saved "
             f"from, whose weights have the shapes {header['shapes']}. Received: {_shapes(network)}"
         )
+    limited = _constrained(network, header["moved"])
+    if len(arrays["sigmas"]) and header.get("constrained", limited) != limited:
+        raise ValueError(
+            f"{path} is a chain for a network with other constraints, so its seeds would lead to "
+            "other weights. Build the network that it was saved from, whose weights at the places "
+            f"{header['constrained']} have constraints. Received: {limited}"
+        )
     moved = [network.weights[place] for place in header["moved"]]
-    values = [arrays.get(f"weight_{place}") for place in range(len(network.weights))]
+    values = [_as_held(arrays.get(f"weight_{p}"), v) for p, v in enumerate(network.weights)]
     if "base_seed" in arrays:
         base = seeded_weights(Key(*trees.to_tensors(list(arrays["base_seed"]))), moved)
     else:
@@ -104,6 +116,7 @@ def load_chain(network: keras.Model, path: str | os.PathLike[str]) -> keras.Mode
         base = backend.compile_pure(replay)(base, arrays["seeds"], arrays["sigmas"])
     for place, weight in zip(header["moved"], trees.to_numpy(base), strict=True):
         values[place] = weight
+    check_finite(network.weights, values)
     network.set_weights(values)
     return network
 
@@ -112,12 +125,44 @@ def _shapes(network: keras.Model) -> list[list[int]]:
     return [list(weight.shape) for weight in network.weights]
 
 
+def _constrained(network: keras.Model, places: list[int]) -> list[int]:
+    weights = network.weights
+    return [place for place in places if weights[place].constraint is not None]
+
+
+def _as_held(value: np.ndarray | None, variable: keras.Variable) -> Any:
+    if value is None:
+        return None
+    if value.dtype == _BFLOAT16:
+        value = value.view("bfloat16")
+    with np.errstate(over="ignore"):
+        return value.astype(variable.dtype)
+
+
+def _checksum(moved: list[int], arrays: _Arrays) -> int:
+    checksum = zlib.crc32(json.dumps(moved).encode())
+    for name in sorted(arrays):
+        checksum = zlib.crc32(np.asarray(arrays[name]).tobytes(), checksum)
+    return checksum
+
+
+def _array(name: str, content: bytes) -> np.ndarray:
+    """NumPy would make room for whatever size an array claims, before it reads any of it."""
+    stream = io.BytesIO(content)
+    np.lib.format.read_magic(stream)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    if math.prod(shape) * dtype.itemsize != len(content) - stream.tell():
+        raise ValueError(f"{name} does not hold the {shape} values that it claims")
+    return np.load(io.BytesIO(content))
+
+
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], _Arrays]:
     content = io.BytesIO(Path(path).read_bytes())
     try:
-        with np.lib.npyio.NpzFile(content) as file:
-            arrays = dict(file)
-        header = json.loads(str(arrays["header"]))
+        with zipfile.ZipFile(content) as file:
+            arrays = {n.removesuffix(".npy"): _array(n, file.read(n)) for n in file.namelist()}
+        header = json.loads(str(arrays.pop("header")))
+        checks.integer("format_version", header["format_version"], minimum=1)
         if header["format_version"] <= CHAIN_VERSION:
             _check_whole(header, arrays)
     except (zipfile.BadZipFile, zlib.error, OSError, EOFError, *_BAD_CONTENT) as error:
@@ -151,6 +196,17 @@ def _check_whole(header: dict[str, Any], arrays: _Arrays) -> None:
     for name, shape in wanted.items():
         if arrays[name].shape != shape:
             raise ValueError(f"`{name}` has shape {arrays[name].shape}, not {shape}")
-    known = set(moved) <= set(range(len(shapes))) and isinstance(header["capacity"], int)
-    if not (known and arrays["seeds"].dtype == np.uint32 and np.isfinite(arrays["sigmas"]).all()):
-        raise ValueError("its header, seeds or sigmas are not valid")
+        if arrays[name].dtype.kind not in "biuf" and arrays[name].dtype != _BFLOAT16:
+            raise ValueError(f"`{name}` does not hold real numbers")
+    for name in wanted.keys() & {"seeds", "base_seed"}:
+        if arrays[name].dtype != np.uint32:
+            raise ValueError(f"`{name}` is {arrays[name].dtype}, not uint32")
+    checks.integer("capacity", header["capacity"], minimum=1)
+    places = {checks.integer("moved", place, minimum=0) for place in moved}
+    if not moved or len(places) != len(moved) or max(places) >= len(shapes):
+        raise ValueError(f"`moved` does not name distinct weights: {moved}")
+    sigmas = arrays["sigmas"]
+    if sigmas.dtype.kind != "f" or not (np.isfinite(sigmas) & (sigmas >= 0)).all():
+        raise ValueError("`sigmas` are not all finite floats of at least 0")
+    if "checksum" in header and header["checksum"] != _checksum(moved, arrays):
+        raise ValueError("its checksum is wrong, so its content has been changed")

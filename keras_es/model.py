@@ -1,23 +1,31 @@
 """`ESModel`: the shell that Keras sees. The mathematics is elsewhere."""
 
+import functools
 import inspect
-from collections.abc import Callable, MutableMapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import keras
 from keras import ops
 from keras.saving import deserialize_keras_object, serialize_keras_object
 from keras.src.trainers.trainer import model_supports_jit
+from keras.src.utils import file_utils
 from keras.src.utils.io_utils import print_msg
 
 from keras_es import exporting, planning, saving, summary
 from keras_es.assembly.request import Choices, Request, get_strategy
 from keras_es.backends import backend
 from keras_es.core import checks, trees
+from keras_es.core.backups import replacing_backups
 from keras_es.core.blueprint import network_config
 from keras_es.core.overriding import overriding
+from keras_es.core.training_data import TrainingData
 from keras_es.core.types import Batch, Tensor, Tree
+from keras_es.core.unmerged import Unmerged
+from keras_es.fitness.host import own_errors
+from keras_es.fitness.validation import GatheringTestFunction, accumulates
 from keras_es.novelty import Novelty
 from keras_es.run import TRAINING_LOGS, Run
 from keras_es.simulation import arguments
@@ -58,6 +66,10 @@ class ESModel(backend.Trainer):
         name: The model's name.
     """
 
+    test_function: Any
+    _training_data: TrainingData | None = None  # during a `fit` whose callbacks need it
+    _gathering: GatheringTestFunction | None = None  # during an evaluation that needs it
+
     def __init__(
         self,
         network: keras.Model,
@@ -86,6 +98,7 @@ class ESModel(backend.Trainer):
         self._allow_non_tensor_positional_args = True
         self.supports_masking = True
         self._network = network
+        self._unmerged = Unmerged(network)
         self._jit_is_automatic = True
         automatic = isinstance(strategy, str) and strategy.lower() == "auto"
         asked = None if automatic else get_strategy(strategy)
@@ -170,21 +183,35 @@ class ESModel(backend.Trainer):
         """
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
         self._require_data("fit", given.get("x"))
-        if not self._simulates:
-            return super().fit(**given)
-        given = arguments.for_fit(given)
-        with self._session():
+        callbacks = given.get("callbacks")
+        callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks))
+        with self._own_errors(), replacing_backups(callbacks), ExitStack() as stack:
+            if self._simulates:
+                given = arguments.for_fit(given)
+                stack.enter_context(self._session())
+            if any(getattr(callback, "_scores_weights", False) for callback in callbacks):
+                data = TrainingData(given)
+                given["x"] = data.x
+                stack.enter_context(overriding(self, _training_data=data))
             return super().fit(**given)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`. A simulator takes no data: `steps` counts fresh episodes."""
         if not self._simulates or "_use_cached_eval_dataset" in kwargs:
-            return super().evaluate(*args, **kwargs)
+            with self._evaluating(one_batch=False):
+                return super().evaluate(*args, **kwargs)
         given = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
         given = arguments.for_evaluate(given.pop("kwargs", {}) | given)
         self._assert_compile_called("evaluate")
         with self._session():
             return super().evaluate(**given)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.test_on_batch`."""
+        with self._evaluating(one_batch=True):
+            result = super().test_on_batch(*args, **kwargs)
+            self._finish_gathering({})
+        return result
 
     def estimate_gradient(
         self, x: Tree = None, y: Tree = None, sample_weight: Tree = None, *, step: int | None = None
@@ -204,15 +231,17 @@ class ESModel(backend.Trainer):
             A tensor for each of `network.trainable_variables`, signed for a descending optimizer.
         """
         data = trees.to_tensors(self._one_batch("estimate_gradient", x, y, sample_weight))
-        self._prepare(data)
-        return self._run.estimate(Batch(*data), step)
+        with self._own_errors():
+            self._prepare(data)
+            return self._run.estimate(Batch(*data), step)
 
     def train_on_batch(
         self, x: Tree = None, y: Tree = None, sample_weight: Tree = None, *args: Any, **kwargs: Any
     ) -> Any:
         """As `keras.Model.train_on_batch`. The population's logs need `return_dict=True`."""
         data = self._one_batch("train_on_batch", x, y, sample_weight)
-        result = super().train_on_batch(*data, *args, **kwargs)
+        with self._own_errors():
+            result = super().train_on_batch(*data, *args, **kwargs)
         self._run.finish_steps()
         return result
 
@@ -272,6 +301,9 @@ class ESModel(backend.Trainer):
     def compute_metrics(
         self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None
     ) -> dict[str, Tensor]:
+        if self._gathering:
+            logs = super().compute_metrics(x, y, y_pred, sample_weight)
+            return logs | self._gathering.arguments(y, y_pred, sample_weight)
         if scorer := self._run.request.scorer:
             scorer.update_state(y, y_pred, sample_weight)
         return super().compute_metrics(x, y, y_pred, sample_weight)
@@ -279,7 +311,53 @@ class ESModel(backend.Trainer):
     def get_metrics_result(self) -> dict[str, Tensor]:
         return _without_training_logs(super().get_metrics_result())
 
+    def make_test_function(self, force: bool = False) -> None:
+        super().make_test_function(force)
+        if self._gathering and self.test_function is not self._gathering:
+            self._gathering.function, self.test_function = self.test_function, self._gathering
+
+    @contextmanager
+    def _evaluating(self, one_batch: bool) -> Iterator[None]:
+        """Where the fitness may score whole batches, each test step hands its predictions out."""
+        scorer: Any = self._run.request.scorer
+        gathering = self.test_function
+        probe = self._run.training.source.probe if self._run.training else None
+        if gathering is None and scorer and not accumulates(scorer, probe):
+            gathering = GatheringTestFunction(scorer)
+        with self._own_errors(), ExitStack() as stack:
+            if isinstance(gathering, GatheringTestFunction):
+                gathering.reset(one_batch)
+                stack.enter_context(overriding(self, _gathering=gathering, steps_per_execution=1))
+                if (iterator := getattr(self, "_eval_epoch_iterator", None)) is not None:
+                    iterator.steps_per_execution = 1
+            yield
+
+    def _finish_gathering(self, logs: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self._gathering:
+            return logs
+        with self._undistributed():
+            self._gathering.finish()
+        return logs | {"fitness": self.get_metrics_result()["fitness"]}
+
+    def _own_errors(self) -> AbstractContextManager[None]:
+        return own_errors((self._run.request.scorer, self._run.request.reward))
+
     # Saving.
+
+    def save(
+        self, filepath: Any, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any
+    ) -> None:
+        """As `keras.Model.save`. An earlier file is replaced only when the new one is whole."""
+        if zipped is False and not file_utils.is_remote_path(filepath):
+            Path(filepath).parent.mkdir(parents=True, exist_ok=True)
+        saving.write(functools.partial(super().save, zipped=zipped, **kwargs), filepath, overwrite)
+
+    def save_weights(
+        self, filepath: Any, overwrite: bool = True, max_shard_size: float | None = None
+    ) -> None:
+        """As `keras.Model.save_weights`. It replaces an earlier file as `save` does."""
+        save = functools.partial(super().save_weights, max_shard_size=max_shard_size)
+        saving.write(save, filepath, overwrite)
 
     def get_config(self) -> dict[str, Any]:
         run = self._run
@@ -297,13 +375,7 @@ class ESModel(backend.Trainer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        saving.check_version(config.get("format_version"))
-        parts = {
-            name: deserialize_keras_object(config[name], custom_objects)
-            for name in ("network", "strategy", "novelty", "sparsity")
-        }
-        parts |= {name: saving.from_config(config[name]) for name in ("fitness", "swarm")}
-        return cls(**parts, **{name: config[name] for name in ("seed", "memory_budget", "name")})
+        return cls(**saving.model_arguments(config, custom_objects))
 
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()
@@ -311,10 +383,13 @@ class ESModel(backend.Trainer):
             return config
         jit_compile = "auto" if self._jit_is_automatic else config["jit_compile"]
         choices = saving.choices_config(self._run.choices)
-        return {**config, "jit_compile": jit_compile, "choices": choices}
+        trainable = [bool(variable.trainable) for variable in self.network.weights]
+        return {**config, "jit_compile": jit_compile, "choices": choices, "trainable": trainable}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
+        saving.require(config, ["optimizer", "loss", "choices"], "compile_config")
         config = deserialize_keras_object(config)
+        saving.set_trainable(self.network, config.pop("trainable", None))
         choices = saving.choices_from_config(config.pop("choices"))
         self.compile(**config)
         self._run.forget(choices)
@@ -324,16 +399,23 @@ class ESModel(backend.Trainer):
         saving.save_state(self._run.progress, self._run.memory, store)
 
     def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
+        vars(self)["_is_loading"] = True  # Keras's next call is `dir`
         saving.load_state(self._run.progress, self._run.memory, store)
 
-    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+    def __dir__(self) -> list[str]:
+        # Keras loads the network under `layers`. After a failure it would try its other names,
+        # under which a file has nothing, and report that in place of the cause.
+        hidden = ("network", "_network") if vars(self).pop("_is_loading", False) else ()
+        return [name for name in super().__dir__() if name not in hidden]
+
+    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.load_weights`. After `compile`, it restores the optimizer's state too."""
         self._build_optimizer()
         slots = self.optimizer.variables if self.compiled and self.optimizer else []
         variables = [*self.weights, *slots, self._run.progress.draws]
         try:
-            with saving.restored_on_error(variables, self._run.memory):
-                super().load_weights(*args, **kwargs)
+            with saving.restored_on_error(variables, self._run.memory, filepath):
+                super().load_weights(filepath, *args, **kwargs)
         finally:
             if self.train_function is not None:  # a callback may load in the middle of `fit`
                 self.make_train_function()
@@ -379,7 +461,7 @@ class ESModel(backend.Trainer):
         # The one call that Keras makes between an epoch's last step and its validation.
         if "evaluations" in logs:
             self._run.finish_steps()
-        return super()._get_metrics_result_or_logs(logs)
+        return super()._get_metrics_result_or_logs(self._finish_gathering(logs))
 
     def _flatten_metrics_in_order(self, logs: dict[str, Any]) -> Any:
         return super()._flatten_metrics_in_order(_without_training_logs(logs))

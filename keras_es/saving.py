@@ -2,15 +2,21 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, MutableMapping
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import keras
 import numpy as np
 from keras.saving import deserialize_keras_object, serialize_keras_object
+from keras.src.utils import file_utils
+from keras.src.utils.io_utils import ask_to_proceed_with_overwrite
 
-from keras_es.assembly.request import Choices
+from keras_es.assembly.request import Choices, get_strategy
 from keras_es.backends import backend
+from keras_es.core import checks
+from keras_es.core.files import replacing
+from keras_es.core.settings import Settings
 from keras_es.fitness import BlackBox, Gym, Minimize, NumPy
 from keras_es.fitness.simulators import Simulator
 from keras_es.memory import Memory
@@ -24,6 +30,10 @@ LOST = object()
 _HOLDERS = {kind.__name__: kind for kind in (Minimize, NumPy, BlackBox, Gym, Swarm)}
 _MEMORY_PREFIX = "memory."
 _SAVED_CHOICES = ("strategy", "chunk_size", "jit_compile")
+_PLAIN = ("name", "seed", "memory_budget")
+_SETTINGS = ("strategy", "novelty", "sparsity")
+_CODE = ("fitness", "swarm")
+_BAD_FILE = (OSError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile)
 
 
 def check_version(version: Any) -> None:
@@ -43,7 +53,7 @@ def to_config(thing: Any) -> dict[str, Any]:
     """A fitness or a swarm. Values, and what Keras can find by name, are saved; code never is."""
     if thing is None or isinstance(thing, str | int | float | np.number | tuple):
         return {"kind": "value", "value": np.asarray(thing).tolist()}
-    if isinstance(thing, Simulator) and thing.address:  # a file must not choose whom we trust
+    if _has_address(thing):
         return {"kind": "unsaved"}
     if type(thing) in _HOLDERS.values():
         fields = {f.name: to_config(getattr(thing, f.name)) for f in dataclasses.fields(thing)}
@@ -55,19 +65,76 @@ def to_config(thing: Any) -> dict[str, Any]:
     return {"kind": "unsaved"}
 
 
-def from_config(config: dict[str, Any]) -> Any:
-    """What `to_config` was given, or `LOST`."""
+def from_config(config: dict[str, Any], entry: str) -> Any:
+    """What `to_config` was given, or `LOST`. `entry` is where the file has `config`."""
+    require(config, ["kind"], entry)
     kind = config["kind"]
+    if kind not in ("unsaved", "value", "keras", *_HOLDERS):
+        raise damaged(f"`{entry}` is of the unknown kind {kind!r}")
+    if kind == "unsaved":
+        return LOST
+    require(config, ["value"], entry)
+    value = config["value"]
     if kind == "value":
-        return config["value"]
-    if kind in _HOLDERS:
-        fields = {name: from_config(value) for name, value in config["value"].items()}
-        is_lost = fields.get("address") is not None or any(v is LOST for v in fields.values())
-        return LOST if is_lost else _HOLDERS[kind](**fields)
+        return value
     if kind == "keras":
-        with contextlib.suppress(TypeError, ValueError):  # it is not registered in this process
-            return deserialize_keras_object(config["value"])
-    return LOST
+        try:
+            thing = deserialize_keras_object(value)
+        except (TypeError, ValueError):  # it is not registered in this process
+            return LOST
+        return LOST if _has_address(thing) else thing
+    require(value, _arguments(_HOLDERS[kind]), entry)
+    fields = {name: from_config(part, f"{entry}.{name}") for name, part in value.items()}
+    if fields.get("address") is not None or any(part is LOST for part in fields.values()):
+        return LOST
+    with naming(entry):
+        return _HOLDERS[kind](**fields)
+
+
+def model_arguments(config: dict[str, Any], custom_objects: Any) -> dict[str, Any]:
+    """Those of the `ESModel` that `config` describes."""
+    check_version(config.get("format_version"))
+    require(config, [*_PLAIN, *_SETTINGS, *_CODE, "network"], "config")
+    require(config["network"], ["class_name", "config"], "network")
+    arguments = {name: config[name] for name in _PLAIN}
+    with naming("network", errors=(KeyError,)):  # Keras's others name what the user must import
+        arguments["network"] = deserialize_keras_object(config["network"], custom_objects)
+    for name in _SETTINGS:
+        with naming(name, errors=(KeyError,)):
+            arguments[name] = part = deserialize_keras_object(config[name], custom_objects)
+        if isinstance(part, Settings) and type(part).__module__.startswith("keras_es."):
+            require(config[name]["config"], _arguments(type(part)), name)
+    return arguments | {name: from_config(config[name], name) for name in _CODE}
+
+
+def damaged(cause: str) -> ValueError:
+    return ValueError(f"The file is damaged: {cause}. Use a backup.")
+
+
+def require(config: Any, names: Iterable[str], entry: str) -> None:
+    for name in names:
+        if not isinstance(config, dict) or name not in config:
+            raise damaged(f"its `{entry}` lacks the entry `{name}`")
+
+
+@contextlib.contextmanager
+def naming(
+    entry: str, errors: tuple[type[Exception], ...] = (TypeError, ValueError)
+) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        raise damaged(f"reading its `{entry}` gave {type(error).__name__}: {error}") from error
+
+
+def _arguments(kind: Any) -> list[str]:
+    """One that a file lacked would take its default in silence."""
+    return [f.name for f in dataclasses.fields(kind) if f.init and not f.name.startswith("_")]
+
+
+def _has_address(thing: Any) -> bool:
+    """A file must not choose whom we trust."""
+    return isinstance(thing, Simulator) and thing.address is not None
 
 
 def _is_known(thing: Any) -> bool:
@@ -84,13 +151,34 @@ def choices_config(choices: Choices) -> dict[str, Any]:
 
 def choices_from_config(config: dict[str, Any]) -> Choices:
     """What was chosen for speed is kept only on the kind of platform that it was chosen for."""
+    require(config, [*_SAVED_CHOICES, "platform"], "choices")
+    with naming("choices"):
+        if config["strategy"] is not None:
+            get_strategy(config["strategy"])
+        if config["chunk_size"] is not None:
+            checks.integer("chunk_size", config["chunk_size"], minimum=1)
+        checks.choice("jit_compile", config["jit_compile"], (True, False, None))
     if config["platform"] != _platform():
         return Choices(config["strategy"])
     return Choices(*(config[name] for name in _SAVED_CHOICES))
 
 
+def set_trainable(network: keras.Model, flags: list[bool] | None) -> None:
+    """Keras saves which layers are frozen, but not which single variables."""
+    if flags is not None and len(flags) == len(network.weights):
+        for variable, flag in zip(network.weights, flags, strict=True):
+            variable.trainable = flag
+
+
 def _platform() -> str:
     return f"{keras.backend.backend()}/{'accelerator' if backend.on_accelerator() else 'cpu'}"
+
+
+def write(save: Callable[[Any], None], path: Any, overwrite: bool) -> None:
+    """Call one of Keras's functions for saving, so that it cannot spoil the file at `path`."""
+    if overwrite or not file_utils.exists(path) or ask_to_proceed_with_overwrite(str(path)):
+        with replacing(path) as temporary:
+            save(temporary)
 
 
 def save_state(progress: Progress, memory: Memory, store: MutableMapping[str, Any]) -> None:
@@ -102,28 +190,41 @@ def save_state(progress: Progress, memory: Memory, store: MutableMapping[str, An
 
 
 def load_state(progress: Progress, memory: Memory, store: MutableMapping[str, Any]) -> None:
+    # Keras passes over a wrong checksum, and then reads the weights straight from the archive.
+    if (archive := getattr(store, "archive", None)) and (member := archive.testzip()):
+        raise damaged(f"the checksum of its {member} is wrong")
     names = set(store.keys())
     check_version(np.asarray(store["format_version"])[()] if "format_version" in names else None)
     for name in ("memory_size", *progress.saved_variables()):
         if name not in names:
-            raise ValueError(f"The file is damaged: it lacks keras_es's `{name}`. Use a backup.")
+            raise damaged(f"it lacks keras_es's `{name}`")
     remembered = [name for name in names if name.startswith(_MEMORY_PREFIX)]
     if len(remembered) != np.asarray(store["memory_size"]):
-        raise ValueError("The file is damaged: it lacks some of keras_es's state. Use a backup.")
+        raise damaged("it lacks some of keras_es's state")
     for name, variable in progress.saved_variables().items():
-        variable.assign(np.asarray(store[name]))
+        value = np.asarray(store[name])
+        is_count = variable.dtype == "uint32"
+        with naming(name):
+            if not (np.isfinite(value) & (value >= 0 if is_count else value > 0)).all():
+                raise ValueError(f"it cannot be {value}")
+            variable.assign(value)
     memory.load({n.removeprefix(_MEMORY_PREFIX): np.asarray(store[n]) for n in remembered})
 
 
 @contextlib.contextmanager
-def restored_on_error(variables: list[keras.Variable], memory: Memory) -> Iterator[None]:
+def restored_on_error(variables: list[keras.Variable], memory: Memory, path: Any) -> Iterator[None]:
     """Keras loads what it can before it raises, which would leave a mixture of two models."""
     values = [variable.numpy() for variable in variables]
     remembered = {name: variable.numpy() for name, variable in memory.variables.items()}
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
         memory.load(remembered)
+        if isinstance(error, _BAD_FILE) and not isinstance(error, FileNotFoundError):
+            error.add_note(
+                f"{path} was not loaded, and the model is unchanged. If the file is damaged, use a "
+                "backup. If it is of another network, build the one that it was saved from."
+            )
         raise

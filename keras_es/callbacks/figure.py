@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_es.core import checks
+from keras_es.core.files import replacing
 
 
 class Picture:
@@ -27,4 +28,5 @@ class Picture:
         return self._figure
 
     def save(self) -> None:
-        self._figure.savefig(self.path)
+        with replacing(self.path) as path:
+            self._figure.savefig(path)

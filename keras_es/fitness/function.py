@@ -25,9 +25,13 @@ class BroadcastError(ValueError):
 class FunctionScorer(Scorer):
     """`fn(y_true, y_pred)` gives one number for the batch, or values for each example."""
 
-    def __init__(self, fn: Callable[..., Any], sign: float) -> None:
+    whole_batch = False  # whether its latest call gave one number
+
+    def __init__(
+        self, fn: Callable[..., Any], sign: float, accumulates: bool | None = None
+    ) -> None:
         super().__init__(sign)
-        self.fn = fn
+        self.fn, self.accumulates = fn, accumulates
         self.takes_weights = "sample_weight" in inspect.signature(fn).parameters
         self.total = self.add_variable((), "zeros", name="total")
         self.weight = self.add_variable((), "zeros", name="weight")
@@ -41,9 +45,16 @@ class FunctionScorer(Scorer):
             raise NotPerExample("the fitness gives one number for the whole batch")
         return values
 
-    def update_state(self, y_true: Tree, y_pred: Tree, sample_weight: Tree = None) -> None:
+    def mean_and_weight(
+        self, y_true: Tree, y_pred: Tree, sample_weight: Tree
+    ) -> tuple[Tensor, Tensor]:
+        """The batch's score, and what it counts for among other batches."""
         values, weight = self._weighted(y_true, y_pred, sample_weight)
-        self.total.assign_add(ops.mean(values) * weight)
+        return ops.mean(values), weight
+
+    def update_state(self, y_true: Tree, y_pred: Tree, sample_weight: Tree = None) -> None:
+        mean, weight = self.mean_and_weight(y_true, y_pred, sample_weight)
+        self.total.assign_add(mean * weight)
         self.weight.assign_add(weight)
         self.built = True
 
@@ -86,12 +97,18 @@ class FunctionScorer(Scorer):
         weighted = sample_weight is not None
         options = {"sample_weight": sample_weight} if self.takes_weights else {}
         try:
-            values = convert(self.fn(y_true, y_pred, **options))
+            result = self.fn(y_true, y_pred, **options)
+        except StopIteration as error:  # Keras would take it for the end of the data
+            raise RuntimeError("The fitness raised StopIteration.") from error
         except Exception as error:
-            kind = type(error).__name__
-            raise ValueError(f"The fitness failed.{advice} It raised {kind}: {error}") from error
+            note = f"The fitness raised this.{advice}"
+            if note not in getattr(error, "__notes__", ()):
+                error.add_note(note)
+            raise
+        values = _as_numbers(convert, result)
+        self.whole_batch = len(values.shape) == 0
         _check_shape(tuple(values.shape), y_true, y_pred)
-        if weighted and not self.takes_weights and len(values.shape) == 0:
+        if weighted and not self.takes_weights and self.whole_batch:
             raise ValueError(
                 "The fitness gives one number for the batch, so it would drop `sample_weight` (or "
                 "`class_weight`). Give it a parameter named `sample_weight`, or return a value for "
@@ -104,8 +121,18 @@ class SimulatorScorer(FunctionScorer):
     """Logs the returns that a simulator gives, which reach it in the place of predictions."""
 
     def __init__(self, simulator: BlackBox | Gym, sign: float) -> None:
-        super().__init__(lambda _, returns: returns, sign)
+        super().__init__(lambda _, returns: returns, sign, accumulates=True)
         self.simulator = simulator
+
+
+def _as_numbers(convert: Callable[[Any], Tensor], result: Any) -> Tensor:
+    wanted = "The fitness must give one number for the batch, or one for each example."
+    if result is None:  # NumPy would read it as NaN
+        raise ValueError(f"{wanted} It returned None.")
+    try:
+        return convert(result)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{wanted} It returned {result!r:.200}.") from error
 
 
 def _check_shape(shape: tuple[int | None, ...], y_true: Tree, y_pred: Tree) -> None:

@@ -41,10 +41,10 @@ def resolve(fitness: Any, sign: float = 1.0, name: str = "fitness") -> Scorer:
     if isinstance(score, keras.Loss):
         return FunctionScorer(functools.partial(_loss_values, score), sign)
     if _is_plain_mean(score):
-        return FunctionScorer(functools.partial(_mean_values, score), sign)
+        return FunctionScorer(functools.partial(_mean_values, score), sign, accumulates=True)
     if isinstance(score, keras.Metric):
         return MetricScorer(score, sign)
-    return FunctionScorer(score, sign)
+    return FunctionScorer(score, sign, accumulates=score is _accuracy or None)
 
 
 def _look_up(name: str) -> Any:

@@ -14,6 +14,8 @@ class Scorer(keras.metrics.Metric, abc.ABC):
     """Scores one batch of predictions. As a metric, it sums up the unperturbed network's epoch."""
 
     on_host = False  # whether it calls back into Python, which XLA on TensorFlow cannot
+    # Whether its state can sum up a set batch by batch. None until `validation` has tried it.
+    accumulates: bool | None = True
 
     def __init__(self, sign: float) -> None:
         super().__init__(name="fitness")
