@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 from keras import layers
 
+from keras_es.strategies import OpenES
 from tests.helpers import (
     assert_identical,
     compiled,
     every_evaluator,
     regression_data,
+    sized,
     small_network,
 )
+from tests.resumable import state
 
 
 def attributes(network):
@@ -35,7 +38,7 @@ def test_ctrl_c_while_a_candidate_is_traced_leaves_the_layers_as_they_were(make_
 
     network.add(Interrupt())
     weights, before = network.get_weights(), attributes(network)
-    model = compiled(network, make_strategy())
+    model = compiled(network, sized(make_strategy, population_size=2))
     with pytest.raises(KeyboardInterrupt):
         model.fit(*data, verbose=0)
     assert attributes(network) == before
@@ -52,26 +55,38 @@ def interruptible():
     signal.signal(signal.SIGINT, before)
 
 
-def test_ctrl_c_at_any_moment_leaves_the_unperturbed_weights(interruptible):
-    model, data = compiled(optimizer=keras.optimizers.SGD(0.0)), regression_data(64)
-    options = {"batch_size": 8, "validation_data": data, "verbose": 0}
-    model.fit(*data, **options)
-    weights = model.network.get_weights()
+def test_ctrl_c_at_any_moment_leaves_the_state_of_a_finished_step(interruptible, tmp_path):
+    """Every batch is the same, so a run that nothing interrupts must pass through those states."""
+    model, (x, y) = compiled(strategy=OpenES(population_size=4)), regression_data(8)
+    model.optimizer.build(model.trainable_variables)
+    model.save_weights(tmp_path / "first.weights.h5")
 
-    class Arm(keras.callbacks.Callback):
-        def on_train_begin(self, logs=None):
-            # It repeats, since Python drops an interrupt that lands inside a destructor.
-            self.timers = [
-                threading.Timer(delay + again, os.kill, (os.getpid(), signal.SIGINT))
-                for again in (0, 2, 4)
-            ]
-            for timer in self.timers:
-                timer.start()
+    def fit(steps, epochs, on_train_batch_end):
+        callback = keras.callbacks.LambdaCallback(on_train_batch_end=on_train_batch_end)
+        data = np.tile(x, (steps, 1)), np.tile(y, (steps, 1))
+        model.fit(*data, 8, epochs, 0, [callback], validation_data=(x, y), shuffle=False)
 
-    for delay in np.linspace(0.05, 0.3, 12):  # noqa: B007
-        arm = Arm()
+    def arm(batch, logs):
+        if not timers:  # It repeats, since Python drops an interrupt that lands in a destructor.
+            for again in (0, 2, 4):
+                timers.append(threading.Timer(delay + again, os.kill, (os.getpid(), signal.SIGINT)))
+                timers[-1].start()
+
+    fit(8, 1, lambda *_: None)
+    left = {}
+    for delay in np.linspace(0.01, 0.12, 12):  # noqa: B007
+        timers = []
         with pytest.raises(KeyboardInterrupt):
-            model.fit(*data, epochs=2000, callbacks=[arm], **options)
-        for timer in arm.timers:
+            fit(8, 2000, arm)
+        for timer in timers:
             timer.cancel()
-        assert_identical(model.network.get_weights(), weights)
+        left[int(model.optimizer.iterations.numpy())] = state(model)
+    assert len({arrays[-1].tobytes() for arrays in left.values()}) == 12
+
+    def compare(batch, logs):
+        if batch + 1 in left:
+            assert_identical(left.pop(batch + 1), state(model.history.model))  # which syncs JAX
+
+    model.load_weights(tmp_path / "first.weights.h5")
+    fit(max(left), 1, compare)
+    assert not left

@@ -7,35 +7,27 @@ import numpy as np
 import pytest
 from keras import callbacks
 
+from keras_es.callbacks import FitnessThreshold
+from keras_es.strategies import OpenES
 from tests.helpers import (
     assert_close,
     assert_identical,
-    class_data,
     compiled,
     numbers,
     regression_data,
-    small_network,
-    whole_model,
 )
 
 
-@whole_model
-def test_early_stopping_and_checkpoints_follow_val_fitness_with_no_mode(make_strategy, tmp_path):
-    x, y = class_data(64)
-    model = compiled(
-        small_network(head="softmax"),
-        make_strategy(),
-        fitness=lambda y, p: -keras.losses.sparse_categorical_crossentropy(y, p),
-        loss=None,
-        optimizer=keras.optimizers.Adam(0.05),
-    )
+def test_early_stopping_and_checkpoints_follow_val_fitness_with_no_mode(model, tmp_path):
+    x, y = regression_data(32)
     seen = []
-    # The network improves on x, and so gets worse at these other labels.
+    # The network improves on x, and so gets worse at these other targets.
     history = model.fit(
         x,
         y,
+        batch_size=16,
         epochs=20,
-        validation_data=(x, (y + 1) % 3),
+        validation_data=(x, -y),
         callbacks=[
             callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(model.get_weights())),
             callbacks.ModelCheckpoint(tmp_path / "best.keras", "val_fitness", save_best_only=True),
@@ -54,8 +46,8 @@ def test_early_stopping_and_checkpoints_follow_val_fitness_with_no_mode(make_str
         assert [float(row[key]) for row in rows] == pytest.approx(history[key])
 
 
-def test_learning_rate_callbacks_reach_the_compiled_step():
-    model, data = compiled(optimizer="sgd"), regression_data()
+def test_learning_rate_callbacks_reach_the_compiled_step(model):
+    data = regression_data()
     seen = []
     watch = callbacks.LambdaCallback(
         on_epoch_end=lambda *_: seen.append(model.network.get_weights())
@@ -69,25 +61,26 @@ def test_learning_rate_callbacks_reach_the_compiled_step():
     assert history["learning_rate"] == pytest.approx([0.1, 0.1, 0.05, 0.025])
 
 
-def test_weights_that_a_callback_sets_are_taken_up():
-    model, (x, y) = compiled(), regression_data()
+def test_weights_that_a_callback_sets_are_taken_up(model):
+    x, y = regression_data()
     zeros = [np.zeros_like(weight) for weight in model.network.get_weights()]
     reset = callbacks.LambdaCallback(on_epoch_begin=lambda *_: model.network.set_weights(zeros))
     history = model.fit(x, y, epochs=2, callbacks=[reset], verbose=0).history
     assert history["loss"] == pytest.approx([np.mean(y**2)] * 2)
 
 
-def test_terminate_on_nan_stops_with_finite_weights():
-    model, (x, y) = compiled(), regression_data()
+def test_terminate_on_nan_stops_with_finite_weights(model):
+    x, y = regression_data()
     with pytest.warns(RuntimeWarning, match="Skipped"):
         history = model.fit(x, y * np.nan, epochs=5, callbacks=[callbacks.TerminateOnNaN()])
     assert history.epoch == [0]
     assert all(np.isfinite(weight).all() for weight in model.network.get_weights())
 
 
-def test_swap_ema_weights_validates_the_average():
+def test_swap_ema_weights_validates_the_average(tmp_path):
     x, y = regression_data()
-    model = compiled(optimizer=keras.optimizers.SGD(0.05, use_ema=True, ema_momentum=0.5))
+    optimizer = keras.optimizers.SGD(0.05, use_ema=True, ema_momentum=0.5)
+    model = compiled(None, OpenES(population_size=4), optimizer=optimizer)
     raw = []
     watch = callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: raw.append(numbers(watch.model.trainable_variables))
@@ -95,12 +88,22 @@ def test_swap_ema_weights_validates_the_average():
     options = {"callbacks": [watch, callbacks.SwapEMAWeights()], "verbose": 0}
     history = model.fit(x, y, batch_size=8, validation_data=(x, y), **options).history
     assert_close(model.network.get_weights(), [(a + b) / 2 for a, b in zip(*raw, strict=True)])
-    assert history["val_loss"][0] == pytest.approx(model.evaluate(x, y, verbose=0), rel=1e-5)
+    assert history["val_loss"][0] == pytest.approx(model.evaluate(x, y, 8, 0), rel=1e-5)
+
+    # A threshold leaves, and saves, whichever of the two it has scored.
+    for monitor in ("loss", "val_loss"):
+        stop = FitnessThreshold(1e9, monitor, filepath=tmp_path / "good.weights.h5")
+        options["callbacks"] = [stop, callbacks.SwapEMAWeights()]
+        (scored,) = model.fit(x, y, 8, 2, validation_data=(x, y), **options).history[monitor]
+        assert model.evaluate(x, y, 8, 0) == pytest.approx(scored, rel=1e-5)
+        model.load_weights(stop.filepath)
+        assert model.evaluate(x, y, 8, 0) == pytest.approx(scored, rel=1e-5)
 
 
 def test_gradient_accumulation_draws_new_noise_for_each_batch():
     data = regression_data()
-    model = compiled(optimizer=keras.optimizers.SGD(1.0, gradient_accumulation_steps=2))
+    optimizer = keras.optimizers.SGD(1.0, gradient_accumulation_steps=2)
+    model = compiled(None, OpenES(population_size=4), optimizer=optimizer)
     first, second = (numbers(model.estimate_gradient(*data, step=step)) for step in range(2))
     wanted = [
         w - (a + b) / 2 for w, a, b in zip(model.network.get_weights(), first, second, strict=True)
@@ -109,12 +112,12 @@ def test_gradient_accumulation_draws_new_noise_for_each_batch():
     assert_close(model.network.get_weights(), wanted)
 
 
-def test_tensorboard_records_our_logs(tmp_path):
+def test_tensorboard_records_our_logs(model, tmp_path):
     pytest.importorskip("tensorflow")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     board = callbacks.TensorBoard(tmp_path, histogram_freq=1, write_graph=True)
-    compiled().fit(*regression_data(), callbacks=[board], verbose=0)
+    model.fit(*regression_data(), callbacks=[board], verbose=0)
     tags = EventAccumulator(str(tmp_path / "train")).Reload().Tags()["tensors"]
     assert {"epoch_loss", "epoch_sigma", "epoch_population_mean"} <= set(tags)
     assert any("kernel" in tag for tag in tags)

@@ -1,6 +1,8 @@
 """`RandomWalk`, and its chains of seeds."""
 
+import io
 import json
+import zipfile
 
 import keras
 import numpy as np
@@ -43,7 +45,8 @@ def test_cloning_does_all_the_learning():
             loss=None,
         )
         history = model.fit(np.tile(x, (150, 1)), np.tile(y, 150), 256, shuffle=False, verbose=0)
-        scores.append(np.mean(model.network.predict_on_batch(x).argmax(1) == y))
+        kernel, bias = model.network.get_weights()
+        scores.append(np.mean((x @ kernel + bias).argmax(1) == y))
         assert history.history["evaluations"] == [150 * 256 * 9]
         assert not any(key.startswith("population") or "learning" in key for key in history.history)
     assert scores[1] + 0.1 < scores[0] > 0.85
@@ -70,7 +73,7 @@ def test_a_chain_rebuilds_the_best_walker_as_it_grows_folds_and_is_restarted(tmp
     assert model.network.layers[2].kernel.numpy().min() >= 0
 
 
-def test_a_chain_from_a_seed_holds_no_weights(tmp_path):
+def test_a_chain_from_a_seed_holds_no_weights(tmp_path, monkeypatch):
     wide = keras.Sequential([keras.Input((4,)), layers.Dense(3000), layers.Dense(3)])
     model = compiled(wide, RandomWalk(initial_seed=5), swarm=Swarm(walkers=2), run_eagerly=True)
     model.train_on_batch(*regression_data())
@@ -80,6 +83,17 @@ def test_a_chain_from_a_seed_holds_no_weights(tmp_path):
     again = load_chain(keras.models.clone_model(wide), tmp_path / "best.chain")
     assert_close(again.get_weights(), wide.get_weights(), 1e-6)
 
+    with np.load(tmp_path / "best.chain") as file:
+        other_seed = file["base_seed"] + 1
+    edited(tmp_path / "edited", tmp_path / "best.chain", base_seed=other_seed)
+    with pytest.raises(ValueError, match="checksum is wrong"):
+        load_chain(again, tmp_path / "edited")
+    before = (tmp_path / "best.chain").read_bytes()
+    monkeypatch.setattr(np.lib.format, "write_array", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        save_chain(model, tmp_path / "best.chain")
+    assert (tmp_path / "best.chain").read_bytes() == before
+
 
 def test_the_file_of_every_format_version_loads():
     """TensorFlow wrote it, so on JAX this also shows that a chain can change backends."""
@@ -87,12 +101,21 @@ def test_the_file_of_every_format_version_loads():
     assert_close(rebuilt, arrays(resumable.FIXTURES / "v1_random_walk_resumed.npz"), 1e-5)
 
 
-def edited(path, drop="", **changes):
-    with np.load(FIXTURE) as file:
-        content = {name: file[name] for name in file if name != drop}
+def edited(path, source=FIXTURE, drop="", **changes):
+    """Each change is to the array of that name, or else to the header."""
+    with np.load(source) as file:
+        content = {name: changes.pop(name, file[name]) for name in file if name != drop}
     content["header"] = json.dumps(json.loads(str(content["header"])) | changes)
     with open(path, "wb") as file:
         np.savez(file, **content)
+
+
+def claiming_too_much(path):
+    edited(path, drop="seeds")
+    claim, header = io.BytesIO(), {"descr": "<u4", "fortran_order": False, "shape": (10**12, 2)}
+    np.lib.format.write_array_header_1_0(claim, header)
+    with zipfile.ZipFile(path, "a") as file:
+        file.writestr("seeds.npy", claim.getvalue())
 
 
 @pytest.mark.parametrize(
@@ -105,6 +128,13 @@ def edited(path, drop="", **changes):
             "damaged",
         ),
         (lambda path: edited(path, drop="base_seed"), "damaged"),
+        (claiming_too_much, "seeds.npy does not hold"),
+        (lambda path: edited(path, weight_4=np.full(4, np.nan)), "NaN.*moving_mean"),
+        (lambda path: edited(path, weight_4=np.full(4, "a")), "real numbers"),
+        (lambda path: edited(path, base_seed=np.ones(2)), "not uint32"),
+        (lambda path: edited(path, moved=[0, 0, 1, 2, 3, 6, 7]), "distinct weights"),
+        (lambda path: edited(path, constrained=[0]), "other constraints"),
+        (lambda path: edited(path, format_version=0), "`format_version` must be"),
         (lambda path: edited(path, capacity=1), "past its stated capacity of 1"),
         (lambda path: edited(path, format_version=2), "version 2.*upgrade"),
     ],
