@@ -72,7 +72,7 @@ def test_ctrl_c_at_any_moment_leaves_the_state_of_a_finished_step(interruptible,
                 timers.append(threading.Timer(delay + again, os.kill, (os.getpid(), signal.SIGINT)))
                 timers[-1].start()
 
-    fit(8, 1, lambda *_: None)
+    fit(8, 1, lambda batch, logs: None)
     left = {}
     for delay in np.linspace(0.01, 0.12, 12):  # noqa: B007
         timers = []

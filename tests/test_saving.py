@@ -294,7 +294,7 @@ def with_config(saved, folder, entry, value):
     [
         ("config.format_version", 99, "format version 99.*upgrade"),
         ("config.sparsity", None, "`config` lacks the entry `sparsity`"),
-        ("config.network.config.layers", None, "`network`.*'layers'"),
+        ("config.network.class_name", None, "`network` lacks the entry `class_name`"),
         ("config.strategy.config.initial_sigma", None, "`strategy` lacks.*`initial_sigma`"),
         ("config.fitness.kind", "Gim", "`fitness` is of the unknown kind 'Gim'"),
         ("config.fitness.value.max_steps", None, "`fitness` lacks the entry `max_steps`"),
@@ -319,7 +319,7 @@ def test_one_changed_bit_in_an_archives_weights_is_noticed(saved, tmp_path):
     content[content.index(kernel.tobytes())] ^= 1
     (tmp_path / "bad.keras").write_bytes(content)
     for load in (keras.saving.load_model, model.load_weights):
-        with pytest.raises((ValueError, zipfile.BadZipFile), match="checksum|CRC"):
+        with pytest.raises((ValueError, zipfile.BadZipFile), match=r"checksum|CRC"):
             load(tmp_path / "bad.keras")
 
 
@@ -336,6 +336,12 @@ def test_another_architecture_is_named(widths, message, tmp_path):
         model.load_weights(tmp_path / "other.weights.h5")
     assert_identical(model.get_weights(), before)
     assert "network" in dir(model)
+
+
+def test_weights_that_were_saved_with_a_nan_still_open(tmp_path):
+    model = keras_es.ESModel(small_network())
+    model.network.layers[0].bias.assign(np.full(5, np.nan))
+    assert_identical(reloaded(model, tmp_path).get_weights(), model.get_weights())
 
 
 KERNEL = "layers/sequential/layers/dense/vars/0"

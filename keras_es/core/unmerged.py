@@ -9,6 +9,8 @@ from keras.src.saving.keras_saveable import KerasSaveable
 
 from keras_es.core import trees
 
+_FACTS = {"size", "layers", "finite"}
+
 
 class Unmerged(KerasSaveable):
     """A part of a saved model. Keras visits it after the network, so it has the last word."""
@@ -25,6 +27,8 @@ class Unmerged(KerasSaveable):
             written = set(map(id, _written(layer).values()))
             held |= {name: v for name, v in variables.items() if id(v) not in written}
         store["size"], store["layers"] = np.array(len(held)), np.array(self._trained_layers())
+        weights = self._network().weights
+        store["finite"] = np.array(all(_is_finite(v, v.numpy()) for v in weights))
         for name, variable in held.items():
             store[name] = variable
 
@@ -35,10 +39,11 @@ class Unmerged(KerasSaveable):
         for layer, variables in self._layers():
             if values := {name: store[name] for name in variables if name in names}:
                 _restore(layer, variables, values)
-        check_finite(self._network().weights, self._network().get_weights())
+        if names and store["finite"]:  # what was saved with a NaN must still open
+            check_finite(self._network().weights, self._network().get_weights())
 
     def _check_whole(self, store: MutableMapping[str, Any], names: set[str]) -> None:
-        if not {"size", "layers"} <= names or len(names) != store["size"] + 2:
+        if not names >= _FACTS or len(names - _FACTS) != store["size"]:
             raise ValueError("The file is damaged: it lacks some layers' variables. Use a backup.")
         if store["layers"] != self._trained_layers():  # Keras would ignore the layers left over
             raise ValueError(
@@ -58,15 +63,19 @@ class Unmerged(KerasSaveable):
 
 
 def check_finite(variables: list[keras.Variable], values: list[np.ndarray]) -> None:
-    """Training never leaves such values. A frozen variable, such as a mask, may be infinite."""
     for variable, value in zip(variables, values, strict=True):
-        if not keras.backend.is_float_dtype(variable.dtype):
-            continue
-        if np.isnan(value).any() or (variable.trainable and np.isinf(value).any()):
+        if not _is_finite(variable, value):
             raise ValueError(
                 f"The file is damaged: it gives NaN or infinity for `{variable.path}`. "
                 "Use a backup."
             )
+
+
+def _is_finite(variable: keras.Variable, value: np.ndarray) -> bool:
+    """A frozen variable, such as a mask, may be infinite."""
+    if not keras.backend.is_float_dtype(variable.dtype):
+        return True
+    return not (np.isnan(value).any() or (variable.trainable and np.isinf(value).any()))
 
 
 def _restore(
@@ -96,7 +105,7 @@ def _written(layer: keras.Layer) -> dict[str, Any]:
 
 
 def _array(value: Any) -> np.ndarray:
-    return np.array(keras.ops.convert_to_numpy(value))
+    return np.array(value.numpy() if hasattr(value, "numpy") else value)
 
 
 def _read(variables: dict[str, keras.Variable]) -> dict[str, np.ndarray]:
