@@ -22,9 +22,12 @@ def resample(importance: Tensor, key: Key) -> tuple[Tensor, Tensor]:
     relative = _EVEN_SHARE + (1 - _EVEN_SHARE) * ops.where(ops.isfinite(importance), importance, 0)
     relative /= ops.mean(relative)
     edges = ops.cumsum(relative) / ops.cast(size, dtype)
-    steps = ops.cast(ops.arange(count, dtype="int"), dtype)
-    marks = (steps + ops.cast(noise.uniform(key, (1,)), dtype)) / ops.cast(count, dtype)
-    rows = ops.searchsorted(edges[:-1], marks, side="right")
+    # Draw j falls at (j + offset) / count, and its row is the number of edges up to there. They are
+    # counted, since under XLA `searchsorted` compares every draw with every edge.
+    offset = ops.cast(noise.uniform(key, (1,)), dtype)
+    firsts = ops.cast(ops.ceil(edges[:-1] * ops.cast(count, dtype) - offset), "int")
+    passed = ops.segment_sum(ops.ones_like(firsts), ops.minimum(firsts, count), count + 1)
+    rows = ops.cumsum(passed[:-1])
     return rows, 1 / ops.take(relative, rows)
 
 

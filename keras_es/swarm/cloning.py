@@ -39,11 +39,13 @@ def clone_probability(own: Tensor, companion: Tensor) -> Tensor:
 
 def companions(key: Key, alive: Tensor) -> Tensor:
     """For each walker, another one that lives, at random. Where there is none: the elite."""
-    size = alive.shape[0]
-    eligible = ops.logical_and(alive[None], ~np.eye(size, dtype=bool))
-    counts = ops.cumsum(ops.cast(eligible, "float32"), 1)
-    passed = counts < noise.uniform(key, (size, 1)) * counts[:, -1:]
-    return ops.where(counts[:, -1] > 0, ops.sum(ops.cast(passed, "int32"), 1), size - 1)
+    size, lives = alive.shape[0], ops.cast(alive, "float32")
+    living = ops.sort(ops.where(alive, ops.arange(size, dtype="float32"), size - 1.0))
+    choices = ops.sum(lives) - lives
+    ranks = ops.ceil(noise.uniform(key, (size,)) * choices)  # among the living, from 1
+    ranks += lives * ops.cast(ranks >= ops.cumsum(lives), "float32")  # past its own
+    drawn = ops.take(living, ops.cast(ops.maximum(ranks - 1, 0.0), "int32"))
+    return ops.cast(ops.where(choices > 0, drawn, size - 1.0), "int32")
 
 
 def sources(key: Key, log_virtual: Tensor, alive: Tensor) -> Tensor:

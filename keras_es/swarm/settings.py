@@ -11,6 +11,13 @@ from keras_es.core import checks
 from keras_es.core.settings import Settings
 from keras_es.swarm.distances import NAMES
 
+_LIMITS = {
+    "walkers": (2, 100_000),
+    "memory": (0, 100_000),
+    "clone_every": (1, 1_000_000_000),
+    "reward_batches": (1, 1_000_000_000),
+}
+
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,9 +29,9 @@ class Swarm(Settings):
     holds it.
 
     Args:
-        walkers: The number of walkers that move. Defaults to `8`.
-        clone_every: The number of steps between clonings. `None` leaves the walkers independent.
-            Defaults to `"auto"`: 1 under `RandomWalk`, else 20.
+        walkers: The number of walkers that move, from 2 to 100,000. Defaults to `8`.
+        clone_every: The number of steps between clonings, at most a billion. `None` leaves the
+            walkers independent. Defaults to `"auto"`: 1 under `RandomWalk`, else 20.
         balance: The power of the reward in the virtual reward, beside a power of 1 for the
             distance. Defaults to `1.0`.
         distance: `"predictions"`, `"weights"`, `"wasserstein"` or `"entropy"`; a `keras.ops`
@@ -33,10 +40,10 @@ class Swarm(Settings):
             else weights on a simulator.
         reward: What walkers are compared by: anything that `fitness=` takes. A walker whose reward
             is NaN or infinite is dead. Defaults to `None`: the objective of the moves.
-        reward_batches: A reward is a running mean over about this many minibatches.
-            Defaults to `1`.
-        memory: How many past walkers are remembered. A walker that is far from them is more
-            likely to survive. Defaults to `0`.
+        reward_batches: A reward is a running mean over about this many minibatches, at most a
+            billion. Defaults to `1`.
+        memory: How many past walkers are remembered, at most 100,000. A walker that is far from
+            them is more likely to survive. Defaults to `0`.
         sigma_range: `(lowest, highest)`. Each walker gets its own sigma; they start spread evenly
             over this range on a log scale, and stay within it. Defaults to `None`.
         learning_rate_range: The same, for the optimizer's learning rate. Defaults to `None`.
@@ -56,10 +63,10 @@ class Swarm(Settings):
     jitter: float = 1.5
 
     def __post_init__(self) -> None:
-        for name, minimum in (("walkers", 2), ("reward_batches", 1), ("memory", 0)):
-            self._set(name, checks.integer(name, getattr(self, name), minimum=minimum))
-        if self.clone_every not in (None, "auto"):
-            self._set("clone_every", checks.integer("clone_every", self.clone_every, minimum=1))
+        for name, (least, most) in _LIMITS.items():
+            value = getattr(self, name)
+            if name != "clone_every" or value not in (None, "auto"):
+                self._set(name, checks.integer(name, value, minimum=least, maximum=most))
         self._set("balance", checks.positive("balance", self.balance, or_zero=True))
         self._set("jitter", checks.positive("jitter", self.jitter))
         if self.jitter < 1:
