@@ -7,6 +7,7 @@ import keras
 
 from keras_es.assembly.request import Choices, Request
 from keras_es.backends import backend
+from keras_es.core.updaters import updaters
 from keras_es.fitness.function import SimulatorScorer
 from keras_es.fitness.objective import NotPerExample, Objective
 from keras_es.fitness.probe import Probe
@@ -80,7 +81,7 @@ def check_compiled(model: keras.Model, request: Request) -> None:
             "A simulator has no labels for a `loss` or `metrics`. Pass only an optimizer to "
             "`compile`."
         )
-    if request.sparsity and getattr(model.optimizer, "inner_optimizer", model.optimizer).use_ema:
+    if request.sparsity and any(part.use_ema for part in updaters(model.optimizer)):
         raise ValueError(
             "`Sparsity` cannot go with `use_ema=True`: `fit` would end by putting the dense "
             "average into the network. Leave one of them out."

@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_es.core.devices import Devices
 from keras_es.core.overriding import overriding
 from keras_es.core.types import Tree
+from keras_es.core.updaters import updaters
 
 
 def devices_of(strategy: tf.distribute.Strategy | None) -> tuple[str, ...]:
@@ -71,7 +72,7 @@ def on_first_copies(model: keras.Model, names: tuple[str, ...], writes: bool) ->
             for variable in state + model.metrics_variables:
                 if _is_spread(variable._value):
                     stack.enter_context(overriding(variable, _value=variable._value.values[0]))
-            for part in filter(None, (optimizer, getattr(optimizer, "inner_optimizer", None))):
+            for part in updaters(optimizer) if optimizer else []:
                 plain = tf.distribute.get_strategy()
                 stack.enter_context(overriding(part, _distribution_strategy=plain))
             yield
