@@ -8,9 +8,11 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 from keras import ops
+from keras.src.trainers.trainer import model_supports_jit
 
 from keras_es.backends import backend
 from keras_es.budget import Footprint
+from keras_es.core import noise
 from keras_es.core.population import Sampling
 from keras_es.core.seams import Stage
 from keras_es.core.types import Batch, Tensor, Tree
@@ -25,6 +27,10 @@ from keras_es.taps.watcher import convolves
 # How many numbers one chunk may hold. On a CPU, a chunk that outgrows the cache only gets slower.
 _CPU_CHUNK = 2**21
 _ACCELERATOR_CHUNK = 2**27
+
+# On a CPU, XLA compiles a step for three times as long as graph mode takes to start. Beyond this
+# many variables, as in a transformer of five blocks, that comes to most of a minute.
+_MOST_XLA_VARIABLES = 100
 
 _POLICY_SHARE = 0.6
 
@@ -41,24 +47,29 @@ _STEP_OVERHEAD, _OVERHEAD = 4000, 200
 
 
 def prefers_xla(model: keras.Model) -> bool:
-    """XLA wins everywhere but on a CPU's convolutions, where TensorFlow's own kernels do."""
+    """XLA wins but on a CPU, for convolutions and for networks that it is slow to compile."""
     if not backend.HAS_GRAPH_MODE:
         return True
-    return not model._calls_host and (backend.on_accelerator() or not _convolves(model))
+    suits = backend.on_accelerator() or not (_convolves(model) or _compiles_slowly(model))
+    return suits and not model._calls_host
 
 
 def can_use_xla(problem: Problem, batch: Batch, reward: Scorer | None) -> bool:
-    """False where a layer, the objective or a metric does something that XLA cannot."""
+    """False where a layer, the objective or a metric does what XLA cannot compile once for all."""
+    pure = problem.pure
 
-    def clean_pass(batch: Batch) -> Tree:
-        with _pass(problem, batch, backend.read(problem.pure.weights)) as predictions:
+    def clean_pass(changing: Tree) -> Tree:
+        batch, *state = changing
+        with pure.scope(*state):
+            predictions = pure.run(batch.x, {})
             rewards = (
                 [] if reward is None else [reward.value(batch.y, predictions, batch.sample_weight)]
             )
             metrics = problem.update_metrics(batch, predictions)
             return problem.objective.total(batch, predictions), rewards, metrics
 
-    return backend.can_use_xla(clean_pass, batch)
+    weights, buffers = backend.read([pure.weights, pure.buffers])
+    return backend.can_use_xla(clean_pass, (batch, weights, buffers, noise.key_of(0)))
 
 
 def directions_at_once(size: Footprint, memory_budget: int | None) -> int:
@@ -116,8 +127,10 @@ def stages(
     # In graph mode, XLA is still far faster on a stage that reruns no convolution.
     fuses = (
         model._jit_is_automatic
+        and model_supports_jit(model)  # not after `enable_op_determinism`
         and model._devices().count == 1
         and not (model.jit_compile or model.run_eagerly or model._calls_host)
+        and not _compiles_slowly(model)
         and can_use_xla(problem, batch, None)
     )
     planned = []
@@ -208,6 +221,10 @@ def _pass(problem: Problem, batch: Batch, weights: list[Tensor]) -> Iterator[Tre
     values = dict(zip(map(id, problem.pure.weights), weights, strict=True))
     with Scope(lambda variable: values.get(id(variable))):
         yield problem.pure.run(batch.x, {})
+
+
+def _compiles_slowly(model: keras.Model) -> bool:
+    return not backend.on_accelerator() and len(model.network.weights) > _MOST_XLA_VARIABLES
 
 
 def _convolves(network: keras.Model) -> bool:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
 
-from keras_es.backends import meshes
+from keras_es.backends import meshes, waiting
 from keras_es.core.devices import Devices
 from keras_es.core.overriding import overriding
 from keras_es.core.types import Batch, State, Tensor, Tree
@@ -72,11 +72,13 @@ class Trainer(keras.Model):
                 first = data[0]
             elif self.steps_per_execution > 1:
                 first = jax.tree.map(lambda stack: stack[0], data)
-            self._prepare(first if self._simulates else meshes.whole(first))
-            super(Trainer, self).make_train_function(force=True)
-            # Preparing may have made or set variables, so `state` is out of date.
-            state = self._get_jax_state(True, True, True, True)
-            return self.train_function(state, itertools.chain([data], iterator))
+            with waiting.first_step(self, HAS_GRAPH_MODE):
+                self._prepare(first if self._simulates else meshes.whole(first))
+                super(Trainer, self).make_train_function(force=True)
+                # Preparing may have made or set variables, so `state` is out of date.
+                state = self._get_jax_state(True, True, True, True)
+                batches = itertools.chain([data], iterator)
+                return jax.block_until_ready(self.train_function(state, batches))
 
         self.train_function = first_step
 
@@ -205,7 +207,7 @@ def can_vectorize(function: Callable[[Batch], Tree], batch: Batch) -> bool:
     return True
 
 
-def can_use_xla(function: Callable[[Tree], Tree], batch: Tree) -> bool:
+def can_use_xla(function: Callable[[Tree], Tree], arguments: Tree) -> bool:
     return True
 
 

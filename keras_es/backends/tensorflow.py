@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_es.backends import mirrors
+from keras_es.backends import mirrors, waiting
 from keras_es.core.devices import Devices
 from keras_es.core.overriding import overriding
 from keras_es.core.trees import to_tensors
@@ -60,9 +61,10 @@ class Trainer(keras.Model):
         def first_step(iterator: Iterator[Tree]) -> dict[str, Tensor]:
             # The batch is put back, not peeked at: a generator could not give it twice.
             data = next(iterator)
-            self._prepare(self._autoconvert_optionals(to_tensors)(mirrors.whole(data)))
-            super(Trainer, self).make_train_function(force=True)
-            return self.train_function(itertools.chain([data], iterator))
+            with waiting.first_step(self, HAS_GRAPH_MODE):
+                self._prepare(self._autoconvert_optionals(to_tensors)(mirrors.whole(data)))
+                super(Trainer, self).make_train_function(force=True)
+                return self.train_function(itertools.chain([data], iterator))
 
         self.train_function = first_step
 
@@ -75,17 +77,20 @@ class Trainer(keras.Model):
             super().make_predict_function(force)
 
     def _make_function(self, step: Callable[..., Tree]) -> Callable[..., Tree]:
-        if not self._simulates:
-            with overriding(self, _jit_compile=self._compiles_whole_steps):
-                return super()._make_function(step)
+        """Keras's loop over `steps_per_execution` is a second graph, with a second compilation.
 
-        def eager_steps(iterator: Iterator[Tree]) -> Tree:
-            logs = step(next(iterator))
-            for data in itertools.islice(iterator, self.steps_per_execution - 1):
-                logs = step(data)
+        This one is in Python, so that every batch of one shape meets the same compiled step.
+        """
+        with overriding(self, _jit_compile=self._compiles_whole_steps):
+            compiled = super()._make_function(step)
+
+        def steps(iterator: Iterator[Tree]) -> Tree:
+            rest = itertools.islice(iterator, self.steps_per_execution - 1)
+            for data in itertools.chain([next(iterator)], rest):
+                logs = step(data) if self._simulates else compiled([data])
             return logs
 
-        return eager_steps
+        return steps
 
     @property
     def _compiles_whole_steps(self) -> bool:
@@ -238,7 +243,10 @@ def on_accelerator() -> bool:
 
 
 def can_vectorize(function: Callable[[Batch], Tree], batch: Batch) -> bool:
-    """Whether `function`, which uses `vectorized_map`, traces without falling back to a loop."""
+    """Whether `function`, which uses `vectorized_map`, traces without falling back to a loop.
+
+    Nor may it sort its rows by the branch that each takes, since shapes then depend on values.
+    """
     logger = tf.get_logger()
     level = logger.level
     logger.setLevel(logging.ERROR)  # each fallback would print a warning
@@ -248,16 +256,33 @@ def can_vectorize(function: Callable[[Batch], Tree], batch: Batch) -> bool:
         return False
     finally:
         logger.setLevel(level)
-    return not any(op.type in ("While", "StatelessWhile") for op in graph.get_operations())
+    return not _operations(graph) & {"While", "StatelessWhile", "DynamicPartition"}
 
 
-def can_use_xla(function: Callable[[Tree], Tree], batch: Tree) -> bool:
-    """Whether XLA has a kernel for every operation in `function`."""
+def can_use_xla(function: Callable[[Tree], Tree], arguments: Tree) -> bool:
+    """Whether XLA compiles `function`, and once for any values of the arguments.
+
+    Where a shape depends on an argument's value, XLA takes that argument for a constant, and
+    compiles again for each new value: in training, at every step. A branch comes to the same once
+    candidates are vectorised.
+    """
+    traced = _traced(function, jit_compile=True)
     try:
-        _traced(function, jit_compile=True).experimental_get_compiler_ir(batch)(stage="hlo")
+        graph = traced.get_concrete_function(arguments).graph
+        if _operations(graph) & {"If", "StatelessIf"}:
+            return False
+        program = traced.experimental_get_compiler_ir(arguments)(stage="hlo")
     except Exception:  # as above
         return False
-    return True
+    parameters = re.findall(r" parameter\(\d+\)", program[program.index("\nENTRY ") :])
+    return len(parameters) == len(graph.inputs)
+
+
+def _operations(graph: tf.Graph) -> set[str]:
+    """The types of a graph's operations, with those in its loops, branches and calls."""
+    whole = graph.as_graph_def()
+    bodies = [whole.node, *(function.node_def for function in whole.library.function)]
+    return {node.op for body in bodies for node in body}
 
 
 def _assign(variables: list[keras.Variable], values: list[Tensor]) -> None:
