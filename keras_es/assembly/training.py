@@ -1,6 +1,5 @@
 """Wraps a strategy's stepper in those of the features that were asked for."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -9,13 +8,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_es.assembly import decorrelating, refusals
+from keras_es.assembly import decorrelating, descent, refusals
 from keras_es.assembly.request import Choices, Request
 from keras_es.assembly.sources import Source, UpdateMetrics, data_source, simulator_source
 from keras_es.backends import backend, graphs
 from keras_es.core import noise, trees
 from keras_es.core.adaptation import AdaptingStepper
-from keras_es.core.overriding import overriding
 from keras_es.core.seams import Recall, Stepper, Tools
 from keras_es.core.settings import Default
 from keras_es.core.stepper import OptimizerStepper
@@ -60,13 +58,14 @@ def assemble(
     pure, strategy = source.pure, request.strategy_under(source.choices)
     optimizer = model.optimizer
     model._build_optimizer()
+    descent.start_averages(optimizer)
     slots = list(optimizer.variables) if strategy._uses_optimizer else []
     variables = State(pure.weights, pure.buffers, slots, {})
     obstacles = decorrelating.settle(optimizer, request, strategy, source)
     tools = Tools(
         source.make_evaluator,
-        functools.partial(_descend, optimizer, variables),
-        lambda: ops.convert_to_tensor(optimizer.learning_rate),
+        functools.partial(descent.descend, optimizer, variables),
+        functools.partial(descent.learning_rate, optimizer),
         pure.constrain,
         [layer for layer, obstacle in obstacles.items() if obstacle is None],
         graphs.exact_matmul,
@@ -107,23 +106,6 @@ def _adapts_sigma(request: Request) -> bool:
     if request.swarm and request.swarm.sigma_range:
         return False
     return request.strategy is None or isinstance(request.strategy._sigma, Default)
-
-
-def _descend(
-    optimizer: keras.Optimizer,
-    variables: State,
-    state: State,
-    gradients: list[Tensor],
-    rate: Tensor | None,
-) -> State:
-    with contextlib.ExitStack() as stack:
-        if rate is not None:  # it cannot be assigned where it is a schedule
-            inner = getattr(optimizer, "inner_optimizer", optimizer)
-            own = inner._get_current_learning_rate
-            stack.enter_context(
-                overriding(inner, _get_current_learning_rate=lambda: ops.multiply(own(), rate))
-            )
-        return backend.descend(optimizer, variables, state, gradients)
 
 
 def _distance(swarm: Swarm, behavior: Callable[[], Tree] | None) -> distances.Distance:

@@ -1,8 +1,10 @@
 """Small operations on trees of tensors."""
 
 import functools
+from collections.abc import Iterable
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_es.core.types import Tensor, Tree
@@ -20,8 +22,7 @@ def select(condition: Tensor, chosen: Tree, other: Tree) -> Tree:
 
 def all_finite(tree: Tree) -> Tensor:
     floats = (leaf for leaf in keras.tree.flatten(tree) if _is_float(leaf))
-    flags = (ops.all(ops.isfinite(leaf)) for leaf in floats)
-    return functools.reduce(ops.logical_and, flags, ops.convert_to_tensor(True))
+    return _all(ops.all(ops.isfinite(leaf)) for leaf in floats)
 
 
 def differ(tree: Tree, reference: Tree) -> Tensor:
@@ -34,12 +35,12 @@ def differ(tree: Tree, reference: Tree) -> Tensor:
         return ops.all(ops.logical_or(a == b, close))
 
     flags = map(same, keras.tree.flatten(tree), keras.tree.flatten(reference))
-    return ops.logical_not(functools.reduce(ops.logical_and, flags, ops.convert_to_tensor(True)))
+    return ops.logical_not(_all(flags))
 
 
 def repeat(tree: Tree, count: int) -> Tree:
     """`count` copies of each leaf, on a new first axis."""
-    return keras.tree.map_structure(lambda leaf: ops.stack([leaf] * count), tree)
+    return keras.tree.map_structure(lambda leaf: ops.broadcast_to(leaf, (count, *leaf.shape)), tree)
 
 
 def take(stack: Tree, rows: Tensor) -> Tree:
@@ -58,6 +59,16 @@ def to_numpy(tree: Tree) -> Tree:
 
 def to_tensors(tree: Tree) -> Tree:
     return keras.tree.map_structure(lambda v: v if v is None else ops.convert_to_tensor(v), tree)
+
+
+def _all(flags: Iterable[Tensor]) -> Tensor:
+    """Whether all hold, by way of an integer division, which XLA never copies.
+
+    It would copy a bare chain of `and` into each reader. With a reader for each leaf, as in
+    `select`, the program would grow with the square of the number of variables.
+    """
+    holds = ops.cast(functools.reduce(ops.logical_and, flags, ops.array(True)), "uint32")
+    return ops.cast(ops.floor_divide(holds, np.uint32(2) - holds), "bool")
 
 
 def _is_float(leaf: Tensor) -> bool:

@@ -1,5 +1,4 @@
-import subprocess
-import sys
+import runpy
 
 import pytest
 
@@ -18,8 +17,7 @@ print(*compiled().fit(*regression_data(), epochs=9, verbose=0).history["loss"])
     assert losses == sorted(losses, reverse=True)
 
 
-def test_another_backend_is_refused():
-    script = "import keras; keras.backend.backend = lambda: 'torch'; import keras_es"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
-    assert "Set KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax" in done.stderr
-    assert "backend='torch'" in done.stderr
+def test_another_backend_is_refused(monkeypatch):
+    monkeypatch.setattr("keras.backend.backend", lambda: "torch")
+    with pytest.raises(ImportError, match=r"=tensorflow or KERAS_BACKEND=jax.*backend='torch'"):
+        runpy.run_path(str(ROOT / "keras_es/backends/__init__.py"))

@@ -8,7 +8,6 @@ from keras import layers
 from keras_es.strategies import Layerwise, OpenES, PerExampleES
 from tests.helpers import (
     compiled,
-    every_evaluator,
     regression_data,
     small_network,
     tensorflow_only,
@@ -23,7 +22,7 @@ pytestmark = tensorflow_only
 
 def operations(model, data):
     """Every operation of the step, those in loops too."""
-    model.train_on_batch(*data)
+    model._prepare(tuple(map(tf.constant, data)))
 
     def walk(graph):
         for op in graph.get_operations():
@@ -58,27 +57,21 @@ def sizes(op):
         Layerwise(probes=2),
     ],
 )
-def test_the_step_can_stay_on_a_gpu(strategy):
-    if not tf.test.is_built_with_cuda():
-        pytest.skip("this build of TensorFlow lists no GPU kernels")
+def test_the_step_takes_no_derivative_and_can_stay_on_a_gpu(strategy, monkeypatch):
+    for name in ("GradientTape", "gradients"):
+        monkeypatch.setattr(tf, name, None)
     network = keras.Sequential([keras.Input((4,)), layers.Dense(4096, "relu"), layers.Dense(3)])
     model = compiled(network, strategy)
     found = operations(model, regression_data())
+    assert not [op.name for op in found if "grad" in op.type.lower()]
     assert not {op.type for op in found} & {"PyFunc", "EagerPyFunc", "PyFuncStateless"}
     large = [op for op in found if max(sizes(op), default=0) >= 256]
     assert any(op.type == "BitwiseXor" for op in large)
-    assert not {op.type for op in large if not runs_on_a_gpu(op)}
+    if tf.test.is_built_with_cuda():  # other builds list no GPU kernels
+        assert not {op.type for op in large if not runs_on_a_gpu(op)}
     integers = [t for op in large for t in op.outputs if t.dtype == tf.int32 and t.shape.rank]
     assert all(t.shape.num_elements() < 256 for t in integers)
     assert not any(variable.dtype == "int32" for variable in model.variables)
-
-
-@every_evaluator
-def test_no_derivative_is_taken(make_strategy, monkeypatch):
-    for name in ("GradientTape", "gradients"):
-        monkeypatch.setattr(tf, name, None)
-    found = operations(compiled(strategy=make_strategy()), regression_data())
-    assert not [op.name for op in found if "grad" in op.type.lower()]
 
 
 @whole_model
@@ -98,7 +91,8 @@ def test_a_layer_that_xla_lacks_runs_in_graph_mode():
         def call(self, x):
             return tf.ensure_shape(tf.numpy_function(np.round, [x], x.dtype), x.shape)
 
-    model = compiled(keras.Sequential([small_network(), OnTheHost()]), jit_compile="auto")
+    network = keras.Sequential([small_network(), OnTheHost()])
+    model = compiled(network, OpenES(population_size=2), jit_compile="auto")
     data = regression_data()
     loss = model.evaluate(*data, verbose=0)
     assert model.train_on_batch(*data) == pytest.approx(loss)

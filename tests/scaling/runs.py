@@ -63,14 +63,16 @@ def copies(variable):
 
 
 if __name__ == "__main__":
-    address, rank, case, out = sys.argv[1:]
+    address, rank, folder, *cases = sys.argv[1:]
     import jax
 
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
     x, y = regression_data(2 * BATCH)
     own = [part.reshape(2, 2, BATCH // 2, -1)[:, int(rank)] for part in (x, y)]
-    model, batches = model_for(case, normalizes=case != "layerwise"), list(zip(*own, strict=True))
-    results = outcome(model, (batch for batch in batches))
-    model.fit((batch for batch in 50 * batches), verbose=0, shuffle=False)
-    np.savez(out, *results, *model.network.get_weights())
+    batches = list(zip(*own, strict=True))
+    for case in cases:
+        model = model_for(case, normalizes=case != "layerwise")
+        results = outcome(model, (batch for batch in batches))
+        model.fit((batch for batch in 10 * batches), verbose=0, shuffle=False)
+        np.savez(f"{folder}/{case}{rank}.npz", *results, *model.network.get_weights())

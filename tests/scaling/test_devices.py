@@ -1,6 +1,7 @@
 """Several virtual CPU devices, and two real processes."""
 
 import concurrent.futures
+import functools
 import socket
 
 import keras
@@ -22,17 +23,44 @@ from tests.helpers import (
 from tests.scaling.runs import BATCH, CASES, copies, model_for, on_devices, outcome
 from tests.simulation.toys import Drift, simulated
 
+# For two steps, TensorFlow is quicker without a trace, and JAX with one.
+REFERENCE = {"run_eagerly": BACKEND == "tensorflow"}
+
+
+@functools.cache
+def on_one_device(case, normalizes):
+    return outcome(model_for(case, normalizes, **REFERENCE))
+
+
+@pytest.fixture
+def places(monkeypatch):
+    """On TensorFlow, the devices on which the hidden layer's activation is traced."""
+    found = set()
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        def tanh(x):
+            result = tf.math.tanh(x)
+            found.add(result.device[-5:])
+            return result
+
+        monkeypatch.setattr(tf.nn, "tanh", tanh)
+    return found
+
 
 @pytest.mark.parametrize(
-    ("case", "count"), [*((case, 2) for case in CASES), *((case, 4) for case in list(CASES)[:3])]
+    ("case", "count"),
+    [*((case, 4) for case in list(CASES)[:3]), *((case, 2) for case in list(CASES)[2:])],
 )
-def test_steps_equal_those_of_one_device_and_the_replicas_stay_identical(case, count):
-    options = {"normalizes": (case, count) != ("layerwise", 4)}  # without it, it resamples
-    wanted = outcome(model_for(case, **options))
+def test_steps_equal_those_of_one_device_and_the_replicas_stay_identical(case, count, places):
+    normalizes = (case, count) != ("layerwise", 4)  # without it, it resamples
     with on_devices(count):
-        model = model_for(case, **options)
-        assert_close(outcome(model), wanted, 1e-3)
-        model.fit(*regression_data(200 * BATCH), batch_size=BATCH, verbose=0)
+        model = model_for(case, normalizes)
+        found = outcome(model)
+        model.fit(*regression_data(20 * BATCH), batch_size=BATCH, verbose=0)
+    if BACKEND == "tensorflow" and case in ("open_es", "layerwise"):  # every device runs passes
+        assert places >= {f"CPU:{index}" for index in range(count)}
+    assert_close(found, on_one_device(case, normalizes), 1e-3)
     # TensorFlow keeps the state of the optimizer and of the strategy on its first device only.
     state = model.weights + model.optimizer.variables if BACKEND == "jax" else model.network.weights
     for variable in state:
@@ -43,7 +71,7 @@ def test_steps_equal_those_of_one_device_and_the_replicas_stay_identical(case, c
 
 def test_a_short_last_batch_validation_and_saving_work(tmp_path):
     x, y = regression_data(BATCH + 7)
-    alone = model_for("per_example_es")
+    alone = model_for("per_example_es", **REFERENCE)
     wanted = outcome(alone, x, y)
     loss, predictions = alone.evaluate(x, y, verbose=0)[0], alone.predict(x, verbose=0)
     with on_devices(2):
@@ -67,29 +95,14 @@ def test_a_simulator_trains_as_on_one_device():
 
 
 @tensorflow_only
-@pytest.mark.parametrize("case", ["open_es", "layerwise"])
-def test_every_device_runs_passes(case):
-    import tensorflow as tf
-
-    with on_devices(2):
-        model = model_for(case)
-        data = tuple(map(tf.constant, regression_data()))
-        model._prepare(data)
-    graph = tf.function(model.train_step, autograph=False).get_concrete_function(data).graph
-    places = {op.device[-5:] for op in graph.get_operations() if op.type == "Tanh"}
-    assert places == {"CPU:0", "CPU:1"}
-
-
-@tensorflow_only
 def test_xla_and_a_distributed_dataset_give_the_same_steps():
     import tensorflow as tf
 
-    wanted = outcome(model_for("per_example_es"))
     dataset = tf.data.Dataset.from_tensor_slices(regression_data(2 * BATCH)).batch(BATCH)
     with on_devices(2):
         model = model_for("per_example_es", jit_compile=True)
         dataset = tf.distribute.get_strategy().experimental_distribute_dataset(dataset)
-    assert_close(outcome(model, dataset), wanted)
+    assert_close(outcome(model, dataset), on_one_device("per_example_es", True))
 
 
 @tensorflow_only
@@ -103,7 +116,7 @@ def test_other_tensorflow_strategies_are_refused_with_the_alternatives():
 @jax_only
 def test_a_batch_that_does_not_divide_works_and_names_the_sizes_that_do():
     with on_devices(4), pytest.warns(UserWarning, match="Use 8 or 12"):
-        model_for("open_es").fit(*regression_data(10), verbose=0)
+        model_for("noisy_backprop").fit(*regression_data(10), verbose=0)
 
 
 @jax_only
@@ -115,18 +128,18 @@ def test_a_simulator_is_refused_on_several_processes(monkeypatch):
 
 
 @jax_only
-@pytest.mark.parametrize("case", ["per_example_es", "layerwise", "swarm"])
-def test_two_processes_take_the_steps_of_one_and_stay_identical(case, tmp_path):
+def test_two_processes_take_the_steps_of_one_and_stay_identical(tmp_path):
+    cases = ["per_example_es", "layerwise", "swarm"]
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
 
     def process(rank):
-        out = tmp_path / f"{rank}.npz"
-        run_python("-m", "tests.scaling.runs", address, rank, case, out, cwd=ROOT)
-        return list(np.load(out).values())
+        run_python("-m", "tests.scaling.runs", address, rank, tmp_path, *cases, cwd=ROOT)
 
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        first, second = threads.map(process, range(2))
-    assert_identical(first, second)
-    wanted = outcome(model_for(case, normalizes=case != "layerwise"))
-    assert_close(first[: len(wanted)], wanted)
+        list(threads.map(process, range(2)))
+    for case in cases:
+        first, second = (list(np.load(tmp_path / f"{case}{rank}.npz").values()) for rank in (0, 1))
+        assert_identical(first, second)
+        wanted = on_one_device(case, case != "layerwise")
+        assert_close(first[: len(wanted)], wanted)

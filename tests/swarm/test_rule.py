@@ -61,6 +61,16 @@ def test_clone_frequencies_match_their_probabilities():
     assert abs(np.corrcoef(sources[:, 0] != 0, sources[:, 1] != 1)[0, 1]) < 0.05
 
 
+@pytest.mark.parametrize("living", [[], [1], [4], [0, 3], [0, 2, 3, 4], range(5)])
+def test_a_companion_is_another_living_walker_by_an_even_draw_or_else_the_elite(living):
+    for key in map(noise.key_of, range(4)):
+        draws = to_numpy(noise.uniform(key, (5,)))
+        others = [[other for other in living if other != own] or [4] for own in range(5)]
+        wanted = [rows[int(draw * len(rows))] for rows, draw in zip(others, draws, strict=True)]
+        found = cloning.companions(key, tensor(np.isin(range(5), living), bool))
+        assert to_numpy(found).tolist() == wanted
+
+
 def entropy(p, q):
     return max(np.mean(1 + np.log(2 - a**b).sum(1)) for a, b in ((p, q), (q, p)))
 

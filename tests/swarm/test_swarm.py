@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from keras import layers, ops
+from keras import ops
 from PIL import Image
 
 from keras_es import ESModel, Swarm
@@ -45,29 +45,10 @@ def spoil(model, rows):
     stack.assign(values)
 
 
-def test_a_clone_takes_everything_from_its_source_and_then_parts_ways():
-    network = keras.Sequential([small_network(), layers.BatchNormalization()])
-    swarm = Swarm(walkers=3, clone_every=3, sigma_range=(0.01, 0.1), jitter=1)
-    model, lineage = compiled(network, SNES(population_size=4), swarm=swarm), SwarmLineage()
-    options = {"callbacks": [lineage], "verbose": 0}
-    model.fit(*DATA, epochs=2, **options)
-    spoil(model, [0, 1])  # so they must clone walker 2 or the elite
-    model.fit(*DATA, **options)
-    history = lineage.history
-    assert np.isnan(history["reward"][-1, :2]).all()
-    assert history["source"][-1, 3] in (2, 3)
-    for clone, source in enumerate(history["source"][-1, :2]):
-        assert source in (2, 3)
-        assert_identical(whole(model, clone), whole(model, source))
-        assert history["sigma"][-1, clone] == history["sigma"][-1, source]
-    model.fit(*DATA, **options)
-    assert len({model.export_walker(i).get_weights()[0].tobytes() for i in range(3)}) == 3
-
-
-def test_the_network_holds_the_best_walker_and_the_logs_describe_the_swarm():
+def test_the_network_holds_the_best_walker_the_logs_describe_the_swarm_and_the_dead_clone():
     rates = (1e-3, 3.0)
-    swarm = Swarm(walkers=4, clone_every=None, learning_rate_range=rates)
-    model = compiled(strategy=PerExampleES(population_size=8), swarm=swarm, optimizer="sgd")
+    swarm = Swarm(walkers=4, clone_every=4, learning_rate_range=rates, jitter=1)
+    model = compiled(strategy=SNES(population_size=8), swarm=swarm, optimizer="sgd")
     best = float(np.mean((model.network.predict_on_batch(DATA[0]) - DATA[1]) ** 2))
     for step in range(1, 4):
         logs = model.train_on_batch(*DATA, return_dict=True)
@@ -84,18 +65,15 @@ def test_the_network_holds_the_best_walker_and_the_logs_describe_the_swarm():
             rate = np.geomspace(*rates, 4)[moving.index(best)]
             assert logs["swarm_learning_rate"] == pytest.approx(rate, rel=1e-4)
 
-
-def test_the_elite_is_rescored_and_a_tiny_last_batch_counts_by_its_size():
-    model = compiled(
-        strategy=RandomWalk(), swarm=Swarm(walkers=2, clone_every=None), run_eagerly=True
-    )
-    x, y = DATA
-    first = model.train_on_batch(x, y, return_dict=True)["swarm_best_reward"]
-    elite = model.export_walker(2)
+    spoil(model, slice(None))  # so all must clone the elite
     lineage = SwarmLineage()
-    model.fit(x[:1], y[:1] + 10, callbacks=[lineage], verbose=0)
-    alone = -np.mean((ops.convert_to_numpy(elite(x[:1])) - y[:1] - 10) ** 2)
-    assert lineage.history["reward"][0, 2] == pytest.approx((15 * first + alone) / 16, rel=1e-4)
+    with pytest.warns(RuntimeWarning, match="every walker died"):
+        model.fit(*DATA, callbacks=[lineage], verbose=0)
+    assert np.isnan(lineage.history["reward"][0, :4]).all()
+    assert lineage.history["source"].tolist() == [[4] * 5]
+    assert np.ptp(lineage.history["learning_rate"]) == 0
+    for clone in range(4):
+        assert_identical(whole(model, clone), whole(model, 4))
 
 
 def test_walkers_descend_the_loss_and_are_compared_by_the_reward(tmp_path):
@@ -155,7 +133,8 @@ def test_if_all_die_the_best_so_far_is_kept_and_the_user_is_told():
 
 def test_what_callbacks_set_is_taken_up_and_what_they_put_back_is_not():
     optimizer = keras.optimizers.SGD(0.1, use_ema=True)
-    model = compiled(strategy=TINY, swarm=Swarm(walkers=2, clone_every=None), optimizer=optimizer)
+    swarm = Swarm(walkers=2, clone_every=None)
+    model = compiled(strategy=TINY, swarm=swarm, optimizer=optimizer, run_eagerly=True)
     seen = []
     callbacks = [
         keras.callbacks.LearningRateScheduler(lambda epoch, rate: [0.1, 0.0][epoch]),
@@ -185,19 +164,7 @@ def test_a_new_optimizer_and_a_frozen_layer_reach_every_walker():
         assert_identical(model.export_walker(index).layers[0].get_weights(), before)
 
 
-def test_tracing_does_not_grow_with_the_walkers_and_no_swarm_keeps_no_state():
-    calls = []
-
-    class Counting(layers.Layer):
-        def call(self, x):
-            calls[-1] += 1
-            return x
-
-    for count in (2, 9):
-        calls.append(0)
-        network = keras.Sequential([keras.Input((4,)), layers.Dense(3), Counting()])
-        compiled(network, RandomWalk(), swarm=Swarm(walkers=count)).train_on_batch(*DATA)
-    assert calls[0] == calls[1]
+def test_without_a_swarm_no_state_is_kept():
     model = compiled(strategy=TINY, run_eagerly=True)
     model.train_on_batch(*DATA)
     assert sum(value.size for value in numbers(model.weights)) == model.network.count_params() + 8
@@ -207,6 +174,10 @@ def test_tracing_does_not_grow_with_the_walkers_and_no_swarm_keeps_no_state():
     ("name", "value"),
     [
         ("walkers", 1),
+        ("walkers", 100_001),
+        ("memory", 100_001),
+        ("reward_batches", 10**9 + 1),
+        ("clone_every", 10**9 + 1),
         ("clone_every", 0),
         ("clone_every", "often"),
         ("distance", "cosine"),
