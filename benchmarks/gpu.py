@@ -17,6 +17,11 @@ from keras_es.strategies import Layerwise, OpenES, PerExampleES
 
 BATCH, STEPS = 128, 40
 CHUNK_SIZES = (2, 16, 128)
+NETWORKS: dict[str, Callable[[], keras.Model]] = {
+    "mlp": mlp,
+    "wide": lambda: mlp(1024, 1024),
+    "cnn": cnn,
+}
 
 
 def compare(make_network: Callable[[], keras.Model]) -> Iterator[str]:
@@ -34,5 +39,4 @@ def compare(make_network: Callable[[], keras.Model]) -> Iterator[str]:
 
 if __name__ == "__main__":
     print(f"{keras.backend.backend()} on {keras.distribution.list_devices()[0]}")
-    networks = {"mlp": mlp, "wide": functools.partial(mlp, 1024, 1024), "cnn": cnn}
-    runs.main(__doc__, {name: functools.partial(compare, make) for name, make in networks.items()})
+    runs.main(__doc__, {name: functools.partial(compare, make) for name, make in NETWORKS.items()})

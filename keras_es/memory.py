@@ -12,8 +12,8 @@ from keras import ops
 
 from keras_es.core.types import Tree
 
-# A run can do without these, and start them afresh. Files of format version 1 have neither.
-_OPTIONAL = frozenset({"adaptation", "momentum"})
+# A run can do without these, and start them afresh. Files of format version 1 have none.
+_OPTIONAL = frozenset({"adaptation", "momentum", "remainders"})
 
 
 class Memory:

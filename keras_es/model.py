@@ -399,13 +399,13 @@ class ESModel(backend.Trainer):
         saving.save_state(self._run.progress, self._run.memory, store)
 
     def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        vars(self)["_is_loading"] = True  # Keras's next call is `dir`
+        self.__dict__["_is_loading"] = True  # Keras's next call is `dir`
         saving.load_state(self._run.progress, self._run.memory, store)
 
     def __dir__(self) -> list[str]:
         # Keras loads the network under `layers`. After a failure it would try its other names,
         # under which a file has nothing, and report that in place of the cause.
-        hidden = ("network", "_network") if vars(self).pop("_is_loading", False) else ()
+        hidden = ("network", "_network") if self.__dict__.pop("_is_loading", False) else ()
         return [name for name in super().__dir__() if name not in hidden]
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:

@@ -11,7 +11,7 @@ from keras import ops
 from keras_es.assembly import decorrelating, descent, refusals
 from keras_es.assembly.request import Choices, Request
 from keras_es.assembly.sources import Source, UpdateMetrics, data_source, simulator_source
-from keras_es.backends import backend, graphs
+from keras_es.backends import backend
 from keras_es.core import noise, trees
 from keras_es.core.adaptation import AdaptingStepper
 from keras_es.core.seams import Recall, Stepper, Tools
@@ -19,8 +19,9 @@ from keras_es.core.settings import Default
 from keras_es.core.stepper import OptimizerStepper
 from keras_es.core.types import Batch, State, Tensor, Tree
 from keras_es.novelty import GuidedStrategy
+from keras_es.simulation.evaluator import SimulatedStrategy
 from keras_es.sparsity import Cut, CuttingStepper, ShowingStepper
-from keras_es.strategies.base import Strategy
+from keras_es.strategies.base import EstimatingStrategy, Strategy
 from keras_es.swarm import distances, step_sizes
 from keras_es.swarm.settings import Swarm
 from keras_es.swarm.stepper import SwarmStepper
@@ -68,7 +69,7 @@ def assemble(
         functools.partial(descent.learning_rate, optimizer),
         pure.constrain,
         [layer for layer, obstacle in obstacles.items() if obstacle is None],
-        graphs.exact_matmul,
+        backend.exact_matmul,
     )
 
     @functools.cache
@@ -76,10 +77,12 @@ def assemble(
         return source.make_plain(backend.read(variables), batch, noise.key_of(0)).clean.behavior
 
     stepper = core = strategy._stepper(tools)
-    if request.novelty:
-        guided: Any = strategy
-        shape = (guided._sampling.size, _required(behavior(), "`Novelty`").shape[0])
-        stepper = core = OptimizerStepper(GuidedStrategy(guided, request.novelty, shape), tools)
+    if request.simulates and isinstance(strategy, EstimatingStrategy):
+        estimator: Any = strategy
+        if request.novelty:
+            shape = (estimator._sampling.size, _required(behavior(), "`Novelty`").shape[0])
+            estimator = GuidedStrategy(estimator, request.novelty, shape)
+        stepper = core = OptimizerStepper(SimulatedStrategy(estimator), tools)
     if request.sparsity:
         cut = Cut(request.sparsity, pure.weights)
         stepper = CuttingStepper(stepper, cut, request.sparsity.every)

@@ -12,6 +12,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
 
 from keras_es.backends import meshes, waiting
 from keras_es.core.devices import Devices
+from keras_es.core.graphs import Graph
 from keras_es.core.overriding import overriding
 from keras_es.core.types import Batch, State, Tensor, Tree
 
@@ -192,6 +193,17 @@ def call_on_host(function: Callable[..., np.ndarray], arguments: Tree, rows: Ten
         return on_arrays(arguments)
     result = jax.ShapeDtypeStruct(rows.shape[:1], np.float32)
     return jax.pure_callback(on_arrays, result, arguments, vmap_method="sequential")
+
+
+def trace(function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]) -> Graph:
+    graph = jax.make_jaxpr(function)(arguments).jaxpr
+    operations = [(list(map(id, one.invars)), list(map(id, one.outvars))) for one in graph.eqns]
+    return Graph(list(map(id, graph.invars)), operations, list(map(id, graph.outvars)))
+
+
+def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """By default, a GPU rounds the factors to ten bits."""
+    return jax.numpy.matmul(a, b, precision="highest")
 
 
 def on_accelerator() -> bool:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from keras_es.backends import mirrors, waiting
 from keras_es.core.devices import Devices
+from keras_es.core.graphs import Graph
 from keras_es.core.overriding import overriding
 from keras_es.core.trees import to_tensors
 from keras_es.core.types import Batch, State, Tensor, Tree
@@ -236,6 +237,22 @@ def call_on_host(function: Callable[..., np.ndarray], arguments: Tree, rows: Ten
     if tf.executing_eagerly():
         return on_arrays(*tensors)
     return tf.reshape(tf.numpy_function(on_arrays, tensors, tf.float32), keras.ops.shape(rows)[:1])
+
+
+def trace(function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]) -> Graph:
+    graph = _traced(function, jit_compile=False).get_concrete_function(arguments).graph
+    operations = [
+        ([x.op.name for x in op.inputs], [op.name]) for op in graph.get_operations() if op.inputs
+    ]
+    inputs = [x.op.name for x in graph.inputs[: len(arguments)]]
+    return Graph(inputs, operations, [x.op.name for x in graph.outputs])
+
+
+def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """By default, a GPU rounds float32 factors to ten bits. It leaves float64 ones whole."""
+    if not on_accelerator():
+        return tf.matmul(a, b)
+    return tf.cast(tf.matmul(tf.cast(a, "float64"), tf.cast(b, "float64")), a.dtype)
 
 
 def on_accelerator() -> bool:

@@ -101,7 +101,7 @@ def _present_scores(model: ESModel) -> dict[str, float]:
         return {}
     given, run = model._training_data.for_evaluate(), model._run
     if model._simulates:
-        given = {"steps": len(given["x"]) * run.training.source.simulations[0].episodes}
+        given = {"steps": len(given["x"]) * run._prepared.source.simulations[0].episodes}
     with _restoring([*model.network.non_trainable_variables, run.progress.draws]):
         return dict(model.evaluate(**given, verbose=0, return_dict=True))
 

@@ -36,7 +36,7 @@ def followed(
     held: Tree,
     layers: Sequence[tuple[int, ...]],
 ) -> tuple[list[Tensor], Tree]:
-    """What the optimizer gets, between the `damped` estimates and the `plain`; and the new means."""
+    """What the optimizer gets, between the `damped` and `plain` estimates; and the new means."""
     means = [
         [mean + (1 - _DECAY) * (plain[index] - mean) for index, mean in zip(*pair, strict=True)]
         for pair in zip(layers, held["means"], strict=True)

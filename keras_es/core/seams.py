@@ -24,6 +24,7 @@ class Clean(NamedTuple):
     score: Tensor
     behavior: Tree  # its predictions, or what it did in a simulator
     metrics: list[Tensor]  # the model's metric variables, with this batch counted
+    remainder: Tensor = 0.0  # what rounding has taken from a simulator's score
 
 
 class Evaluator(Protocol):

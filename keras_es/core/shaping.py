@@ -62,7 +62,7 @@ def places(scores: Tensor) -> tuple[Tensor, Tensor]:
     # Equal scores form a group. Group g fills the places from edges[g] up to edges[g + 1].
     groups = ops.take(ops.pad(ops.cumsum(ops.cast(rises, "int32")), [[1, 0]]), ops.argsort(order))
     inner = ops.sort(ops.where(rises, np.arange(1, size, dtype="int32"), np.int32(size)))
-    edges = ops.concatenate([np.int32([0]), inner, np.int32([size])])
+    edges = ops.concatenate([np.zeros(1, "int32"), inner, np.full(1, size, "int32")])
     return ops.take(edges, groups), size - ops.take(edges, groups + 1)
 
 

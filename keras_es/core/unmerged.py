@@ -22,7 +22,7 @@ class Unmerged(KerasSaveable):
         return "Operation"
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        held = {}
+        held: dict[str, keras.Variable] = {}
         for layer, variables in self._layers():
             written = set(map(id, _written(layer).values()))
             held |= {name: v for name, v in variables.items() if id(v) not in written}

@@ -46,7 +46,7 @@ class LossObjective:
 
         # Keras matches outputs, labels and weights as ever; only each reduction is replaced.
         parts = [
-            part._replace(loss=functools.partial(record, part.loss, part.loss_weight))
+            part._replace(loss=functools.partial(record, part.loss, part.loss_weights))
             for part in compiled._flat_losses
         ]
         with overriding(compiled, _flat_losses=parts):

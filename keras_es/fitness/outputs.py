@@ -3,7 +3,7 @@
 import keras
 from keras import ops
 
-from keras_es.backends import backend, graphs
+from keras_es.backends import backend
 from keras_es.core import noise
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.fitness.loss import LossObjective
@@ -33,7 +33,7 @@ def reaches(pure: PureNetwork, objective: Objective, batch: Batch) -> list[tuple
         with pure.scope(list(weights), buffers, noise.key_of(0)):
             return per_output(objective, batch, pure.run(batch.x, {}))
 
-    sources = graphs.dependencies(scores, weights)
+    sources = backend.trace(scores, weights).dependencies()
     return [
         tuple(output for output, found in enumerate(sources) if index in found)
         for index in range(len(weights))

@@ -40,7 +40,7 @@ class Failure(NamedTuple):
                 # Pickle would call the class with `args`, which few `__init__` methods expect.
                 if not (isinstance(thing, BaseException) and _inherits_pickling(type(thing))):
                     return super().reducer_override(thing)
-                _, args, *state = thing.__reduce__()
+                _, args, *state = tuple(thing.__reduce__())
                 slots = object.__getstate__(thing)
                 named = dict(*state) | (slots[1] if isinstance(slots, tuple) else {})
                 named = {name: portable(value) for name, value in named.items()}

@@ -94,7 +94,8 @@ class Spaces:
         if self.discrete:
             return ops.argmax(ops.reshape(outputs, (-1, int(space.n))), -1) + int(space.start)
         outputs = ops.reshape(ops.cast(outputs, keras.config.floatx()), (-1, *space.shape))
-        low, high = -_at_most(-np.longdouble(space.low)), _at_most(np.longdouble(space.high))
+        low, high = (bound.astype(np.longdouble) for bound in (space.low, space.high))
+        low, high = -_at_most(-low), _at_most(high)
         low, high = np.asarray(low), np.asarray(high)  # also where an action is one number
         actions = ops.minimum(ops.maximum(outputs, low), high)
         # JAX has no 64-bit numbers by default, and the space takes narrower ones too.

@@ -16,6 +16,7 @@ class Verdict(NamedTuple):
 
     score: Tensor  # by the objective of the moves
     reward: Tensor  # NaN if it is dead
+    remainder: Tensor  # what rounding has taken from the reward
     behavior: Tree
 
 
@@ -26,6 +27,7 @@ class Flock(NamedTuple):
     # These have a row for each walker, with the elite last. A clone takes its source's.
     sizes: Tensor  # multipliers on sigma and on the learning rate
     rewards: Tensor
+    remainders: Tensor  # what rounding has taken from the rewards
     moves: Tensor  # uint32: the steps made by the walker and its ancestors
 
     bounds: Tensor  # of `sizes`
@@ -38,8 +40,15 @@ class Flock(NamedTuple):
     sources: Tensor  # uint32: whom each moving walker came from in the last step
 
     def with_rows(self, rows: Tensor) -> "Flock":
-        sizes, rewards, moves = trees.take((self.sizes, self.rewards, self.moves), rows)
-        return self._replace(sizes=sizes, rewards=rewards, moves=moves)
+        names = ("sizes", "rewards", "remainders", "moves")
+        return self._replace(**{name: trees.take(getattr(self, name), rows) for name in names})
+
+    @property
+    def ranking(self) -> Tensor:
+        """The rewards less the best, so that an offset rounds nothing away. The dead get -inf."""
+        alive = ops.isfinite(self.rewards)
+        gaps = self.rewards - ops.max(ops.where(alive, self.rewards, -np.inf)) + self.remainders
+        return ops.where(alive, ops.maximum(gaps, np.finfo("float32").min), -np.inf)
 
 
 def first_flock(start: State, swarm: Swarm, bounds: np.ndarray) -> Flock:
@@ -50,6 +59,7 @@ def first_flock(start: State, swarm: Swarm, bounds: np.ndarray) -> Flock:
         shown=start._replace(memory={}),
         sizes=step_sizes.first(bounds, count),
         rewards=ops.zeros((count + 1,)),
+        remainders=ops.zeros((count + 1,)),
         moves=np.zeros(count + 1, "uint32"),
         bounds=bounds,
         seen=ops.zeros(()),

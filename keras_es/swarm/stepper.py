@@ -62,7 +62,7 @@ class SwarmStepper(Stepper):
             features = trees.append(walkers.weights, elite.weights)
         others = cloning.companions(noise.fold_in(tick.key, _COMPANIONS), alive)
         distances = self.distance.between(features, trees.take(features, others))
-        rewards, leader = flock.rewards, ops.argmax(_ranking(flock.rewards[:-1]))
+        rewards, leader = flock.rewards, ops.argmax(flock.ranking[:-1])
         flock, clone_rate = self._maybe_clone(
             elite, flock, _Round(features, distances, alive), batch, tick
         )
@@ -117,13 +117,17 @@ class SwarmStepper(Stepper):
         return backend.map_rows(move, (places, flock.walkers, flock.sizes[:-1]))
 
     def _judge(self, walker: State, batch: Batch, key: Key) -> tuple[Verdict, list[Tensor]]:
-        clean = self.tools.make_evaluator(walker, batch, key).clean
-        score = reward = ops.cast(clean.score, keras.config.floatx())
+        clean = judged = self.tools.make_evaluator(walker, batch, key).clean
         if self.make_judge is not None:
-            reward = ops.cast(self.make_judge(walker, batch, key).clean.score, score.dtype)
+            judged = self.make_judge(walker, batch, key).clean
+        score, reward, remainder = (
+            ops.cast(value, keras.config.floatx())
+            for value in (clean.score, judged.score, judged.remainder)
+        )
         # An accuracy is finite even where the predictions are not.
         sound = trees.all_finite([score, reward, clean.behavior, walker.weights])
-        return Verdict(score, ops.where(sound, reward, np.nan), clean.behavior), clean.metrics
+        reward = ops.where(sound, reward, np.nan)
+        return Verdict(score, reward, remainder, clean.behavior), clean.metrics
 
     def _maybe_clone(
         self, elite: State, flock: Flock, found: _Round, batch: Batch, tick: Tick
@@ -146,11 +150,11 @@ class SwarmStepper(Stepper):
             distances.append(self._distances_to_the_past(flock, found, batch, tick))
             flock = _remembering(flock, everyone, found.alive, noise.fold_in(tick.key, _REMEMBER))
         virtual = cloning.log_virtual_reward(
-            flock.rewards, distances, found.alive, self.swarm.balance
+            flock.ranking, distances, found.alive, self.swarm.balance
         )
         sources = cloning.sources(noise.fold_in(tick.key, _CLONE), virtual, found.alive)
         places = ops.arange(count + 1, dtype="int32")
-        worst = places[:-1] == ops.cast(ops.argmin(_ranking(flock.rewards[:-1])), "int32")
+        worst = places[:-1] == ops.cast(ops.argmin(flock.ranking[:-1]), "int32")
         sources = ops.where(ops.logical_and(worst, flock.copy_owed > 0), count, sources)
         rows = ops.concatenate([sources, places[-1:]])
         flock = flock.with_rows(rows)
@@ -184,12 +188,15 @@ def _rated(flock: Flock, verdicts: Verdict, batch: Batch, batches: int) -> Flock
     size = ops.cast(batch.size, flock.seen.dtype)
     largest = ops.maximum(flock.largest_batch, size)
     seen = ops.minimum(flock.seen + size, batches * largest)
-    blended = flock.rewards + size / seen * (verdicts.reward - flock.rewards)
+    change = (verdicts.reward - flock.rewards) + (verdicts.remainder - flock.remainders)
+    change = flock.remainders + size / seen * change
+    blended = flock.rewards + change
     afresh = ops.logical_or(size == seen, ops.logical_not(ops.isfinite(flock.rewards)))
     rewards = ops.where(afresh, verdicts.reward, blended)
     moved = np.uint32(np.arange(rewards.shape[0]) < rewards.shape[0] - 1)
     return flock._replace(
         rewards=rewards,
+        remainders=ops.where(afresh, verdicts.remainder, change - (blended - flock.rewards)),
         moves=flock.moves + moved,
         seen=seen,
         largest_batch=largest,
@@ -199,7 +206,7 @@ def _rated(flock: Flock, verdicts: Verdict, batch: Batch, batches: int) -> Flock
 
 def _promoted(elite: State, flock: Flock) -> tuple[State, Flock, Tensor]:
     """A walker that beats the elite becomes the elite. Also gives the rows that say so."""
-    ranking, count = _ranking(flock.rewards), flock.rewards.shape[0] - 1
+    ranking, count = flock.ranking, flock.rewards.shape[0] - 1
     leader = ops.cast(ops.argmax(ranking[:-1]), "int32")
     better = ops.take(ranking, leader) > ranking[-1]
     heir = ops.where(better, leader, count)
@@ -215,10 +222,6 @@ def _remembering(flock: Flock, everyone: State, alive: Tensor, key: Key) -> Floc
     newest = trees.take(everyone._replace(slots=[]), cloning.companions(key, alive)[-1])
     younger = keras.tree.map_structure(lambda stack: stack[1:], flock.past[0])
     return flock._replace(past=[trees.append(younger, newest)])
-
-
-def _ranking(rewards: Tensor) -> Tensor:
-    return ops.where(ops.isfinite(rewards), rewards, -np.inf)
 
 
 def _mean(values: Tensor, alive: Tensor) -> Tensor:
