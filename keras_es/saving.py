@@ -16,7 +16,7 @@ from keras_es.assembly.request import Choices, get_strategy
 from keras_es.backends import backend
 from keras_es.core import checks
 from keras_es.core.files import replacing
-from keras_es.core.settings import Settings
+from keras_es.core.settings import Default, Settings
 from keras_es.fitness import BlackBox, Gym, Minimize, NumPy
 from keras_es.fitness.simulators import Simulator
 from keras_es.memory import Memory
@@ -128,8 +128,9 @@ def naming(
 
 
 def _arguments(kind: Any) -> list[str]:
-    """One that a file lacked would take its default in silence."""
-    return [f.name for f in dataclasses.fields(kind) if f.init and not f.name.startswith("_")]
+    """One that a file lacked would take its default in silence. A `Default` is never saved."""
+    fields = (f for f in dataclasses.fields(kind) if not isinstance(f.default, Default))
+    return [f.name for f in fields if f.init and not f.name.startswith("_")]
 
 
 def _has_address(thing: Any) -> bool:

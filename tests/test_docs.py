@@ -76,7 +76,6 @@ def test_every_fit_learns_and_every_file_is_written(page, tmp_path, monkeypatch)
     monkeypatch.setattr(keras_es.ESModel, "fit", scored_fit)
     names, _ = run(page)
     code = "".join(code_of(page))
-    print("SCORES", page, scores)
     assert len(scores) == code.count(".fit(")
     assert all(after > before + 1e-4 for before, after in scores), scores
     assert all(np.isfinite(weight).all() for weight in names["model"].network.get_weights())

@@ -149,10 +149,9 @@ def test_summary_says_how_each_layer_is_perturbed():
     assert "Trainable params" in lines[0]
     assert lines[1].startswith("Strategy: PerExampleES(population_size=128")
     assert lines[-3:] == [
-        "  conv (Conv1D): full-rank noise, credited per example where decorrelation acts, "
-        "else per batch",
+        "  conv (Conv1D): full-rank noise, credited per example; decorrelated",
         "  frozen (Dense): not trainable, so not perturbed",
-        "  head (Dense): rank-1 noise, credited per example",
+        "  head (Dense): rank-1 noise, credited per example; decorrelated",
     ]
 
 

@@ -39,12 +39,12 @@ def places(monkeypatch):
     if BACKEND == "tensorflow":
         import tensorflow as tf
 
-        def tanh(x):
-            result = tf.math.tanh(x)
+        def tanh(x, real=tf.math.tanh):
+            result = real(x)
             found.add(result.device[-5:])
             return result
 
-        monkeypatch.setattr(tf.nn, "tanh", tanh)
+        monkeypatch.setattr(tf.math, "tanh", tanh)
     return found
 
 

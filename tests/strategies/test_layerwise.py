@@ -35,7 +35,7 @@ def stages(network, x):
     model, lines = compiled(network, "layerwise", run_eagerly=True), []
     model._prepare(to_tensors((x, TARGETS)))
     model.summary(print_fn=lines.append)
-    return model, [line.partition("): ")[2] for line in lines[2:]]
+    return model, [line.partition("): ")[2] for line in lines if line.startswith("  ")]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_rule_that_disagrees_falls_back_and_the_summary_shows_it(monkeypatch):
     model, lines = stages(network, x)
     assert lines == [
         "no fast rule, so perturbed in the whole-variable stage",
-        "stage 1, 2 probe(s) per example on its units",
+        "stage 1, 2 probe(s) per example on its units; decorrelated",
     ]
     model.compile("adam", "mse")
     assert_agrees_with_autodiff(model, x, TARGETS)
