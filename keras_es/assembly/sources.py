@@ -12,6 +12,7 @@ from keras_es.assembly import assignments, refusals, sizing
 from keras_es.assembly.request import Choices, Request
 from keras_es.core.population import Layout
 from keras_es.core.seams import MakeEvaluator
+from keras_es.core.settings import Default
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.fitness import outputs, penalties
 from keras_es.fitness.layers import MinibatchLayerEvaluator, Plan
@@ -30,6 +31,7 @@ from keras_es.simulation.policy import Compiling
 from keras_es.simulation.runner import compiled
 from keras_es.simulation.simulation import Simulation
 from keras_es.strategies.base import EstimatingStrategy
+from keras_es.taps import quantization
 from keras_es.taps.passes import PureNetwork, Scope
 from keras_es.taps.rule_survey import survey_rules
 from keras_es.taps.survey import Survey, survey
@@ -51,7 +53,8 @@ class Source:
     probe: Probe | None = None
     survey: Survey | None = None
     plan: Plan | None = None
-    on_units: tuple[tuple[int, ...], ...] = ()  # the layers whose estimates could be decorrelated
+    # The layers whose estimates could be decorrelated, and the outputs that each one feeds.
+    on_units: dict[tuple[int, ...], tuple[int, ...]] = dataclasses.field(default_factory=dict)
     has_joint_penalty: bool = False
     # On a simulator: the fitness's, then the reward's.
     simulations: tuple[Simulation, ...] = ()
@@ -87,11 +90,15 @@ def data_source(
     refusals.check_objective(objective, strategy, probe)
 
     found = survey(pure, batch, watcher, projects=strategy._credit == "example")
-    reaches = outputs.reaches(pure, objective, batch) if strategy._credit == "example" else ()
+    per_example = strategy._credit in ("example", "layer")
+    reaches = outputs.reaches(pure, objective, batch) if per_example else ()
     problem = Problem(pure, found, objective, update, reaches)
     _settle_xla(model, request, choices, problem, batch)
     rules = survey_rules(pure, batch, watcher) if strategy._credit == "layer" else None
     layout, plan = sizing.sized(model, request, choices, problem, batch, rules)
+    if per_example and isinstance(strategy._sigma, Default):
+        stepped = quantization.quantized(pure, batch.x).items()
+        layout = layout._replace(quantized={i: s for i, s in stepped if i not in layout.factorable})
     kind: Any = MinibatchExampleEvaluator if strategy._credit == "example" else MinibatchEvaluator
     taps = [role.tap for role in found.roles if role.projected or role.tail is not None]
     if plan:
@@ -119,7 +126,7 @@ def data_source(
         probe=probe,
         survey=found,
         plan=plan,
-        on_units=tuple(tap.indices for tap in taps if tap.has_one_matrix),
+        on_units={tap.indices: reaches[tap.indices[0]] for tap in taps if tap.has_one_matrix},
         has_joint_penalty=has_joint_penalty,
     )
 

@@ -68,7 +68,7 @@ def assemble(
         functools.partial(descent.descend, optimizer, variables),
         functools.partial(descent.learning_rate, optimizer),
         pure.constrain,
-        [layer for layer, obstacle in obstacles.items() if obstacle is None],
+        {layer: fed for layer, fed in source.on_units.items() if obstacles[layer] is None},
         backend.exact_matmul,
     )
 
@@ -98,7 +98,7 @@ def assemble(
             step_sizes.bounds(swarm, float(strategy._sigma_at(0)), float(tools.learning_rate())),
         )
     if adapts_sigma := _adapts_sigma(request):
-        stepper = AdaptingStepper(stepper)
+        stepper = AdaptingStepper(stepper, strategy._divides_by_sigma)
     if request.sparsity:
         stepper = ShowingStepper(stepper, cut)
     return Training(strategy, source, core, stepper, variables, obstacles, adapts_sigma)

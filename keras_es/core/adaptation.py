@@ -17,10 +17,14 @@ def factor(memory: dict[str, Tree]) -> Tensor:
 
 class AdaptingStepper(Stepper):
     """Raises the factor while all candidates score alike, and lowers it while the noise makes up
-    most of their loss. Otherwise the factor returns to 1."""
+    most of their loss. Otherwise the factor returns to 1.
 
-    def __init__(self, inner: Stepper) -> None:
-        self._inner = inner
+    Across a step in the score, an estimate that `divides_by_sigma` shrinks as sigma grows, and Adam
+    would stall. So that part of the division is undone.
+    """
+
+    def __init__(self, inner: Stepper, divides_by_sigma: bool) -> None:
+        self._inner, self._divides_by_sigma = inner, divides_by_sigma
 
     def init(self, state: State, recall: Recall) -> State:
         # A callback that sets sigma sets "active" to 0.
@@ -29,8 +33,11 @@ class AdaptingStepper(Stepper):
 
     def step(self, state: State, batch: Batch, tick: Tick) -> tuple[State, Report]:
         held = state.memory["adaptation"]
+        old = held["factor"]
+        if self._divides_by_sigma:
+            tick = tick._replace(gain=ops.maximum(old, 1.0))
         state, report = self._inner.step(state.forget("adaptation"), batch, tick)
-        old, scores = held["factor"], report.scores
+        scores = report.scores
         new = ops.clip(ops.ones_like(old), old * _DECLINE, old / _DECLINE)
         if report.clean is not None:
             swamped = ops.logical_and(

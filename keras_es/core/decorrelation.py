@@ -25,6 +25,7 @@ class Inputs(NamedTuple):
     rows: Tensor  # (ROWS, fan-in)
     # Another estimate for the layer, which is of use only when it is decorrelated.
     stand_in: Sequence[Tensor] = ()
+    fitted: bool = False  # whether that one is by least squares, and so has little noise
 
 
 def decorrelated(

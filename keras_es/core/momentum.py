@@ -5,7 +5,8 @@ inputs, which decorrelation damps. An optimizer such as Adam divides by the esti
 included, so it travels at its full rate only if that direction is kept and the noise is not.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
+from typing import TypeAlias
 
 import keras
 from keras import ops
@@ -14,19 +15,18 @@ from keras_es.core.types import Tensor, Tree
 
 _DECAY = 0.95
 # The agreement is the squared norm of a layer's running mean, over the mean of its estimates'
-# squared norms. Pure noise has 0.03, and a constant has 1. The layer with the most decides.
+# squared norms. Pure noise has 0.03, and a constant has 1. Of the layers that feed the same
+# outputs, the one with the most decides.
 _UNDAMPED = (0.15, 0.3)  # over this range the plain estimate replaces the decorrelated one
-_AVERAGED = (0.55, 0.85)  # and over this one the running mean replaces the plain estimate
-# About what decorrelation leaves of the main direction. Adam remembers sizes for a thousand
-# steps, so a larger estimate on the way would slow it long after it has arrived.
-_SCALE = 0.005
+_AVERAGED = (0.2, 0.35)  # and over this one the running mean replaces the plain estimate
+
+Layer: TypeAlias = tuple[int, ...]  # the positions of its weights
 
 
-def first_means(weights: list[Tensor], layers: Sequence[tuple[int, ...]]) -> Tree:
-    """`layers` gives the positions of each layer's weights."""
+def first_means(weights: list[Tensor], layers: Collection[Layer]) -> Tree:
     return {
         "means": [[ops.zeros_like(weights[index]) for index in layer] for layer in layers],
-        "squares": ops.zeros((len(layers),)),
+        "squares": ops.zeros((2, len(layers))),  # of the plain estimates, and of the damped ones
     }
 
 
@@ -34,24 +34,39 @@ def followed(
     plain: Mapping[int, Tensor],
     damped: list[Tensor],
     held: Tree,
-    layers: Sequence[tuple[int, ...]],
+    layers: Mapping[Layer, tuple[int, ...]],
+    noisy: Collection[Layer],
 ) -> tuple[list[Tensor], Tree]:
-    """What the optimizer gets, between the `damped` and `plain` estimates; and the new means."""
+    """What the optimizer gets, between the `damped` and `plain` estimates; and the new means.
+
+    `layers` gives the outputs that each one feeds. Only the `noisy` ones are averaged: in the
+    others, that would amplify the differences between batches.
+    """
     means = [
         [mean + (1 - _DECAY) * (plain[index] - mean) for index, mean in zip(*pair, strict=True)]
         for pair in zip(layers, held["means"], strict=True)
     ]
-    latest = ops.stack([_squared_norm([plain[index] for index in layer]) for layer in layers])
-    latest = ops.minimum(latest, 1e37)  # one overflow must not stay in the mean for good
-    squares = held["squares"] + (1 - _DECAY) * (latest - held["squares"])
-    agreement = ops.max(ops.divide_no_nan(ops.stack(list(map(_squared_norm, means))), squares))
-    shares = [ops.clip((agreement - a) / (b - a), 0.0, 1.0) for a, b in (_UNDAMPED, _AVERAGED)]
+    latest = [
+        ops.stack([_squared_norm([estimate[index] for index in layer]) for layer in layers])
+        for estimate in (plain, damped)
+    ]
+    # One overflow must not stay in the mean for good.
+    squares = _DECAY * held["squares"] + (1 - _DECAY) * ops.minimum(ops.stack(latest), 1e37)
+    agreements = ops.divide_no_nan(ops.stack(list(map(_squared_norm, means))), squares[0])
+    alike = ops.array([[a == b for a in layers.values()] for b in layers.values()], "bool")
+    most = ops.max(ops.where(alike, agreements[None], 0.0), 1)
+    undamped, averaged = (
+        ops.clip((most - a) / (b - a), 0.0, 1.0) for a, b in (_UNDAMPED, _AVERAGED)
+    )
+    # Adam remembers sizes for a thousand steps, so the change of direction must keep the size.
+    far = undamped * ops.sqrt(ops.divide_no_nan(squares[1], squares[0]))
+    averaged *= ops.array([layer in noisy for layer in layers], averaged.dtype)
+    shares = ops.stack([1 - undamped, far * (1 - averaged), far * averaged], 1)
     gradients = list(damped)
-    for layer, own in zip(layers, means, strict=True):
+    for layer, own, share in zip(layers, means, ops.unstack(shares), strict=True):
         for index, mean in zip(layer, own, strict=True):
-            undamped, averaged = (ops.cast(share, mean.dtype) for share in shares)
-            far = _SCALE * (plain[index] + averaged * (mean - plain[index]))
-            gradients[index] = (1 - undamped) * damped[index] + undamped * far
+            a, b, c = ops.unstack(ops.cast(share, mean.dtype))
+            gradients[index] = a * damped[index] + b * plain[index] + c * mean
     return gradients, {"means": means, "squares": squares}
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import keras
@@ -40,6 +40,9 @@ class Layout(NamedTuple):
     devices: Devices = Devices()
     # Fixes a pure function's first arguments. A step that runs eagerly also compiles it here.
     bind: Callable[..., Callable[..., Tree]] = functools.partial
+    # The weights that are read in steps, and the size of noise that suits each, over its own size.
+    # Their noise is Gaussian. One size of noise would never move those beyond it across a step.
+    quantized: Mapping[int, float] = {}
 
 
 class Chunk(NamedTuple):
@@ -163,9 +166,13 @@ class Population:
             shapes += [(rank, side) for side in weight.shape] if factored else [tuple(weight.shape)]
         keys = noise.fold_in(self.key, indices)
         drawn = iter(noise.draw(keys, shapes, self.sampling.distribution))
+        gaussian = {}
+        if quantized := {i: tuple(self.weights[i].shape) for i in self._layout.quantized}:
+            own = noise.draw(noise.fold_in(keys, 0), list(quantized.values()), "gaussian")
+            gaussian = dict(zip(quantized, own, strict=True))
         directions: Direction = []
         for index, weight in enumerate(self.weights):
-            first = ops.cast(next(drawn), weight.dtype)
+            first = ops.cast(gaussian.get(index, next(drawn)), weight.dtype)
             if index in self._factored:
                 directions.append(LowRank(first, ops.cast(next(drawn), weight.dtype) / rank**0.5))
             else:

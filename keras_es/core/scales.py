@@ -26,7 +26,7 @@ class Extent(NamedTuple):
 def of_units(extent: Extent, share: Tensor = _WEIGHT_SHARE) -> Tensor:
     """The spread, within limits; but at least what would change the kernel by `share` of itself.
 
-    One example has no spread, and noise of size 1 is lost in outputs near a million.
+    Noise of size 1 would be lost in outputs near a million.
     """
     return ops.maximum(
         ops.clip(extent.spread, _LEAST_SPREAD, _MOST_SPREAD), share * extent.expected

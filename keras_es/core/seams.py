@@ -233,6 +233,7 @@ class Tools(NamedTuple):
     descend: Callable[[State, list[Tensor], Tensor | None], State]
     learning_rate: Callable[[], Tensor]
     constrain: Callable[[list[Tensor]], list[Tensor]]  # applies the weights' constraints
-    # The layers for which `descend` gets a decorrelated estimate, by their weights' positions.
-    decorrelates: Sequence[tuple[int, ...]]
+    # The layers for which `descend` gets a decorrelated estimate, by their weights' positions;
+    # and for each, the outputs that it feeds.
+    decorrelates: Mapping[tuple[int, ...], tuple[int, ...]]
     matmul: Matmul = ops.matmul  # one that keeps all of its arguments' digits

@@ -32,6 +32,8 @@ class OptimizerStepper(Stepper):
         estimate, evaluator = self.estimate(state, batch, tick)
         metrics = evaluator.clean.metrics
         gradients, memory = self._for_optimizer(state, estimate)
+        if tick.gain is not None:
+            gradients = [ops.cast(tick.gain, g.dtype) * g for g in gradients]
         moved = self._tools.descend(evaluator.observed(state), gradients, tick.rate)
         applied = ops.logical_and(estimate.informed, trees.all_finite([moved.weights, moved.slots]))
         moved = moved.remember(**estimate.memory, **memory)
@@ -49,5 +51,6 @@ class OptimizerStepper(Stepper):
         for layer in layers:
             plain.update(zip(layer.indices, layer.stand_in, strict=False))
         damped = decorrelated(gradients, layers, self._tools.matmul)
-        gradients, held = momentum.followed(plain, damped, state.memory["momentum"], places)
+        noisy = [layer.indices for layer in layers if not layer.fitted]
+        gradients, held = momentum.followed(plain, damped, state.memory["momentum"], places, noisy)
         return gradients, {"momentum": held}

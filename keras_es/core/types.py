@@ -51,4 +51,5 @@ class Tick(NamedTuple):
     key: Key
     sigma: Tensor
     rate: Tensor | None = None  # a multiplier on the optimizer's learning rate
+    gain: Tensor | None = None  # a multiplier on the estimate
     walker: Tensor | int = 0

@@ -27,6 +27,7 @@ class Strategy(Settings, abc.ABC):
     _credit: ClassVar[Literal["batch", "example", "layer"]] = "batch"
     _sigma_name: ClassVar[str] = "sigma"
     _uses_optimizer: ClassVar[bool] = True
+    _divides_by_sigma: ClassVar[bool] = False  # whether its estimate is a difference over sigma
 
     def __post_init__(self) -> None:
         scheduled = isinstance(self._sigma, LearningRateSchedule)

@@ -59,6 +59,7 @@ class Layerwise(EstimatingStrategy):
     decorrelate: bool = True
 
     _credit: ClassVar = "layer"
+    _divides_by_sigma: ClassVar = True
 
     def __post_init__(self) -> None:
         if self.probes is not None:
@@ -79,7 +80,14 @@ class Layerwise(EstimatingStrategy):
         self, state: State, evaluator: LayerEvaluator, key: Key, sigma: Tensor
     ) -> Estimate:
         weights = state.weights
-        sigmas = [ops.cast(sigma, w.dtype) * _WHOLE_SHARE * scales.of_variable(w) for w in weights]
+        quantized = evaluator.layout.quantized
+        parts = [
+            quantized[i] / _SIGMA if i in quantized else _WHOLE_SHARE for i in range(len(weights))
+        ]
+        sigmas = [
+            ops.cast(sigma, w.dtype) * part * scales.of_variable(w)
+            for w, part in zip(weights, parts, strict=True)
+        ]
         gradients, trials = evaluator.separable_slopes(sigmas), []
 
         def add(slopes: Mapping[int, Tensor], scores: Tensor, shares: Tensor = 1.0) -> None:
@@ -92,7 +100,9 @@ class Layerwise(EstimatingStrategy):
         ) -> None:
             chosen, sizes = ([values[index] for index in indices] for values in (weights, sigmas))
             own = noise.fold_in(key, stream)
-            population = Population(chosen, sizes, own, self._sampling, evaluator.layout)
+            places = {place: quantized[i] for place, i in enumerate(indices) if i in quantized}
+            layout = evaluator.layout._replace(quantized=places)
+            population = Population(chosen, sizes, own, self._sampling, layout)
             add(*_whole_stage(population, indices, score, clean))
 
         pulls: dict[int, Tensor] = {}

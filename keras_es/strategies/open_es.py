@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import ClassVar
 
 import keras
 from keras import ops
@@ -46,6 +47,8 @@ class OpenES(PopulationStrategy):
     noise_rank: int | None = None
     weight_penalty: float = 0.0
     distribution: str = "rademacher"
+
+    _divides_by_sigma: ClassVar = True
 
     def __post_init__(self) -> None:
         checks.choice("mirrored", self.mirrored, (True, False))

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import ClassVar
 
 import keras
 from keras import ops
 
-from keras_es.core import checks, scales
+from keras_es.core import checks, regression, scales
 from keras_es.core.population import Chunk, Population
-from keras_es.core.seams import Estimate, ExampleEvaluator
+from keras_es.core.seams import Estimate, ExampleEvaluator, Site
 from keras_es.core.settings import Default
 from keras_es.core.shaping import demote_non_finite, mirrored_gains
 from keras_es.core.types import Key, State, Tensor, Tree
@@ -38,7 +40,8 @@ class PerExampleES(PopulationStrategy):
     score must depend on its own prediction alone.
 
     Where decorrelation acts, a convolution is credited per example too, as if each patch were an
-    `x_i`. That learns faster, but is exact only where the patches are orthogonal.
+    `x_i`. That learns faster, but is exact only where the patches are orthogonal. And where these
+    layers have fewer units than there are pairs, least squares tells the units' effects apart.
 
     Args:
         population_size: The number of candidates in a step; even. Defaults to `128`.
@@ -62,6 +65,7 @@ class PerExampleES(PopulationStrategy):
     decorrelate: bool = True
 
     _credit: ClassVar = "example"
+    _divides_by_sigma: ClassVar = True
 
     def __post_init__(self) -> None:
         checks.choice("decorrelate", self.decorrelate, (True, False))
@@ -75,32 +79,48 @@ class PerExampleES(PopulationStrategy):
         sigmas = [ops.cast(ops.cast(sigma, s.dtype) * s, weight.dtype) for s, weight in sizes]
         population = Population(weights, sigmas, key, self._sampling, evaluator.layout)
         sites = [*evaluator.projected, *evaluator.mapped]
+        pairs, batch_size = self._sampling.directions, ops.shape(evaluator.clean_examples)[1]
+        units = sum(weights[site.indices[0]].shape[-1] for site in evaluator.projected)
+        fits = self.decorrelate and regression.applies(units, pairs)
         zeros = (
             list(map(ops.zeros_like, weights)),
             [s.blank_credit() for s in sites],
             ops.zeros(()),
+            [regression.zeros(batch_size, units, evaluator.clean_examples.shape[0])]
+            if fits
+            else [],
         )
-        scores, (gains, credits, finite) = population.scan(
-            functools.partial(_chunk_sums, population, evaluator), zeros
+        scores, (gains, credits, finite, sums) = population.scan(
+            functools.partial(_chunk_sums, population, evaluator, fits), zeros
         )
-        pairs, batch_size = self._sampling.directions, ops.shape(evaluator.clean_examples)[1]
-        slopes = evaluator.separable_slopes(population.sigmas)
+        slopes = evaluator.separable_slopes(sigmas)
         gradients = [
             s - g / (pairs * size) for s, g, size in zip(slopes, gains, sigmas, strict=True)
         ]
-        stand_ins = {}
-        for site, credit in zip(sites, credits, strict=True):
+
+        def on_weights(site: Site, credit: Tensor) -> list[Tensor]:
             size = sigmas[site.indices[0]]
             scale = -pairs * ops.cast(batch_size, size.dtype) * size
             # Two divisions, because the square of a small sigma could underflow.
-            own = [gain / scale / size for gain in site.project(credit)]
+            return [gain / scale / size for gain in site.project(ops.cast(credit, size.dtype))]
+
+        stand_ins = {}
+        for site, credit in zip(sites, credits, strict=True):
             if site in evaluator.mapped:
-                stand_ins[site.indices] = own
+                stand_ins[site.indices] = on_weights(site, credit)
             else:
-                for index, gradient in zip(site.indices, own, strict=True):
+                for index, gradient in zip(site.indices, on_weights(site, credit), strict=True):
                     gradients[index] += gradient
+        parts = _by_site(regression.own_credit(sums[0], pairs), weights, evaluator) if fits else ()
+        fitted = {site.indices: on_weights(site, credit) for site, credit in parts}
+        stand_ins |= fitted
         layers = evaluator.inputs() if self.decorrelate else []
-        inputs = [layer._replace(stand_in=stand_ins.get(layer.indices, ())) for layer in layers]
+        inputs = [
+            layer._replace(
+                stand_in=stand_ins.get(layer.indices, ()), fitted=layer.indices in fitted
+            )
+            for layer in layers
+        ]
         clean = ops.mean(ops.sum(evaluator.clean_examples, 0))
         if evaluator.clean_shared is not None:
             clean += evaluator.clean_shared[0]
@@ -119,11 +139,25 @@ def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
     widths = {i: weights[i].shape[-1] for site in evaluator.projected for i in site.indices}
     for index, width in widths.items():
         shares[index] = (width / max(widths.values())) ** _WIDTH_POWER
+    for index, size in evaluator.layout.quantized.items():
+        shares[index] = size / _SIGMA
     return [share * unit for share, unit in zip(shares, units, strict=True)]
 
 
+def _by_site(
+    credit: Tensor, weights: list[Tensor], evaluator: ExampleEvaluator
+) -> Iterator[tuple[Site, Tensor]]:
+    """Each projected layer's part of a credit of (examples, units, outputs)."""
+    widths = (weights[site.indices[0]].shape[-1] for site in evaluator.projected)
+    spans = itertools.pairwise(itertools.accumulate(widths, initial=0))
+    for site, (start, end) in zip(evaluator.projected, spans, strict=True):
+        own = credit[:, start:end]
+        outputs = evaluator.reaches[site.indices[0]]
+        yield site, sum((own[..., place] for place in outputs), ops.zeros_like(own[..., 0]))
+
+
 def _chunk_sums(
-    population: Population, evaluator: ExampleEvaluator, chunk: Chunk
+    population: Population, evaluator: ExampleEvaluator, fits: bool, chunk: Chunk
 ) -> tuple[Tensor, Tree]:
     """One chunk's scores, and its part of the sums over pairs."""
     trials = chunk.map(functools.partial(evaluator.trial, population))
@@ -146,11 +180,11 @@ def _chunk_sums(
 
     projected = {index for site in evaluator.projected for index in site.indices}
     gains = []
-    for index, noise in enumerate(chunk.directions):
+    for index, drawn in enumerate(chunk.directions):
         coefficients = shared_gain if index in projected else mean_gain[evaluator.reaches[index]]
         weight = population.weights[index]
         gains.append(
-            ops.zeros_like(weight) if coefficients is None else noise.weighted_sum(coefficients)
+            ops.zeros_like(weight) if coefficients is None else drawn.weighted_sum(coefficients)
         )
     credits = []
     for site, movement in zip(
@@ -160,4 +194,9 @@ def _chunk_sums(
         spread = ops.expand_dims(own, tuple(range(2, ops.ndim(movement))))
         credits.append(ops.sum(ops.cast(spread, movement.dtype) * movement, 0))
     finite = ops.any(ops.logical_and(ops.isfinite(examples), chunk.live[:, None, None]))
-    return scores, (gains, credits, ops.cast(finite, keras.config.floatx()))
+    sums = []
+    if fits:
+        moved = [ops.cast(m, by_output.dtype) for m in trials.movements[: len(evaluator.projected)]]
+        live = ops.where(chunk.live[:, None, None], ops.concatenate(moved, -1), 0.0)
+        sums.append(regression.sums(live, by_output))
+    return scores, (gains, credits, ops.cast(finite, keras.config.floatx()), sums)

@@ -108,7 +108,9 @@ class SwarmStepper(Stepper):
             place, walker, sizes = row
             rate = sizes[1] if self.swarm.learning_rate_range else None
             # The key goes with the place, so a clone parts ways with its source.
-            own = Tick(tick.step, noise.fold_in(key, place), tick.sigma * sizes[0], rate, place)
+            own = tick._replace(
+                key=noise.fold_in(key, place), sigma=tick.sigma * sizes[0], rate=rate, walker=place
+            )
             walker, report = self.inner.step(walker, batch, own)
             figures = trees.to_tensors((report.scores, report.applied, report.passes))
             return walker, self._judge(walker, batch, score_key)[0], figures

@@ -83,7 +83,9 @@ class Tap:
         """Of the pre-activation `z`, which `kernel` made of `x`."""
         z, kernel = (ops.cast(finite_part(v), keras.config.floatx()) for v in (z, kernel))
         size, weight = (ops.sqrt(ops.mean(ops.square(v))) for v in (z, kernel))
-        return Extent(ops.std(z), size, ops.cast(self.input_norm(x), z.dtype) * weight)
+        expected = ops.cast(self.input_norm(x), z.dtype) * weight
+        # One number has no spread.
+        return Extent(ops.where(ops.size(z) > 1, ops.std(z), expected), size, expected)
 
     def some_inputs(self, x: Tensor, count: int) -> Tensor:
         """`count` of the vectors that the kernel multiplies."""
