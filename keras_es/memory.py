@@ -1,6 +1,7 @@
 """The variables that hold, between steps, whatever strategies and steppers remember.
 
-They are weights of the model, so callbacks that copy or restore its weights cover them.
+They are weights of the model, so callbacks that copy or restore its weights cover them. Those that
+a run can do without are not, just as an optimizer's slots are not.
 """
 
 import warnings
@@ -12,7 +13,7 @@ from keras import ops
 
 from keras_es.core.types import Tree
 
-# A run can do without these, and start them afresh. Files of format version 1 have none.
+# A run can do without these, and start them afresh. A file may lack them.
 _OPTIONAL = frozenset({"adaptation", "momentum", "remainders"})
 
 
@@ -50,6 +51,10 @@ class Memory:
         named = _named(memory)
         self._replace(named)
         return keras.tree.pack_sequence_as(memory, [self.variables[name] for name in named])
+
+    @property
+    def optional(self) -> list[keras.Variable]:
+        return [variable for name, variable in self.variables.items() if _entry(name) in _OPTIONAL]
 
     def holds(self, tree: Tree) -> bool:
         """Whether these are still the variables in use."""

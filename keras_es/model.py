@@ -149,6 +149,12 @@ class ESModel(backend.Trainer):
         super().__setattr__(name, value)
 
     @property
+    def weights(self) -> list[keras.Variable]:
+        """The network's, and the run's. What `get_weights` gave before `fit` still fits after."""
+        optional = set(map(id, self._run.memory.optional)) if "_run" in vars(self) else ()
+        return [weight for weight in super().weights if id(weight) not in optional]
+
+    @property
     def built(self) -> bool:
         return "_network" in vars(self) and bool(self.network.built)
 

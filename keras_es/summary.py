@@ -38,7 +38,7 @@ def describe(
     for layer in sorted(layers, key=lambda layer: order[id(layer.variables[0])]):
         own = {positions[id(v)] for v in layer._trainable_variables if id(v) in positions}
         text = how(layer, own) if own else "not trainable, so not perturbed"
-        if own & training.source.layout.quantized.keys():
+        if own & dict(training.source.layout.quantized).keys():
             text += "; its weights act in steps, so their noise is larger, and Gaussian"
         for indices, obstacle in training.obstacles.items():
             if own.issuperset(indices):

@@ -1,6 +1,6 @@
 """A run with every kind of state. As a script, it is the other process in the tests of saving.
 
-python -m tests.resumable fixtures     # writes the files of the present format version
+python -m tests.resumable fixtures NAME ...    # writes new files of the present format version
 """
 
 import os
@@ -40,6 +40,8 @@ RUNS = {
         "strategy": RandomWalk(sigma=SIGMA, capacity=20, initial_seed=3),
         "swarm": keras_es.Swarm(walkers=4, sigma_range=(0.05, 0.3)),
     },
+    # The optional entries: running means, and a sigma that is left to us.
+    "defaults": {},
     "gym": {
         "strategy": PGPE(population_size=4, initial_sigma=0.5),
         "fitness": Gym("Pendulum-v1", max_steps=4),
@@ -98,7 +100,7 @@ def main(task, *paths):
     elif task == "killed":
         train(make("open_es"), 4, [keras.callbacks.BackupAndRestore(paths[0]), Kill()])
     elif task == "fixtures":
-        for name in RUNS:
+        for name in paths:
             # No dropout: Keras draws other masks on each backend.
             model, stem = make(name, 7, 0), FIXTURES / f"v{FORMAT_VERSION}_{name}"
             train(model)

@@ -153,6 +153,10 @@ def test_summary_says_how_each_layer_is_perturbed():
         "  frozen (Dense): not trainable, so not perturbed",
         "  head (Dense): rank-1 noise, credited per example; decorrelated",
     ]
+    model.compile("sgd", "mse")
+    model._prepare(to_tensors((x[..., None], y)))
+    model.summary(print_fn=lines.append)
+    assert lines[-3].endswith("credited per batch; not decorrelated, since its optimizer is SGD")
 
 
 @pytest.mark.parametrize(("name", "kind"), [("open_es", OpenES), ("Per_Example_ES", PerExampleES)])
@@ -190,3 +194,34 @@ def test_a_network_with_nothing_to_train_is_refused():
     network.trainable = False
     with pytest.raises(ValueError, match=r"no trainable weights.*`trainable = True`"):
         compiled(network).fit(*regression_data(), verbose=0)
+
+
+def test_weights_from_before_fit_can_be_set_after_it():
+    model = compiled(strategy=PerExampleES(population_size=4), run_eagerly=True)
+    before = model.get_weights()
+    model.train_on_batch(*regression_data())
+    model.set_weights(before)
+    for weight, wanted in zip(model.weights, before, strict=True):
+        np.testing.assert_array_equal(weight.numpy(), wanted)
+
+
+@pytest.mark.parametrize("strategy", ["per_example_es", "layerwise"])
+def test_a_row_with_nan_is_reported_and_the_others_train(strategy):
+    model, (x, y) = compiled(strategy=strategy), regression_data()
+    x[3, 1], before = np.nan, model.network.get_weights()[0]
+    with pytest.warns(RuntimeWarning, match="some examples scored NaN"):
+        model.fit(x, y, verbose=0)
+    assert np.all(np.abs(model.network.get_weights()[0] - before) > 0)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (OpenES, "population_size"),
+        (OpenES, "noise_rank"),
+        (keras_es.strategies.Layerwise, "probes"),
+    ],
+)
+def test_an_absurd_size_is_refused_at_once(make, name):
+    with pytest.raises(ValueError, match=f"`{name}`.*Received: {name}="):
+        make(**{name: 10**12})

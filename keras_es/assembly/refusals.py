@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 
 import keras
+import numpy as np
 
 from keras_es.assembly.request import Choices, Request
 from keras_es.backends import backend
@@ -121,3 +122,17 @@ def check_trainable(pure: PureNetwork) -> None:
                 "Only floating-point weights can be perturbed. Create this one with "
                 f"`trainable=False`. Received: {weight.path} with dtype={weight.dtype}"
             )
+
+
+def check_precision(optimizer: keras.Optimizer) -> None:
+    """Keras's Adam and its kin would make steps of zero."""
+    kinds = (keras.optimizers.Adam, keras.optimizers.Nadam, keras.optimizers.Lamb)
+    for part in updaters(optimizer):
+        if isinstance(part, kinds) and part.built:
+            for dtype in {weight.dtype for weight in part._trainable_variables}:
+                if np.asarray(part.beta_2, dtype) == 1:
+                    raise ValueError(
+                        f"`{type(part).__name__}` cannot move weights of dtype {dtype}, in which "
+                        f"its `beta_2` rounds to 1. Use the policy 'mixed_{dtype}', or pass "
+                        f"`beta_2=0.99`. Received: beta_2={part.beta_2}"
+                    )

@@ -28,9 +28,10 @@ def sized(
     perturbed = rules.rest if rules else list(range(len(weights)))
     factorable = frozenset(tap.indices[0] for tap in problem.survey.dense)
     model._build_optimizer()
+    means = weights if getattr(strategy, "decorrelate", False) else []  # at the most
     size = budget.footprint(
         weights,
-        problem.pure.buffers + model.optimizer.variables,
+        problem.pure.buffers + model.optimizer.variables + means,
         problem.survey.activations,
         swarm.walkers + swarm.memory + 1 if swarm else 0,
         sampling,

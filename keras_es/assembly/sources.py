@@ -98,7 +98,7 @@ def data_source(
     layout, plan = sizing.sized(model, request, choices, problem, batch, rules)
     if per_example and isinstance(strategy._sigma, Default):
         stepped = quantization.quantized(pure, batch.x).items()
-        layout = layout._replace(quantized={i: s for i, s in stepped if i not in layout.factorable})
+        layout = layout._replace(quantized=tuple(stepped))
     kind: Any = MinibatchExampleEvaluator if strategy._credit == "example" else MinibatchEvaluator
     taps = [role.tap for role in found.roles if role.projected or role.tail is not None]
     if plan:

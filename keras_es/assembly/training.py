@@ -59,6 +59,7 @@ def assemble(
     pure, strategy = source.pure, request.strategy_under(source.choices)
     optimizer = model.optimizer
     model._build_optimizer()
+    refusals.check_precision(optimizer)
     descent.start_averages(optimizer)
     slots = list(optimizer.variables) if strategy._uses_optimizer else []
     variables = State(pure.weights, pure.buffers, slots, {})

@@ -19,6 +19,9 @@ _DECAY = 0.95
 # outputs, the one with the most decides.
 _UNDAMPED = (0.15, 0.3)  # over this range the plain estimate replaces the decorrelated one
 _AVERAGED = (0.2, 0.35)  # and over this one the running mean replaces the plain estimate
+# Adam remembers sizes for a thousand steps, so the plain estimate takes about the size of the
+# decorrelated one. A much smaller size would stall it now, and a larger one after it has arrived.
+_SCALE = 0.5
 
 Layer: TypeAlias = tuple[int, ...]  # the positions of its weights
 
@@ -58,8 +61,7 @@ def followed(
     undamped, averaged = (
         ops.clip((most - a) / (b - a), 0.0, 1.0) for a, b in (_UNDAMPED, _AVERAGED)
     )
-    # Adam remembers sizes for a thousand steps, so the change of direction must keep the size.
-    far = undamped * ops.sqrt(ops.divide_no_nan(squares[1], squares[0]))
+    far = _SCALE * undamped * ops.sqrt(ops.divide_no_nan(squares[1], squares[0]))
     averaged *= ops.array([layer in noisy for layer in layers], averaged.dtype)
     shares = ops.stack([1 - undamped, far * (1 - averaged), far * averaged], 1)
     gradients = list(damped)

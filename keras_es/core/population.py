@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     bind: Callable[..., Callable[..., Tree]] = functools.partial
     # The weights that are read in steps, and the size of noise that suits each, over its own size.
     # Their noise is Gaussian. One size of noise would never move those beyond it across a step.
-    quantized: Mapping[int, float] = {}
+    quantized: tuple[tuple[int, float], ...] = ()
 
 
 class Chunk(NamedTuple):
@@ -167,7 +167,7 @@ class Population:
         keys = noise.fold_in(self.key, indices)
         drawn = iter(noise.draw(keys, shapes, self.sampling.distribution))
         gaussian = {}
-        if quantized := {i: tuple(self.weights[i].shape) for i in self._layout.quantized}:
+        if quantized := {i: tuple(self.weights[i].shape) for i, _ in self._layout.quantized}:
             own = noise.draw(noise.fold_in(keys, 0), list(quantized.values()), "gaussian")
             gaussian = dict(zip(quantized, own, strict=True))
         directions: Direction = []

@@ -80,7 +80,7 @@ class Layerwise(EstimatingStrategy):
         self, state: State, evaluator: LayerEvaluator, key: Key, sigma: Tensor
     ) -> Estimate:
         weights = state.weights
-        quantized = evaluator.layout.quantized
+        quantized = dict(evaluator.layout.quantized)
         parts = [
             quantized[i] / _SIGMA if i in quantized else _WHOLE_SHARE for i in range(len(weights))
         ]
@@ -100,7 +100,7 @@ class Layerwise(EstimatingStrategy):
         ) -> None:
             chosen, sizes = ([values[index] for index in indices] for values in (weights, sigmas))
             own = noise.fold_in(key, stream)
-            places = {place: quantized[i] for place, i in enumerate(indices) if i in quantized}
+            places = tuple((at, quantized[i]) for at, i in enumerate(indices) if i in quantized)
             layout = evaluator.layout._replace(quantized=places)
             population = Population(chosen, sizes, own, self._sampling, layout)
             add(*_whole_stage(population, indices, score, clean))

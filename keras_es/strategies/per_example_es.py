@@ -139,7 +139,7 @@ def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
     widths = {i: weights[i].shape[-1] for site in evaluator.projected for i in site.indices}
     for index, width in widths.items():
         shares[index] = (width / max(widths.values())) ** _WIDTH_POWER
-    for index, size in evaluator.layout.quantized.items():
+    for index, size in evaluator.layout.quantized:
         shares[index] = size / _SIGMA
     return [share * unit for share, unit in zip(shares, units, strict=True)]
 

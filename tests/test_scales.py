@@ -1,0 +1,77 @@
+"""The default follows backprop, whatever the size of the targets and of the heads' weights."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import keras_es
+from keras_es.strategies import PerExampleES
+from tests.helpers import Descent, assert_close, autodiff, compiled, cosine, small_network
+from tests.reference import decorrelated
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(640 * 32, 8)).astype("float32")
+CLASSES = (X @ RNG.normal(size=(8, 4))).argmax(1)
+
+
+def predictions(make_network, x, y, rate, batch_size=32, **options):
+    """After one epoch of the default, and after one of backprop from the same weights."""
+    results = []
+    for wrap in (keras_es.ESModel, lambda network: network):
+        keras.utils.set_random_seed(0)
+        network = make_network()
+        model = wrap(network)
+        model.compile(keras.optimizers.Adam(rate), **options, steps_per_execution=32)
+        model.fit(x, y, batch_size=batch_size, shuffle=False, verbose=0)
+        results.append(keras.tree.map_structure(np.asarray, network(x)))
+    return results
+
+
+@pytest.mark.parametrize(
+    ("width", "batch_size", "steps", "scale", "slack"),
+    [(32, 1, 1280, 1000, 3), (100, 32, 640, 1000, 1.5), (100, 32, 640, 0.001, 3)],
+)
+def test_targets_of_any_size(width, batch_size, steps, scale, slack):
+    def network():
+        return keras.Sequential([keras.Input((8,)), layers.Dense(width, "relu"), layers.Dense(1)])
+
+    x = X[: steps * batch_size]
+    y = scale * (5 + x[:, :1])
+    found = predictions(network, x, y, 0.02, batch_size, loss="mse")
+    ours, backprops = (np.mean((prediction - y) ** 2) for prediction in found)
+    assert ours < slack * backprops
+
+
+def test_a_light_head_with_large_targets_learns_beside_a_classifier():
+    def network():
+        hidden = layers.Dense(64, "relu")(inputs := keras.Input((8,)))
+        return keras.Model(inputs, [layers.Dense(1)(hidden), layers.Dense(4, "softmax")(hidden)])
+
+    y, losses = 5000 + 1000 * X[:, :1], ["mse", "sparse_categorical_crossentropy"]
+    ours, backprops = predictions(
+        network, X, [y, CLASSES], 0.03, loss=losses, loss_weights=[1e-6, 1]
+    )
+    assert np.mean((ours[0] - y) ** 2) < 3 * np.mean((backprops[0] - y) ** 2)
+    assert np.mean(ours[1].argmax(1) == CLASSES) > np.mean(backprops[1].argmax(1) == CLASSES) - 0.05
+
+
+def test_an_autoencoder_with_a_narrow_middle():
+    def network():
+        body = [layers.Dense(32, "relu"), layers.Dense(3), layers.Dense(32, "relu")]
+        return keras.Sequential([keras.Input((40,)), *body, layers.Dense(40)])
+
+    x = np.float32(X[:, :3] @ np.random.default_rng(1).normal(size=(3, 40)) / np.sqrt(3))
+    ours, backprops = (np.mean((p - x) ** 2) for p in predictions(network, x, x, 0.003, loss="mse"))
+    assert ours < 2 * backprops
+
+
+def test_with_more_pairs_than_units_a_step_is_near_the_decorrelated_gradient():
+    network, x, y = small_network(), X[:2, :4], X[:2, 4:7]
+    strategy = PerExampleES(population_size=126, sigma=0.01, chunk_size=50)
+    model, before = compiled(network, strategy, optimizer=Descent(1.0)), network.get_weights()
+    wanted = decorrelated(x, *autodiff(model, x, y)[:2])
+    model.train_on_batch(x, y)
+    moves = [b - a for b, a in zip(before, network.get_weights(), strict=True)]
+    assert cosine(moves[0], wanted[0]) > 0.98
+    assert_close(moves[:2], wanted, 0.4)  # a unit's movements vary in size, by chance
