@@ -4,7 +4,8 @@ python benchmarks/defaults.py MNIST.npz [RUN ...]
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -13,10 +14,9 @@ import runs
 from keras import layers
 from networks import cross_entropy, load, mlp
 from sklearn.datasets import load_diabetes
-from sklearn.metrics import r2_score
+from sklearn.metrics import root_mean_squared_error
 
 import keras_es
-from keras_es.strategies import PerExampleES
 
 
 def classify(
@@ -63,32 +63,41 @@ def lstm(path: str) -> str:
     return classify(keras.Sequential([keras.Input((28, 28, 1)), *body]), path, 3, batch_size=32)
 
 
-def regression(path: str, scale: float, epochs: int, strategy: Any = "auto") -> str:
-    """scikit-learn's diabetes data, with the targets scaled to a mean of `scale`."""
-    x, y = load_diabetes(return_X_y=True)
-    x, y, test = x / x.std(0), y / y.mean() * scale, np.arange(len(x)) % 4 == 0
-    scores = []
-    for wrap in (lambda network: keras_es.ESModel(network, strategy), lambda network: network):
-        keras.utils.set_random_seed(0)
-        hidden = [layers.Dense(16, "relu"), layers.Dense(16, "relu")]
+def regression(path: str, width: int, epochs: int) -> Iterator[str]:
+    """scikit-learn's diabetes data, whose targets have a mean of 152 and a deviation of 77."""
+    x, targets = load_diabetes(return_X_y=True)
+    x, test = x / x.std(0), np.arange(len(x)) % 4 == 0
+    picks = np.tile(np.flatnonzero(~test), epochs)  # one long epoch has less overhead
+
+    def error(wrap: Callable[[keras.Model], keras.Model], y: np.ndarray, seed: int) -> float:
+        keras.utils.set_random_seed(seed)
+        hidden = [layers.Dense(width, "relu"), layers.Dense(width, "relu")]
         model = wrap(keras.Sequential([keras.Input((10,)), *hidden, layers.Dense(1)]))
-        model.compile("adam", "mse")
-        picks = np.tile(np.flatnonzero(~test), epochs)  # one long epoch has less overhead
+        model.compile("adam", "mse", steps_per_execution=64)
         model.fit(x[picks], y[picks], verbose=0)
-        scores.append(r2_score(y[test], model.predict(x[test], verbose=0)))
-    return f"test R2 {scores[0]:.3f}; backprop's {scores[1]:.3f}"
+        return root_mean_squared_error(y[test], model.predict(x[test], verbose=0))
+
+    for scale, offset in itertools.product((0.001, 1, 1000), (False, True)):
+        y = scale * (targets if offset else targets - targets.mean())
+        ours, backprops = (
+            np.mean([error(wrap, y, seed) for seed in range(3)])
+            for wrap in (keras_es.ESModel, lambda network: network)
+        )
+        yield (
+            f"scale {scale}, {'with' if offset else 'no'} offset: test RMSE {ours:.4g}, "
+            f"backprop's {backprops:.4g}, ratio {ours / backprops:.2f}"
+        )
 
 
-RUNS: dict[str, Callable[[str], str]] = {
+RUNS: dict[str, Callable[[str], str | Iterator[str]]] = {
     "mlp": lambda path: classify(mlp(), path, 5),
     "sign": lambda path: classify(mlp(activation=keras.ops.sign), path, 5),
     "accuracy": lambda path: classify(mlp(), path, 10, fitness="accuracy"),
     "residual": residual,
     "residual_layerwise": functools.partial(residual, strategy="layerwise"),
     "lstm": lstm,
-    "thousands": functools.partial(regression, scale=3000, epochs=600),
-    "thousands_plain": lambda path: regression(path, 3000, 600, PerExampleES(decorrelate=False)),
-    "thousandths": functools.partial(regression, scale=0.001, epochs=600),
+    "diabetes": functools.partial(regression, width=16, epochs=600),
+    "diabetes_wide": functools.partial(regression, width=64, epochs=300),
 }
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from keras_es.fitness.host import own_errors
 from keras_es.fitness.validation import GatheringTestFunction, accumulates
 from keras_es.novelty import Novelty
 from keras_es.run import TRAINING_LOGS, Run
-from keras_es.simulation import arguments
+from keras_es.simulation import arguments, errors
 from keras_es.sparsity import Sparsity
 from keras_es.strategies.base import Strategy
 from keras_es.swarm.settings import Swarm
@@ -372,6 +372,7 @@ class ESModel(backend.Trainer):
             "name": self.name,
             "network": network_config(self.network),
             "strategy": serialize_keras_object(run.request.strategy or "auto"),
+            "default_sigma": run.request.has_default_sigma,
             "novelty": serialize_keras_object(run.request.novelty),
             "sparsity": serialize_keras_object(run.request.sparsity),
             **{name: saving.to_config(given) for name, given in run.given.items()},
@@ -506,9 +507,12 @@ class ESModel(backend.Trainer):
         arguments.refuse_data({"x": x, "y": y, "sample_weight": sample_weight})
         return arguments.blank(), None, None
 
-    def _session(self) -> AbstractContextManager[None]:
+    def _session(self) -> ExitStack:
         self._prepare(trees.to_tensors((arguments.blank(),)))
-        return self._run.session()
+        with ExitStack() as stack:
+            stack.enter_context(errors.Unwrapping())
+            stack.enter_context(self._run.session())
+            return stack.pop_all()
 
     @property
     def _has_loss(self) -> bool:

@@ -24,7 +24,6 @@ from keras_es.logs import Alarm, MeanLog, PopulationLog
 from keras_es.memory import Memory
 from keras_es.progress import Progress
 from keras_es.saving import LOST
-from keras_es.simulation.errors import Unwrapping
 from keras_es.simulation.evaluator import episode_seeds, job_for
 from keras_es.strategies.base import PopulationStrategy, Strategy
 from keras_es.swarm.settings import Swarm
@@ -116,7 +115,6 @@ class Run:
         """A simulator's workers live as long as the outermost of these."""
         with contextlib.ExitStack() as stack:
             if not self._in_session:
-                stack.enter_context(Unwrapping())
                 stack.callback(setattr, self, "_in_session", False)
                 self._in_session = True
                 for simulation in self._prepared.source.simulations:

@@ -21,6 +21,7 @@ from keras_es.fitness import BlackBox, Gym, Minimize, NumPy
 from keras_es.fitness.simulators import Simulator
 from keras_es.memory import Memory
 from keras_es.progress import Progress
+from keras_es.strategies.base import Strategy
 from keras_es.swarm.settings import Swarm
 
 FORMAT_VERSION = 1
@@ -104,6 +105,12 @@ def model_arguments(config: dict[str, Any], custom_objects: Any) -> dict[str, An
             arguments[name] = part = deserialize_keras_object(config[name], custom_objects)
         if isinstance(part, Settings) and type(part).__module__.startswith("keras_es."):
             require(config[name]["config"], _arguments(type(part)), name)
+    strategy = arguments["strategy"]
+    if config.get("default_sigma") and isinstance(strategy, Strategy):
+        name = strategy._sigma_name
+        if isinstance(sigma := getattr(strategy, name), float):
+            changes: dict[str, Any] = {name: Default(sigma)}
+            arguments["strategy"] = dataclasses.replace(strategy, **changes)
     return arguments | {name: from_config(config[name], name) for name in _CODE}
 
 
@@ -128,9 +135,8 @@ def naming(
 
 
 def _arguments(kind: Any) -> list[str]:
-    """One that a file lacked would take its default in silence. A `Default` is never saved."""
-    fields = (f for f in dataclasses.fields(kind) if not isinstance(f.default, Default))
-    return [f.name for f in fields if f.init and not f.name.startswith("_")]
+    """One that a file lacked would take its default in silence."""
+    return [f.name for f in dataclasses.fields(kind) if f.init and not f.name.startswith("_")]
 
 
 def _has_address(thing: Any) -> bool:

@@ -266,6 +266,13 @@ def test_a_custom_loop_goes_on_with_fresh_noise_after_loading(tmp_path):
     assert_identical(*(numbers(each.estimate_gradient(*data)) for each in (model, again)))
 
 
+@pytest.mark.parametrize(("given", "adapts"), [({}, True), ({"sigma": 0.02}, False)])
+def test_a_sigma_that_was_left_to_us_still_is_after_loading(given, adapts, tmp_path):
+    model = reloaded(compiled(strategy=keras_es.strategies.OpenES(**given)), tmp_path)
+    assert model.strategy.get_config()["sigma"] == 0.02
+    assert model._run.request.has_default_sigma == adapts
+
+
 def test_a_subclassed_network_that_was_not_yet_built_resumes(tmp_path):
     model, (x, y) = compiled(families.Tied(), OpenES(population_size=2)), regression_data()
     model.train_on_batch(x, y[:, :2])

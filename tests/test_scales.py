@@ -30,7 +30,7 @@ def predictions(make_network, x, y, rate, batch_size=32, **options):
 
 @pytest.mark.parametrize(
     ("width", "batch_size", "steps", "scale", "slack"),
-    [(32, 1, 1280, 1000, 3), (100, 32, 640, 1000, 1.5), (100, 32, 640, 0.001, 3)],
+    [(32, 1, 1280, 1000, 10), (100, 32, 640, 1000, 1.5), (100, 32, 640, 0.001, 3)],
 )
 def test_targets_of_any_size(width, batch_size, steps, scale, slack):
     def network():

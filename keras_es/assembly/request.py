@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from keras_es import strategies
+from keras_es.core.settings import Default
 from keras_es.fitness.function import SimulatorScorer
 from keras_es.fitness.scorer import Scorer
 from keras_es.novelty import Novelty
@@ -44,6 +45,10 @@ class Request(NamedTuple):
     @property
     def simulates(self) -> bool:
         return isinstance(self.scorer, SimulatorScorer)
+
+    @property
+    def has_default_sigma(self) -> bool:
+        return self.strategy is None or isinstance(self.strategy._sigma, Default)
 
     def strategy_under(self, choices: Choices) -> Strategy:
         if self.strategy is not None:

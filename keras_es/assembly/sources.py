@@ -12,7 +12,6 @@ from keras_es.assembly import assignments, refusals, sizing
 from keras_es.assembly.request import Choices, Request
 from keras_es.core.population import Layout
 from keras_es.core.seams import MakeEvaluator
-from keras_es.core.settings import Default
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.fitness import outputs, penalties
 from keras_es.fitness.layers import MinibatchLayerEvaluator, Plan
@@ -96,7 +95,7 @@ def data_source(
     _settle_xla(model, request, choices, problem, batch)
     rules = survey_rules(pure, batch, watcher) if strategy._credit == "layer" else None
     layout, plan = sizing.sized(model, request, choices, problem, batch, rules)
-    if per_example and isinstance(strategy._sigma, Default):
+    if per_example and request.has_default_sigma:
         stepped = quantization.quantized(pure, batch.x).items()
         layout = layout._replace(quantized=tuple(stepped))
     kind: Any = MinibatchExampleEvaluator if strategy._credit == "example" else MinibatchEvaluator

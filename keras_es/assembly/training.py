@@ -15,7 +15,6 @@ from keras_es.backends import backend
 from keras_es.core import noise, trees
 from keras_es.core.adaptation import AdaptingStepper
 from keras_es.core.seams import Recall, Stepper, Tools
-from keras_es.core.settings import Default
 from keras_es.core.stepper import OptimizerStepper
 from keras_es.core.types import Batch, State, Tensor, Tree
 from keras_es.novelty import GuidedStrategy
@@ -109,7 +108,7 @@ def _adapts_sigma(request: Request) -> bool:
     """Whether the user has left sigma to us."""
     if request.swarm and request.swarm.sigma_range:
         return False
-    return request.strategy is None or isinstance(request.strategy._sigma, Default)
+    return request.has_default_sigma
 
 
 def _distance(swarm: Swarm, behavior: Callable[[], Tree] | None) -> distances.Distance:

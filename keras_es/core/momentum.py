@@ -19,7 +19,7 @@ _DECAY = 0.95
 # outputs, the one with the most decides.
 _UNDAMPED = (0.15, 0.3)  # over this range the plain estimate replaces the decorrelated one
 _AVERAGED = (0.2, 0.35)  # and over this one the running mean replaces the plain estimate
-# Adam remembers sizes for a thousand steps, so the plain estimate takes about the size of the
+# Adam remembers sizes for a thousand steps, so the plain estimate takes half the size of the
 # decorrelated one. A much smaller size would stall it now, and a larger one after it has arrived.
 _SCALE = 0.5
 

@@ -12,6 +12,7 @@ from keras_es.core.types import Tensor
 
 _MOST_UNITS = 48  # beyond this, the sums cost more than the candidates' passes
 _MOST_UNITS_PER_PAIR = 0.75
+_LEAST_PAIRS = 16  # fewer could not tell a good fit from a lucky one
 _RIDGE = 1e-4
 _ITERATIONS = 16
 
@@ -25,7 +26,7 @@ class Sums(NamedTuple):
 
 
 def applies(units: int, pairs: int) -> bool:
-    return 0 < units <= min(_MOST_UNITS, _MOST_UNITS_PER_PAIR * pairs)
+    return pairs >= _LEAST_PAIRS and 0 < units <= min(_MOST_UNITS, _MOST_UNITS_PER_PAIR * pairs)
 
 
 def zeros(examples: Tensor, units: int, outputs: int) -> Sums:

@@ -16,8 +16,7 @@ class Settings:
 
     def get_config(self) -> dict[str, Any]:
         config = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        given = {name: v for name, v in config.items() if not isinstance(v, Default)}
-        return keras.saving.serialize_keras_object(given)
+        return keras.saving.serialize_keras_object(config)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:

@@ -80,7 +80,7 @@ class PerExampleES(PopulationStrategy):
         population = Population(weights, sigmas, key, self._sampling, evaluator.layout)
         sites = [*evaluator.projected, *evaluator.mapped]
         pairs, batch_size = self._sampling.directions, ops.shape(evaluator.clean_examples)[1]
-        units = sum(weights[site.indices[0]].shape[-1] for site in evaluator.projected)
+        units = sum(_widths(evaluator).values())
         fits = self.decorrelate and regression.applies(units, pairs)
         zeros = (
             list(map(ops.zeros_like, weights)),
@@ -111,7 +111,7 @@ class PerExampleES(PopulationStrategy):
             else:
                 for index, gradient in zip(site.indices, on_weights(site, credit), strict=True):
                     gradients[index] += gradient
-        parts = _by_site(regression.own_credit(sums[0], pairs), weights, evaluator) if fits else ()
+        parts = _by_site(regression.own_credit(sums[0], pairs), evaluator) if fits else ()
         fitted = {site.indices: on_weights(site, credit) for site, credit in parts}
         stand_ins |= fitted
         layers = evaluator.inputs() if self.decorrelate else []
@@ -144,13 +144,17 @@ def _scales(weights: list[Tensor], evaluator: ExampleEvaluator) -> list[Tensor]:
     return [share * unit for share, unit in zip(shares, units, strict=True)]
 
 
-def _by_site(
-    credit: Tensor, weights: list[Tensor], evaluator: ExampleEvaluator
-) -> Iterator[tuple[Site, Tensor]]:
-    """Each projected layer's part of a credit of (examples, units, outputs)."""
-    widths = (weights[site.indices[0]].shape[-1] for site in evaluator.projected)
-    spans = itertools.pairwise(itertools.accumulate(widths, initial=0))
-    for site, (start, end) in zip(evaluator.projected, spans, strict=True):
+def _widths(evaluator: ExampleEvaluator) -> dict[Site, int]:
+    """Of the projected layers that give an example one row of units, as an Embedding may not."""
+    shapes = {site: site.blank_credit().shape for site in evaluator.projected}
+    return {site: shape[1] for site, shape in shapes.items() if len(shape) == 2}
+
+
+def _by_site(credit: Tensor, evaluator: ExampleEvaluator) -> Iterator[tuple[Site, Tensor]]:
+    """Each of those layers' part of a credit of (examples, units, outputs)."""
+    widths = _widths(evaluator)
+    spans = itertools.pairwise(itertools.accumulate(widths.values(), initial=0))
+    for site, (start, end) in zip(widths, spans, strict=True):
         own = credit[:, start:end]
         outputs = evaluator.reaches[site.indices[0]]
         yield site, sum((own[..., place] for place in outputs), ops.zeros_like(own[..., 0]))
@@ -196,7 +200,8 @@ def _chunk_sums(
     finite = ops.any(ops.logical_and(ops.isfinite(examples), chunk.live[:, None, None]))
     sums = []
     if fits:
-        moved = [ops.cast(m, by_output.dtype) for m in trials.movements[: len(evaluator.projected)]]
+        movements = dict(zip(evaluator.projected, trials.movements, strict=False))
+        moved = [ops.cast(movements[site], by_output.dtype) for site in _widths(evaluator)]
         live = ops.where(chunk.live[:, None, None], ops.concatenate(moved, -1), 0.0)
         sums.append(regression.sums(live, by_output))
     return scores, (gains, credits, ops.cast(finite, keras.config.floatx()), sums)

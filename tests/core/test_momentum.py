@@ -25,10 +25,10 @@ def test_estimates_that_disagree_stay_decorrelated():
     assert_close(followed, damped, 1e-6)
 
 
-def test_estimates_that_agree_give_their_mean_at_the_decorrelated_size():
+def test_estimates_that_agree_give_their_mean_at_half_the_decorrelated_size():
     plain, _, (followed,) = after_many_steps([1], [(0,)])
     assert cosine(followed, np.ones(SIZE)) > 0.97 > 0.8 > cosine(plain[0], np.ones(SIZE))
-    np.testing.assert_allclose(followed.mean(), np.sqrt(np.mean(DAMPING**2)), rtol=0.1)
+    np.testing.assert_allclose(followed.mean(), np.sqrt(np.mean(DAMPING**2)) / 2, rtol=0.1)
 
 
 def test_an_estimate_with_little_noise_is_not_averaged():

@@ -105,7 +105,7 @@ def test_a_saved_model_holds_no_address(tmp_path):
 def test_an_address_that_was_written_into_a_file_is_not_taken():
     config = saving.to_config(Gym("Pendulum-v1", engine="ray"))
     config["value"]["address"] = saving.to_config("127.0.0.1:1")
-    assert saving.from_config(config) is saving.LOST
+    assert saving.from_config(config, "fitness") is saving.LOST
 
 
 def test_what_is_missing_is_named(monkeypatch):
