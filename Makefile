@@ -9,10 +9,10 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --out runs/per_example_es
 
 test: $(VENV)/.examples $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-jax: $(VENV)/.examples $(VENV)/.test $(VENV)/.jax
-	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist worksteal
+	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist loadfile
 
 # docs/benchmarks.md says how to make the two files. ARGS may name runs, or be --quick.
 MNIST ?= mnist.npz

@@ -8,6 +8,7 @@ from keras import layers
 from keras_es import Swarm
 from keras_es.strategies import RandomWalk
 from tests.helpers import (
+    BACKEND,
     assert_close,
     compiled,
     every_evaluator,
@@ -55,7 +56,9 @@ def test_a_stateful_rnn_carries_its_state_as_under_backprop(make_strategy):
 @every_evaluator
 def test_spectral_normalization_assigns_its_kernel_as_under_backprop(make_strategy):
     ours, plain = at_rate_zero(normalized, make_strategy, *regression_data(12))
-    assert_close(ours.get_weights(), plain.get_weights())
+    assert np.linalg.norm(ours.get_weights()[0], 2) == pytest.approx(1, rel=0.1)
+    if BACKEND == "tensorflow":  # on JAX, Keras's own step drops the assignment
+        assert_close(ours.get_weights(), plain.get_weights())
     assert not np.allclose(ours.get_weights()[0], normalized().get_weights()[0])
 
 
