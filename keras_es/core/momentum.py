@@ -73,4 +73,5 @@ def followed(
 
 
 def _squared_norm(parts: list[Tensor]) -> Tensor:
-    return sum(ops.sum(ops.square(ops.cast(part, keras.config.floatx()))) for part in parts)
+    squares = (ops.square(ops.cast(part, keras.config.floatx())) for part in parts)
+    return sum(ops.sum(ops.sum(square, 0)) for square in squares)  # XLA is slow to sum all at once

@@ -66,7 +66,8 @@ def _solved(matrices: Tensor, targets: Tensor) -> Tensor:
 
     def improve(_: Tensor, held: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         solution, residual, direction = held
-        image, before = ops.matmul(matrices, direction), dot(residual, residual)
+        image = ops.sum(matrices[..., None] * direction[:, None], 2)  # quicker than small matmuls
+        before = dot(residual, residual)
         step = before / (dot(direction, image) + 1e-20)
         residual = residual - step * image
         turned = residual + dot(residual, residual) / (before + 1e-20) * direction
