@@ -13,6 +13,7 @@ from keras_es.core.types import Tensor
 
 ROWS = 32  # of a layer's inputs: they show its main directions
 _DAMPING = 0.01  # a direction that holds this share of the inputs' energy is halved
+LEAST_LEFT = _DAMPING / (1 + _DAMPING)  # of a direction that holds all of it
 _SQUARINGS = 8
 
 Matmul: TypeAlias = Callable[[Tensor, Tensor], Tensor]

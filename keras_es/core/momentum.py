@@ -11,6 +11,7 @@ from typing import TypeAlias
 import keras
 from keras import ops
 
+from keras_es.core.decorrelation import LEAST_LEFT
 from keras_es.core.types import Tensor, Tree
 
 _DECAY = 0.95
@@ -61,7 +62,9 @@ def followed(
     undamped, averaged = (
         ops.clip((most - a) / (b - a), 0.0, 1.0) for a, b in (_UNDAMPED, _AVERAGED)
     )
-    far = _SCALE * undamped * ops.sqrt(ops.divide_no_nan(squares[1], squares[0]))
+    # Damping only shrinks the estimate from one example, so that one keeps its size.
+    left = ops.sqrt(ops.divide_no_nan(squares[1], squares[0]))
+    far = undamped * ops.maximum(_SCALE * left, LEAST_LEFT)
     averaged *= ops.array([layer in noisy for layer in layers], averaged.dtype)
     shares = ops.stack([1 - undamped, far * (1 - averaged), far * averaged], 1)
     gradients = list(damped)
