@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
 from keras_es.backends import mirrors, waiting
 from keras_es.core.devices import Devices
@@ -22,13 +23,28 @@ from keras_es.core.types import Batch, State, Tensor, Tree
 HAS_GRAPH_MODE = True
 
 
+@contextlib.contextmanager
+def _arrays_without_autotuning() -> Iterator[None]:
+    """tf.data's tuner sleeps longer as an epoch goes on, and the epoch's end may wait for it.
+
+    After a slow first step, that takes as long as a second compilation. Arrays need no tuning.
+    """
+    stock, options = ArrayDataAdapter.get_tf_dataset, tf.data.Options()
+    options.autotune.enabled = False
+    ArrayDataAdapter.get_tf_dataset = lambda adapter: stock(adapter).with_options(options)
+    try:
+        yield
+    finally:
+        ArrayDataAdapter.get_tf_dataset = stock
+
+
 class Trainer(keras.Model):
     """Puts a subclass's `_prepare`, `_advance`, `_play` and `_count` under Keras's loops."""
 
     train_function: Any
     _distribute_strategy: Any
 
-    fit = mirrors.unscoped()(keras.Model.fit)
+    fit = mirrors.unscoped()(_arrays_without_autotuning()(keras.Model.fit))
     evaluate = mirrors.unscoped()(keras.Model.evaluate)
     predict = mirrors.unscoped()(keras.Model.predict)
     train_on_batch = mirrors.unscoped()(keras.Model.train_on_batch)
