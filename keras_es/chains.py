@@ -15,12 +15,12 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import checks, noise, trees
-from keras_es.core.files import replacing
 from keras_es.core.types import Key, Tensor
-from keras_es.core.unmerged import check_finite
-from keras_es.model import ESModel
+from keras_es.model import ESModel, run_of
+from keras_es.network.passes import PureNetwork, constrained
+from keras_es.runtime.files import replacing
+from keras_es.runtime.unmerged import check_finite
 from keras_es.strategies.random_walk import RandomWalk, follow, seeded_weights
-from keras_es.taps.passes import PureNetwork, constrained
 
 CHAIN_VERSION = 1
 _BFLOAT16 = np.dtype("V2")  # as an .npy file describes it
@@ -43,21 +43,22 @@ def save_chain(model: ESModel, path: str | os.PathLike[str]) -> None:
             "Only a `RandomWalk` walker is a chain of seeds. Pass an `ESModel` with that strategy, "
             f"or use `model.save`. Received: {type(strategy or model).__name__}"
         )
-    memory, pure = model._run.memory, PureNetwork(model.network)
-    if (length := memory.array("chain.length")) is None:
+    extras, pure = run_of(model).extras, PureNetwork(model.network)
+    if (length := extras.array("chain.length")) is None:
         raise ValueError("There is no chain yet. Call `fit` before `save_chain`.")
-    base, arrays = memory.arrays("chain.base"), {}
+    base, arrays = extras.arrays("chain.base"), {}
     for name in ("seeds", "sigmas"):
-        arrays[name] = np.asarray(memory.array(f"chain.{name}"))[: int(length)]
-    if trees.differ(backend.read(pure.weights), memory.arrays("swarm.shown.weights")):
+        arrays[name] = np.asarray(extras.array(f"chain.{name}"))[: int(length)]
+    if trees.differ(backend.read(pure.weights), extras.arrays("swarm.shown.weights")):
         base, arrays = trees.to_numpy(pure.weights), {k: v[:0] for k, v in arrays.items()}
     places = {id(variable): place for place, variable in enumerate(model.network.weights)}
     held = {places[id(v)]: v.numpy() for v in pure.buffers if id(v) in places}
     moved = [places[id(variable)] for variable in pure.weights]
-    if strategy.initial_seed is None or trees.differ(base, strategy._first_weights(base)):
+    key = None if strategy.initial_seed is None else noise.key_of(strategy.initial_seed)
+    if key is None or trees.differ(base, seeded_weights(key, base)):
         held |= dict(zip(moved, base, strict=True))
     else:
-        arrays["base_seed"] = np.array(trees.to_numpy(noise.key_of(strategy.initial_seed)))
+        arrays["base_seed"] = np.array(trees.to_numpy(key))
     header = {
         "format_version": CHAIN_VERSION,
         "capacity": int(strategy.capacity),

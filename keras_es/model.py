@@ -10,33 +10,35 @@ from typing import Any, Self
 import keras
 from keras import ops
 from keras.saving import deserialize_keras_object, serialize_keras_object
-from keras.src.trainers.trainer import model_supports_jit
-from keras.src.utils import file_utils
-from keras.src.utils.io_utils import print_msg
 
-from keras_es import exporting, planning, saving, summary
-from keras_es.assembly.request import Choices, Request, get_strategy
-from keras_es.backends import backend
-from keras_es.core import checks, trees
-from keras_es.core.backups import replacing_backups
-from keras_es.core.blueprint import network_config
+from keras_es.assembly import descent, planning
+from keras_es.assembly.request import Choices, Compiled, Request
+from keras_es.assembly.strategy import BaseStrategy
+from keras_es.backends import Trainer, backend
+from keras_es.core import checks, compat, trees
+from keras_es.core.compat import call_network, file_utils, model_supports_jit, print_msg
 from keras_es.core.overriding import overriding
-from keras_es.core.training_data import TrainingData
-from keras_es.core.types import Batch, Tensor, Tree
-from keras_es.core.unmerged import Unmerged
-from keras_es.fitness.host import own_errors
-from keras_es.fitness.validation import GatheringTestFunction, accumulates
-from keras_es.novelty import Novelty
-from keras_es.run import TRAINING_LOGS, Run
-from keras_es.simulation import arguments, errors
-from keras_es.sparsity import Sparsity
-from keras_es.strategies.base import Strategy
-from keras_es.swarm.settings import Swarm
-from keras_es.taps.passes import call_network
+from keras_es.core.types import Batch, Logs, Tensor, Tree
+from keras_es.evaluators.simulation import arguments, errors
+from keras_es.features.novelty import Novelty
+from keras_es.features.sparsity import Sparsity
+from keras_es.features.swarm.settings import Swarm
+from keras_es.network.config import network_config
+from keras_es.objectives.host import own_errors
+from keras_es.objectives.loss import LossObjective
+from keras_es.runtime import exporting, saving, summary
+from keras_es.runtime.backups import replacing_backups
+from keras_es.runtime.extras import Extras
+from keras_es.runtime.progress import Progress
+from keras_es.runtime.run import TRAINING_LOGS, Run
+from keras_es.runtime.training_data import TrainingData
+from keras_es.runtime.unmerged import Unmerged
+from keras_es.runtime.validation import GatheringTestFunction, accumulates
+from keras_es.strategies import identifiers
 
 
 @keras.saving.register_keras_serializable("keras_es")
-class ESModel(backend.Trainer):
+class ESModel(Trainer):
     """Trains a Keras model in place, from forward passes alone.
 
     Compile it and fit it as you would the network itself:
@@ -50,7 +52,7 @@ class ESModel(backend.Trainer):
 
     Args:
         network: Any `keras.Model`.
-        strategy: An object from `keras_es.strategies`, or its name, such as `"open_es"` or
+        strategy: An object from `keras_es.strategies`, one of your own, or a name such as
             `"layerwise"`. Defaults to `"auto"`: `PerExampleES` where each example's score depends
             on its own prediction alone, else `OpenES`.
         fitness: A score to maximise in place of the loss: a `keras.ops` function
@@ -67,13 +69,12 @@ class ESModel(backend.Trainer):
     """
 
     test_function: Any
-    _training_data: TrainingData | None = None  # during a `fit` whose callbacks need it
     _gathering: GatheringTestFunction | None = None  # during an evaluation that needs it
 
     def __init__(
         self,
         network: keras.Model,
-        strategy: Strategy | str = "auto",
+        strategy: BaseStrategy | str = "auto",
         *,
         fitness: Any = None,
         swarm: Swarm | None = None,
@@ -93,17 +94,19 @@ class ESModel(backend.Trainer):
         if memory_budget is not None:
             memory_budget = checks.integer("memory_budget", memory_budget, minimum=1)
         super().__init__(network, name=name, dtype=network.dtype_policy, autocast=False)
-        # The network converts and checks its own inputs, and sets its own masks.
-        self._convert_input_args = False
-        self._allow_non_tensor_positional_args = True
-        self.supports_masking = True
+        self.supports_masking = True  # the network sets its own masks
         self._network = network
         self._unmerged = Unmerged(network)
         self._jit_is_automatic = True
-        automatic = isinstance(strategy, str) and strategy.lower() == "auto"
-        asked = None if automatic else get_strategy(strategy)
-        request = Request(asked, novelty=novelty, sparsity=sparsity, memory_budget=memory_budget)
-        self._run = Run(self, request, seed)
+        request = Request(
+            identifiers.get(strategy),
+            identifiers.automatic,
+            novelty=novelty,
+            sparsity=sparsity,
+            memory_budget=memory_budget,
+        )
+        progress, extras = Progress(self.add_weight, seed), Extras(compat.own_buffers(self))
+        self._run = Run(network, request, progress, extras)
         self._run.configure(fitness=fitness, swarm=swarm)
 
     @property
@@ -112,7 +115,7 @@ class ESModel(backend.Trainer):
         return self._network
 
     @property
-    def strategy(self) -> Strategy:
+    def strategy(self) -> BaseStrategy:
         """The strategy in use. `"auto"` reads as `PerExampleES` until the first batch decides."""
         return self._run.strategy
 
@@ -138,7 +141,7 @@ class ESModel(backend.Trainer):
         self._run.configure(**changes)
         self.train_function = self.test_function = None
         if self.compiled and self._jit_is_automatic and not self.run_eagerly:
-            self._jit_compile = self._resolve_auto_jit_compile()
+            compat.set_jit_compile(self, model_supports_jit(self) and self._prefers_xla())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "fitness":  # Keras would take a metric for a new part of the model
@@ -151,7 +154,7 @@ class ESModel(backend.Trainer):
     @property
     def weights(self) -> list[keras.Variable]:
         """The network's, and the run's. What `get_weights` gave before `fit` still fits after."""
-        optional = set(map(id, self._run.memory.optional)) if "_run" in vars(self) else ()
+        optional = set(map(id, self._run.extras.optional)) if "_run" in vars(self) else ()
         return [weight for weight in super().weights if id(weight) not in optional]
 
     @property
@@ -165,9 +168,6 @@ class ESModel(backend.Trainer):
     def build(self, input_shape: Tree) -> None:
         if not self.built:
             self.network.build_from_config({"input_shape": input_shape})
-
-    def _maybe_build(self, call_spec: Any) -> None:
-        """The network builds itself when it is called, knowing the dtypes as well as the shapes."""
 
     def call(self, inputs: Tree, training: bool | None = None) -> Tree:
         return call_network(self.network, inputs, training)
@@ -192,23 +192,22 @@ class ESModel(backend.Trainer):
         callbacks = given.get("callbacks")
         callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks))
         with self._own_errors(), replacing_backups(callbacks), ExitStack() as stack:
-            if self._simulates:
+            if not self._has_data:
                 given = arguments.for_fit(given)
                 stack.enter_context(self._session())
-            if any(getattr(callback, "_scores_weights", False) for callback in callbacks):
-                data = TrainingData(given)
-                given["x"] = data.x
-                stack.enter_context(overriding(self, _training_data=data))
+            data = TrainingData(given)
+            given["x"] = data.x
+            stack.enter_context(overriding(self._run, data=data))
             return super().fit(**given)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`. A simulator takes no data: `steps` counts fresh episodes."""
-        if not self._simulates or "_use_cached_eval_dataset" in kwargs:
+        if self._has_data or compat.VALIDATING in kwargs:
             with self._evaluating(one_batch=False):
                 return super().evaluate(*args, **kwargs)
         given = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
         given = arguments.for_evaluate(given.pop("kwargs", {}) | given)
-        self._assert_compile_called("evaluate")
+        self._check_compiled("evaluate")
         with self._session():
             return super().evaluate(**given)
 
@@ -253,7 +252,7 @@ class ESModel(backend.Trainer):
 
     def export_walker(self, index: int) -> keras.Model:
         """A copy of the network that holds one walker. The last, `swarm.walkers`, is the elite."""
-        return exporting.walker(self.network, self._run.request, self._run.memory, index)
+        return exporting.walker(self.network, self._run.request, self._run.extras, index)
 
     def export_policy(self) -> keras.Model:
         """A plain Keras model from a batch of raw observations to their actions.
@@ -261,7 +260,7 @@ class ESModel(backend.Trainer):
         For a `Gym` it holds the normalisation, a copy of the network, and the choice or clipping
         of the action. For a `BlackBox` it is a copy of the network.
         """
-        return exporting.policy(self.network, self._run.request, self._run.memory)
+        return exporting.policy(self.network, self._run.request, self._run.extras)
 
     def summary(
         self,
@@ -273,8 +272,7 @@ class ESModel(backend.Trainer):
     ) -> None:
         """Prints the network's summary, then the strategy and how each layer is perturbed."""
         self.network.summary(line_length, positions, print_fn, *args, **kwargs)
-        run = self._run
-        for line in summary.describe(self.network, run.request, run.strategy, run.training):
+        for line in summary.describe(self._run):
             (print_fn or print_msg)(line)
 
     # The loss and the logs.
@@ -285,8 +283,14 @@ class ESModel(backend.Trainer):
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        metrics = [m for m in super().metrics if m is not self._loss_tracker or self._has_loss]
-        return [*metrics, *self.network._metrics, *(self._run.logs if self.compiled else [])]
+        metrics = [
+            m for m in super().metrics if m is not compat.loss_tracker(self) or self._has_loss
+        ]
+        return [
+            *metrics,
+            *compat.own_metrics(self.network),
+            *(self._run.logs if self.compiled else []),
+        ]
 
     def compute_loss(
         self,
@@ -297,16 +301,13 @@ class ESModel(backend.Trainer):
         training: bool = True,
     ) -> Tensor:
         if _has_own_loss(self.network):
-            lent = {"_compile_loss": self._compile_loss, "_losses_override": self._losses_override}
-            with overriding(self.network, **lent):
-                return self.network._compute_loss(x, y, y_pred, sample_weight, training)
+            with compat.lending_loss(self, self.network):
+                return compat.compute_loss(self.network, x, y, y_pred, sample_weight, training)
         if not self._has_loss:
             return ops.zeros(())
         return super().compute_loss(x, y, y_pred, sample_weight, training)
 
-    def compute_metrics(
-        self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None
-    ) -> dict[str, Tensor]:
+    def compute_metrics(self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None) -> Logs:
         if self._gathering:
             logs = super().compute_metrics(x, y, y_pred, sample_weight)
             return logs | self._gathering.arguments(y, y_pred, sample_weight)
@@ -314,7 +315,7 @@ class ESModel(backend.Trainer):
             scorer.update_state(y, y_pred, sample_weight)
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
-    def get_metrics_result(self) -> dict[str, Tensor]:
+    def get_metrics_result(self) -> Logs:
         return _without_training_logs(super().get_metrics_result())
 
     def make_test_function(self, force: bool = False) -> None:
@@ -327,18 +328,17 @@ class ESModel(backend.Trainer):
         """Where the fitness may score whole batches, each test step hands its predictions out."""
         scorer: Any = self._run.request.scorer
         gathering = self.test_function
-        probe = self._run.training.source.probe if self._run.training else None
-        if gathering is None and scorer and not accumulates(scorer, probe):
+        check = self._run.training.source.check if self._run.training else None
+        if gathering is None and scorer and not accumulates(scorer, check):
             gathering = GatheringTestFunction(scorer)
         with self._own_errors(), ExitStack() as stack:
             if isinstance(gathering, GatheringTestFunction):
                 gathering.reset(one_batch)
                 stack.enter_context(overriding(self, _gathering=gathering, steps_per_execution=1))
-                if (iterator := getattr(self, "_eval_epoch_iterator", None)) is not None:
-                    iterator.steps_per_execution = 1
+                compat.validate_step_by_step(self)
             yield
 
-    def _finish_gathering(self, logs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _finish_gathering(self, logs: Logs) -> Logs:
         if not self._gathering:
             return logs
         with self._undistributed():
@@ -403,11 +403,11 @@ class ESModel(backend.Trainer):
         self._build_optimizer()
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        saving.save_state(self._run.progress, self._run.memory, store)
+        saving.save_state(self._run.progress, self._run.extras, store)
 
     def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
         self.__dict__["_is_loading"] = True  # Keras's next call is `dir`
-        saving.load_state(self._run.progress, self._run.memory, store)
+        saving.load_state(self._run.progress, self._run.extras, store)
 
     def __dir__(self) -> list[str]:
         # Keras loads the network under `layers`. After a failure it would try its other names,
@@ -421,7 +421,7 @@ class ESModel(backend.Trainer):
         slots = self.optimizer.variables if self.compiled and self.optimizer else []
         variables = [*self.weights, *slots, self._run.progress.draws]
         try:
-            with saving.restored_on_error(variables, self._run.memory, filepath):
+            with saving.restored_on_error(variables, self._run.extras, filepath):
                 super().load_weights(filepath, *args, **kwargs)
         finally:
             if self.train_function is not None:  # a callback may load in the middle of `fit`
@@ -433,50 +433,75 @@ class ESModel(backend.Trainer):
         return self._run.is_prepared()
 
     def _prepare(self, data: Tree) -> None:
-        if not self._is_prepared():
-            with self._undistributed():
-                self._run.prepare(Batch(*keras.utils.unpack_x_y_sample_weight(data)))
-            self.train_function = None
+        if self._is_prepared():
+            return
+        batch = Batch(*keras.utils.unpack_x_y_sample_weight(data))
+        with self._undistributed():
+            if self._has_data and not self.built:
+                self(batch.x, training=False)
+            self._run.prepare(self._as_compiled(), batch)
+        if (jit_compile := self._run.choices.jit_compile) is not None:
+            compat.set_jit_compile(self, jit_compile)
+        self.train_function = None
 
-    def _advance(self, data: Tree) -> dict[str, Tensor]:
+    def _as_compiled(self) -> Compiled:
+        loss, compute = compat.compiled_loss(self), functools.partial(compat.compute_loss, self)
+        return Compiled(
+            network=self.network,
+            optimizer=self.optimizer,
+            loss=LossObjective(compute, loss, self._overrides_loss),
+            has_loss_or_metrics=loss is not None or compat.has_compiled_metrics(self),
+            penalties=lambda: self.losses,
+            update_metrics=self._update_metrics,
+            metrics_variables=lambda: self.metrics_variables,
+            run_eagerly=bool(self.run_eagerly),
+            jit_compile=None if self._jit_is_automatic else bool(self.jit_compile),
+            supports_xla=bool(model_supports_jit(self)),
+            devices=self._devices,
+            compile_function=self._compile_function,
+        )
+
+    def _update_metrics(self, batch: Batch, predictions: Tree) -> list[Tensor]:
+        loss = compat.compute_loss(self, batch.x, batch.y, predictions, batch.sample_weight)
+        compat.loss_tracker(self).update_state(loss, sample_weight=batch.size)
+        self.compute_metrics(batch.x, batch.y, predictions, batch.sample_weight)
+        return backend.read(self.metrics_variables)
+
+    def _advance(self, data: Tree) -> Logs:
         logs = self._run.advance(Batch(*keras.utils.unpack_x_y_sample_weight(data)))
         return {**self.get_metrics_result(), **logs}
 
     def _play(self, data: Tree) -> Tensor:
         return self._run.play(len(keras.tree.flatten(data)[0]))
 
-    def _count(self, returns: Tensor) -> dict[str, Tensor]:
+    def _count(self, returns: Tensor) -> Logs:
         return self.compute_metrics(None, None, returns)
 
     @property
-    def _simulates(self) -> bool:
-        return self._run.request.simulates
+    def _has_data(self) -> bool:
+        return not self._run.request.simulates
 
     @property
     def _calls_host(self) -> bool:
-        request = self._run.request
-        return any(scorer.on_host for scorer in (request.scorer, request.reward) if scorer)
+        return self._run.request.calls_host
 
     @property
     def _has_unbuilt_fitness(self) -> bool:
         scorer = self._run.request.scorer
         return scorer is not None and not scorer.built
 
-    # Keras's own hooks.
-
-    def _get_metrics_result_or_logs(self, logs: dict[str, Tensor]) -> dict[str, Tensor]:
-        # The one call that Keras makes between an epoch's last step and its validation.
+    def _finish_logs(self, logs: Logs) -> Logs:
         if "evaluations" in logs:
             self._run.finish_steps()
-        return super()._get_metrics_result_or_logs(self._finish_gathering(logs))
+        return self._finish_gathering(logs)
 
-    def _flatten_metrics_in_order(self, logs: dict[str, Any]) -> Any:
-        return super()._flatten_metrics_in_order(_without_training_logs(logs))
+    def _listed_logs(self, logs: Logs) -> Logs:
+        return _without_training_logs(logs)
 
-    def _resolve_auto_jit_compile(self) -> bool:
-        return bool(model_supports_jit(self)) and planning.prefers_xla(self)
+    def _prefers_xla(self) -> bool:
+        return planning.prefers_xla(self.network, self._run.request)
 
-    def _assert_compile_called(self, method_name: str | None = None) -> None:
+    def _check_compiled(self, method_name: str | None) -> None:
         if not self.compiled:
             raise ValueError(
                 "The `ESModel` is not compiled. Call `model.compile(optimizer=..., loss=...)` "
@@ -484,7 +509,9 @@ class ESModel(backend.Trainer):
             )
         lost = [name for name, given in self._run.given.items() if given is saving.LOST]
         if method_name == "evaluate":
-            lost = [name for name in lost if name == "fitness" and self._compile_loss is None]
+            lost = [
+                name for name in lost if name == "fitness" and compat.compiled_loss(self) is None
+            ]
         for name in lost:
             raise ValueError(
                 f"This model was trained with a {name} that its file could not hold, such as one "
@@ -493,8 +520,8 @@ class ESModel(backend.Trainer):
             )
 
     def _require_data(self, method_name: str, x: Tree) -> None:
-        self._assert_compile_called(method_name)
-        if x is None and not self._simulates:
+        self._check_compiled(method_name)
+        if x is None and self._has_data:
             raise ValueError(
                 f"`{method_name}` needs inputs, unless the fitness is a `Gym` or a `BlackBox`. "
                 "Received: x=None"
@@ -502,7 +529,7 @@ class ESModel(backend.Trainer):
 
     def _one_batch(self, method_name: str, x: Tree, y: Tree, sample_weight: Tree) -> Tree:
         self._require_data(method_name, x)
-        if not self._simulates:
+        if self._has_data:
             return x, y, sample_weight
         arguments.refuse_data({"x": x, "y": y, "sample_weight": sample_weight})
         return arguments.blank(), None, None
@@ -518,7 +545,9 @@ class ESModel(backend.Trainer):
     def _has_loss(self) -> bool:
         """With a fitness, the loss is optional."""
         return (
-            self._overrides_loss or self._compile_loss is not None or not self._run.request.scorer
+            self._overrides_loss
+            or compat.compiled_loss(self) is not None
+            or not self._run.request.scorer
         )
 
     @property
@@ -526,15 +555,14 @@ class ESModel(backend.Trainer):
         return _has_own_loss(self.network) or type(self).compute_loss is not ESModel.compute_loss
 
     def _build_optimizer(self) -> None:
-        optimizer = self.optimizer if self.compiled else None
-        if (
-            optimizer is not None
-            and not optimizer.built
-            and self.built
-            and self.trainable_variables
-        ):
+        if self.compiled and self.optimizer and self.built and self.trainable_variables:
             with self._undistributed():
-                optimizer.build(self.trainable_variables)
+                descent.build(self.optimizer, self.trainable_variables)
+
+
+def run_of(model: ESModel) -> Run:
+    """For this package's callbacks and files. It is not public."""
+    return model._run
 
 
 def _has_own_loss(network: keras.Model) -> bool:

@@ -5,14 +5,14 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_es.core import checks
+from keras_es.core import checks, compat
 from keras_es.core.types import Tensor
 
 __all__ = ["ClipUp"]
 
 
 @keras.saving.register_keras_serializable("keras_es")
-class ClipUp(keras.optimizers.Optimizer):
+class ClipUp(compat.Optimizer):
     """Steps of a fixed length, with momentum and a speed limit (Toklu et al., arXiv 2008.02387).
 
     With norms taken over the whole model:
@@ -44,17 +44,15 @@ class ClipUp(keras.optimizers.Optimizer):
             super().build(variables)
             self.velocities = self.add_optimizer_variables(variables, "velocity")
 
-    def _backend_update_step(
-        self, grads: list[Tensor], trainable_variables: list[keras.Variable], learning_rate: Tensor
+    def _update(
+        self, gradients: list[Tensor], weights: list[Tensor], places: list[int], rate: Tensor
     ) -> None:
-        # Keras's public hook sees one variable at a time, but both norms span them all.
-        held = [self.velocities[self._get_variable_index(v)] for v in trainable_variables]
-        rate = ops.cast(learning_rate, "float32")
-        pushes = _scaled(grads, ops.divide_no_nan(rate, _norm(grads)))
+        held, rate = [self.velocities[place] for place in places], ops.cast(rate, "float32")
+        pushes = _scaled(gradients, ops.divide_no_nan(rate, _norm(gradients)))
         velocities = [self.momentum * v + push for v, push in zip(held, pushes, strict=True)]
         limit = ops.divide_no_nan(self.max_speed or 2 * rate, _norm(velocities))
         velocities = _scaled(velocities, ops.minimum(1.0, limit))
-        for variable, slot, velocity in zip(trainable_variables, held, velocities, strict=True):
+        for variable, slot, velocity in zip(weights, held, velocities, strict=True):
             self.assign(slot, velocity)
             self.assign_sub(variable, velocity)
 

@@ -11,12 +11,12 @@ import pytest
 from keras import layers, ops
 
 import keras_es
-from keras_es.strategies import ARS, PGPE, SNES, Layerwise, OpenES, PerExampleES
+from keras_es.strategies import ARS, PGPE, SNES, Layerwise, OpenES, PerExampleES, SepCMA
 
 ROOT = Path(__file__).parents[1]
 BACKEND = keras.backend.backend()
 
-ESTIMATING = [OpenES, PerExampleES, Layerwise, PGPE, SNES, ARS]
+ESTIMATING = [OpenES, PerExampleES, Layerwise, PGPE, SNES, ARS, SepCMA]
 every_strategy = pytest.mark.parametrize("make_strategy", ESTIMATING)
 # One for each way in which a minibatch's candidates are run. The others share that of OpenES.
 every_evaluator = pytest.mark.parametrize("make_strategy", ESTIMATING[:3])
@@ -69,7 +69,7 @@ def sized(make_strategy, **options):
     """Any strategy, from arguments that are named as those of `OpenES`."""
     if make_strategy is Layerwise and "population_size" in options:
         options["probes"] = min(options.pop("population_size") // 2, 256)
-    if make_strategy in (PGPE, SNES) and "sigma" in options:
+    if make_strategy in (PGPE, SNES, SepCMA) and "sigma" in options:
         options["initial_sigma"] = options.pop("sigma")
     return make_strategy(**options)
 

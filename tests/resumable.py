@@ -15,7 +15,7 @@ from keras import layers
 import keras_es
 from keras_es.chains import CHAIN_VERSION
 from keras_es.fitness import Gym, Minimize
-from keras_es.saving import FORMAT_VERSION
+from keras_es.runtime.saving import FORMAT_VERSION
 from keras_es.schedules import FlooredExponentialDecay
 from keras_es.strategies import PGPE, Layerwise, OpenES, PerExampleES, RandomWalk
 from tests.helpers import BACKEND, class_data

@@ -3,23 +3,26 @@
 import keras
 
 from keras_es.assembly.request import Request
-from keras_es.assembly.sources import Source
-from keras_es.strategies.base import Strategy
+from keras_es.assembly.source import Scoring, Source
+from keras_es.core import compat
 
 
 def settle(
-    optimizer: keras.Optimizer, request: Request, strategy: Strategy, source: Source
+    optimizer: keras.Optimizer, request: Request, source: Source, scoring: Scoring
 ) -> dict[tuple[int, ...], str | None]:
     """For each layer that could be, by its weights' positions: why it is not, or None.
 
-    SGD's rate is in the gradient's own units. And where a penalty, a constraint or a cut pulls
+    SGD's rate is in the gradient's own units. And where a penalty, a constraint or a cut acts
     against the data, decorrelating would move the point at which they balance.
     """
 
+    plain = [one for one in compat.updaters(optimizer) if isinstance(one, keras.optimizers.SGD)]
+    under_sgd = {id(weight) for part in plain for weight in compat.updated_weights(part)}
+
     def obstacle(weights: list[keras.Variable]) -> str | None:
         reasons = {
-            "`decorrelate` is False": not getattr(strategy, "decorrelate", False),
-            "its optimizer is SGD": any(_is_under_sgd(optimizer, weight) for weight in weights),
+            "`decorrelate` is False": not scoring.decorrelate,
+            "its optimizer is SGD": not under_sgd.isdisjoint(map(id, weights)),
             "the model has `Sparsity`": request.sparsity,
             "the loss has `add_loss` terms or a custom regulariser": source.has_joint_penalty,
             "it has a regulariser": any(weight.regularizer for weight in weights),
@@ -29,13 +32,5 @@ def settle(
 
     return {
         layer: obstacle([source.pure.weights[index] for index in layer])
-        for layer in source.on_units
+        for layer in scoring.on_units
     }
-
-
-def _is_under_sgd(optimizer: keras.Optimizer, weight: keras.Variable) -> bool:
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return _is_under_sgd(optimizer.inner_optimizer, weight)
-    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
-        return _is_under_sgd(optimizer._optimizer_map(weight), weight)
-    return isinstance(optimizer, keras.optimizers.SGD)

@@ -2,15 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 
 import keras
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core.overriding import overriding
+from keras_es.core import compat
+from keras_es.core.compat import unscaled, updaters
 from keras_es.core.types import State, Tensor
-from keras_es.core.updaters import unscaled, updaters
+
+
+def build(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> None:
+    if not optimizer.built:
+        optimizer.build(weights)
 
 
 def descend(
@@ -30,9 +34,7 @@ def descend(
     held, given = (whole._replace(slots=whole.slots[start:]) for whole in (variables, state))
     with contextlib.ExitStack() as stack:
         for part in updaters(optimizer) if rate is not None else []:
-            # A rate cannot be assigned where it is a schedule.
-            scaled = functools.partial(_times, part._get_current_learning_rate, rate)
-            stack.enter_context(overriding(part, _get_current_learning_rate=scaled))
+            stack.enter_context(compat.scaling_learning_rate(part, rate))
         moved = backend.descend(inner, held, given, gradients)
     return moved._replace(slots=state.slots[:start] + moved.slots)
 
@@ -50,14 +52,7 @@ def start_averages(optimizer: keras.Optimizer) -> None:
     network that has had no update, such as an elite that no walker has beaten.
     """
     for part in updaters(optimizer):
-        if part.built and part.use_ema and not part._iterations.numpy():
-            pairs = zip(
-                part._model_variables_moving_average, part._trainable_variables, strict=True
-            )
-            for average, weight in pairs:
-                if average is not None:
-                    average.assign(weight.value)
-
-
-def _times(own: Callable[[], Tensor], rate: Tensor) -> Tensor:
-    return ops.multiply(own(), rate)
+        pairs = zip(compat.unused_averages(part), compat.updated_weights(part), strict=False)
+        for average, weight in pairs:
+            if average is not None:
+                average.assign(weight.value)

@@ -1,40 +1,36 @@
 """What the user has asked for, and the choices that have been made for them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from keras_es import strategies
+import keras
+
+from keras_es.assembly.strategy import BaseStrategy
+from keras_es.core.devices import Devices
+from keras_es.core.protocols import UpdateMetrics
 from keras_es.core.settings import Default
-from keras_es.fitness.function import SimulatorScorer
-from keras_es.fitness.scorer import Scorer
-from keras_es.novelty import Novelty
-from keras_es.sparsity import Sparsity
-from keras_es.strategies.base import Strategy
-from keras_es.swarm.settings import Swarm
-
-_STRATEGIES: dict[str, Callable[[], Strategy]] = {
-    "open_es": strategies.OpenES,
-    "per_example_es": strategies.PerExampleES,
-    "layerwise": strategies.Layerwise,
-    "pgpe": strategies.PGPE,
-    "snes": strategies.SNES,
-    "ars": strategies.ARS,
-    "random_walk": strategies.RandomWalk,
-    "noisy_backprop": strategies.NoisyBackprop,
-}
+from keras_es.core.types import Tensor, Tree
+from keras_es.features.novelty import Novelty
+from keras_es.features.sparsity import Sparsity
+from keras_es.features.swarm.settings import Swarm
+from keras_es.objectives.objective import Objective
+from keras_es.objectives.scorer import Scorer
 
 
 class Choices(NamedTuple):
     """The automatic choices that have been made. They are saved; None is still open."""
 
-    strategy: str | None = None
+    per_example: bool | None = None  # whether "auto" has found a score for each example
     chunk_size: int | None = None
     jit_compile: bool | None = None
     sigma: float | None = None  # on a simulator; it follows from the shapes, so is not saved
 
 
 class Request(NamedTuple):
-    strategy: Strategy | None = None  # None for "auto"
+    """The arguments of `ESModel`."""
+
+    strategy: BaseStrategy | None  # None for "auto"
+    automatic: Callable[[bool, Choices], BaseStrategy]  # is told whether the run `simulates`
     scorer: Scorer | None = None
     swarm: Swarm | None = None
     reward: Scorer | None = None  # the swarm's
@@ -44,29 +40,32 @@ class Request(NamedTuple):
 
     @property
     def simulates(self) -> bool:
-        return isinstance(self.scorer, SimulatorScorer)
+        return self.scorer is not None and self.scorer.simulator is not None
+
+    @property
+    def calls_host(self) -> bool:
+        return any(scorer.on_host for scorer in (self.scorer, self.reward) if scorer)
 
     @property
     def has_default_sigma(self) -> bool:
         return self.strategy is None or isinstance(self.strategy._sigma, Default)
 
-    def strategy_under(self, choices: Choices) -> Strategy:
-        if self.strategy is not None:
-            return self.strategy
-        if self.simulates:
-            # Ranks would count a small gain for as much as the rare rollout that finds a new way.
-            # A plain z-score would see nothing but the marks of failed runs.
-            sigma = choices.sigma or 0.1
-            return strategies.OpenES(population_size=64, sigma=sigma, shaping="clipped_z_score")
-        return get_strategy(choices.strategy or "per_example_es")
+    def strategy_under(self, choices: Choices) -> BaseStrategy:
+        return self.strategy or self.automatic(self.simulates, choices)
 
 
-def get_strategy(identifier: Any) -> Strategy:
-    if isinstance(identifier, Strategy):
-        return identifier
-    if isinstance(identifier, str) and identifier.lower() in _STRATEGIES:
-        return _STRATEGIES[identifier.lower()]()
-    raise ValueError(
-        f"Unknown `strategy`. Use one of {', '.join(map(repr, ('auto', *_STRATEGIES)))}, or an "
-        f"instance such as `keras_es.strategies.OpenES()`. Received: strategy={identifier!r}"
-    )
+class Compiled(NamedTuple):
+    """All that a step needs of a compiled `ESModel`."""
+
+    network: keras.Model
+    optimizer: keras.Optimizer
+    loss: Objective
+    has_loss_or_metrics: bool
+    penalties: Callable[[], list[Tensor]]  # of the latest pass: regularisers and `add_loss` terms
+    update_metrics: UpdateMetrics
+    metrics_variables: Callable[[], list[keras.Variable]]  # a metric builds at its first update
+    run_eagerly: bool
+    jit_compile: bool | None  # None where the choice is left to us
+    supports_xla: bool
+    devices: Callable[[bool], Devices]  # is told whether XLA is used
+    compile_function: Callable[[Callable[..., Tree]], Callable[..., Tree]]

@@ -3,86 +3,83 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import keras
 from keras import ops
 
 from keras_es.assembly import decorrelating, descent, refusals
-from keras_es.assembly.request import Choices, Request
-from keras_es.assembly.sources import Source, UpdateMetrics, data_source, simulator_source
+from keras_es.assembly.data_source import DataSource
+from keras_es.assembly.request import Choices, Compiled, Request
+from keras_es.assembly.simulator_source import SimulatorSource
+from keras_es.assembly.source import Scoring, Source
 from keras_es.backends import backend
 from keras_es.core import noise, trees
-from keras_es.core.adaptation import AdaptingStepper
-from keras_es.core.seams import Recall, Stepper, Tools
-from keras_es.core.stepper import OptimizerStepper
+from keras_es.core.protocols import Context, Restore, Stepper
 from keras_es.core.types import Batch, State, Tensor, Tree
-from keras_es.novelty import GuidedStrategy
-from keras_es.simulation.evaluator import SimulatedStrategy
-from keras_es.sparsity import Cut, CuttingStepper, ShowingStepper
-from keras_es.strategies.base import EstimatingStrategy, Strategy
-from keras_es.swarm import distances, step_sizes
-from keras_es.swarm.settings import Swarm
-from keras_es.swarm.stepper import SwarmStepper
+from keras_es.features.adaptation import AdaptingStepper
+from keras_es.features.novelty import NoveltyBonus
+from keras_es.features.sparsity import Cut, CuttingStepper, ShowingStepper
+from keras_es.features.swarm import distances, step_sizes
+from keras_es.features.swarm.settings import Swarm
+from keras_es.features.swarm.stepper import SwarmStepper
 
 
 @dataclasses.dataclass(frozen=True)
 class Training:
     """All that is settled on the first batch after `compile`."""
 
-    strategy: Strategy
+    compiled: Compiled
     source: Source
-    core: Stepper  # the strategy's own
-    stepper: Stepper  # the same, wrapped
-    variables: State  # the model's own, without a memory
+    scoring: Scoring
+    stepper: Stepper
+    variables: State  # the model's own, without extras
     obstacles: dict[tuple[int, ...], str | None]  # to decorrelation: see `decorrelating.settle`
     adapts_sigma: bool
 
-    def first_state(self, recall: Recall, is_new: bool) -> State:
+    def first_state(self, restore: Restore) -> State:
         state = backend.read(self.variables)
-        if is_new:
-            state = state._replace(weights=self.strategy._first_weights(state.weights))
         for simulation in self.source.simulations[:1]:
             if moments := trees.to_tensors(simulation.first_moments):
-                state = state.remember(observations=recall("observations", moments))
-        return self.stepper.init(state, recall)
+                state = state.with_extras(observations=restore("observations", moments))
+        return self.stepper.init(state, restore)
 
 
 def assemble(
-    model: keras.Model, request: Request, choices: Choices, batch: Batch, update: UpdateMetrics
+    compiled: Compiled, request: Request, choices: Choices, batch: Batch, is_new: bool
 ) -> Training:
     """Put together the step of a compiled `ESModel`, eagerly, on a real batch."""
-    refusals.check_compiled(model, request)
-    make_source = simulator_source if request.simulates else data_source
-    source = make_source(model, request, choices, batch, update)
+    refusals.check_compiled(compiled, request)
+    source: Source = (
+        SimulatorSource(compiled, request)
+        if request.simulates
+        else DataSource(compiled, request, choices, batch)
+    )
     pure, strategy = source.pure, request.strategy_under(source.choices)
-    optimizer = model.optimizer
-    model._build_optimizer()
+    optimizer = compiled.optimizer
     refusals.check_precision(optimizer)
+    scoring = strategy._scoring(source)
     descent.start_averages(optimizer)
     slots = list(optimizer.variables) if strategy._uses_optimizer else []
     variables = State(pure.weights, pure.buffers, slots, {})
-    obstacles = decorrelating.settle(optimizer, request, strategy, source)
-    tools = Tools(
-        source.make_evaluator,
-        functools.partial(descent.descend, optimizer, variables),
-        functools.partial(descent.learning_rate, optimizer),
-        pure.constrain,
-        {layer: fed for layer, fed in source.on_units.items() if obstacles[layer] is None},
-        backend.exact_matmul,
-    )
+    obstacles = decorrelating.settle(optimizer, request, source, scoring)
 
     @functools.cache
     def behavior() -> Tree:
         return source.make_plain(backend.read(variables), batch, noise.key_of(0)).clean.behavior
 
-    stepper = core = strategy._stepper(tools)
-    if request.simulates and isinstance(strategy, EstimatingStrategy):
-        estimator: Any = strategy
-        if request.novelty:
-            shape = (estimator._sampling.size, _required(behavior(), "`Novelty`").shape[0])
-            estimator = GuidedStrategy(estimator, request.novelty, shape)
-        stepper = core = OptimizerStepper(SimulatedStrategy(estimator), tools)
+    bonus = None
+    if request.novelty:
+        bonus = NoveltyBonus(request.novelty, _required(behavior(), "`Novelty`").shape[0])
+    context = Context(
+        scoring.make_evaluator,
+        functools.partial(descent.descend, optimizer, variables),
+        functools.partial(descent.learning_rate, optimizer),
+        pure.constrain,
+        {layer: fed for layer, fed in scoring.on_units.items() if obstacles[layer] is None},
+        backend.exact_matmul,
+        bonus,
+        is_new,
+    )
+    stepper = strategy._stepper(context)
     if request.sparsity:
         cut = Cut(request.sparsity, pure.weights)
         stepper = CuttingStepper(stepper, cut, request.sparsity.every)
@@ -91,17 +88,17 @@ def assemble(
         stepper = SwarmStepper(
             stepper,
             swarm,
-            tools._replace(make_evaluator=source.make_plain),
+            context._replace(make_evaluator=source.make_plain),
             automatic if swarm.clone_every == "auto" else swarm.clone_every,  # type: ignore[arg-type]
             _distance(swarm, behavior if request.simulates else None),
             source.make_judge,
-            step_sizes.bounds(swarm, float(strategy._sigma_at(0)), float(tools.learning_rate())),
+            step_sizes.bounds(swarm, float(strategy._sigma_at(0)), float(context.learning_rate())),
         )
     if adapts_sigma := _adapts_sigma(request):
-        stepper = AdaptingStepper(stepper, strategy._divides_by_sigma)
+        stepper = AdaptingStepper(stepper)
     if request.sparsity:
         stepper = ShowingStepper(stepper, cut)
-    return Training(strategy, source, core, stepper, variables, obstacles, adapts_sigma)
+    return Training(compiled, source, scoring, stepper, variables, obstacles, adapts_sigma)
 
 
 def _adapts_sigma(request: Request) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import operator
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,12 +11,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
-from keras_es.backends import mirrors, waiting
+from keras_es.backends import mirrored_strategy, waiting
+from keras_es.backends.graphs import Graph
+from keras_es.backends.trainer import BaseTrainer
+from keras_es.core import compat
+from keras_es.core.compat import ArrayDataAdapter, Step
 from keras_es.core.devices import Devices
-from keras_es.core.graphs import Graph
-from keras_es.core.overriding import overriding
 from keras_es.core.trees import to_tensors
 from keras_es.core.types import Batch, State, Tensor, Tree
 
@@ -38,27 +40,23 @@ def _arrays_without_autotuning() -> Iterator[None]:
         ArrayDataAdapter.get_tf_dataset = stock
 
 
-class Trainer(keras.Model):
-    """Puts a subclass's `_prepare`, `_advance`, `_play` and `_count` under Keras's loops."""
-
-    train_function: Any
-    _distribute_strategy: Any
-
-    fit = mirrors.unscoped()(_arrays_without_autotuning()(keras.Model.fit))
-    evaluate = mirrors.unscoped()(keras.Model.evaluate)
-    predict = mirrors.unscoped()(keras.Model.predict)
-    train_on_batch = mirrors.unscoped()(keras.Model.train_on_batch)
-    test_on_batch = mirrors.unscoped()(keras.Model.test_on_batch)
-    predict_on_batch = mirrors.unscoped()(keras.Model.predict_on_batch)
+class Trainer(BaseTrainer):
+    fit = mirrored_strategy.unscoped()(_arrays_without_autotuning()(keras.Model.fit))
+    evaluate = mirrored_strategy.unscoped()(keras.Model.evaluate)
+    predict = mirrored_strategy.unscoped()(keras.Model.predict)
+    train_on_batch = mirrored_strategy.unscoped()(keras.Model.train_on_batch)
+    test_on_batch = mirrored_strategy.unscoped()(keras.Model.test_on_batch)
+    predict_on_batch = mirrored_strategy.unscoped()(keras.Model.predict_on_batch)
 
     def __init__(self, network: keras.Model, **options: Any) -> None:
         super().__init__(**options)
-        strategy = self._distribute_strategy or network._distribute_strategy
-        self._distribute_strategy = None  # so Keras leaves the batch whole
-        object.__setattr__(self, "_mirrors", mirrors.devices_of(strategy))  # untracked
+        strategy = compat.take_tf_strategy(self, network)  # so Keras leaves the batch whole
+        object.__setattr__(
+            self, "_device_names", mirrored_strategy.devices_of(strategy)
+        )  # untracked
 
     def train_step(self, data: Tree) -> dict[str, Tensor]:
-        data = mirrors.whole(data)
+        data = mirrored_strategy.whole(data)
         if tf.executing_eagerly():
             data = to_tensors(data)
             self._prepare(data)
@@ -66,8 +64,8 @@ class Trainer(keras.Model):
             return self._advance(data)
 
     def test_step(self, data: Tree) -> dict[str, Tensor]:
-        data = mirrors.whole(data)
-        returns = self._play(data) if self._simulates else None
+        data = mirrored_strategy.whole(data)
+        returns = None if self._has_data else self._play(data)
         with self._undistributed(writes=False):
             return super().test_step(data) if returns is None else self._count(returns)
 
@@ -78,9 +76,12 @@ class Trainer(keras.Model):
         def first_step(iterator: Iterator[Tree]) -> dict[str, Tensor]:
             # The batch is put back, not peeked at: a generator could not give it twice.
             data = next(iterator)
-            with waiting.first_step(self, HAS_GRAPH_MODE):
-                self._prepare(self._autoconvert_optionals(to_tensors)(mirrors.whole(data)))
+            with waiting.first_step(self, not self._has_data, HAS_GRAPH_MODE):
+                self._prepare(
+                    compat.taking_tf_optionals(self, to_tensors)(mirrored_strategy.whole(data))
+                )
                 super(Trainer, self).make_train_function(force=True)
+                assert self.train_function
                 return self.train_function(itertools.chain([data], iterator))
 
         self.train_function = first_step
@@ -93,18 +94,18 @@ class Trainer(keras.Model):
         with self._stock_jit_compile():
             super().make_predict_function(force)
 
-    def _make_function(self, step: Callable[..., Tree]) -> Callable[..., Tree]:
+    def _make_loop(self, step: Step, stock: Callable[[Step], Step], **options: Any) -> Step:
         """Keras's loop over `steps_per_execution` is a second graph, with a second compilation.
 
         This one is in Python, so that every batch of one shape meets the same compiled step.
         """
-        with overriding(self, _jit_compile=self._compiles_whole_steps):
-            compiled = super()._make_function(step)
+        with compat.with_jit_compile(self, self._compiles_whole_steps):
+            compiled = stock(step)
 
         def steps(iterator: Iterator[Tree]) -> Tree:
             rest = itertools.islice(iterator, self.steps_per_execution - 1)
             for data in itertools.chain([next(iterator)], rest):
-                logs = step(data) if self._simulates else compiled([data])
+                logs = compiled([data]) if self._has_data else step(data)
             return logs
 
         return steps
@@ -112,33 +113,44 @@ class Trainer(keras.Model):
     @property
     def _compiles_whole_steps(self) -> bool:
         """XLA would put it all on one device, so with several it gets each device's part alone."""
-        return bool(self.jit_compile) and len(self._mirrors) < 2
+        return bool(self.jit_compile) and len(self._device_names) < 2
 
-    def _devices(self) -> Devices:
-        return mirrors.dealer(self._mirrors, lambda f: fused(f) if self.jit_compile else f())
+    def _compile_function(self, function: Step) -> Step:
+        if self._has_data and not self.run_eagerly:
+            xla = self._compiles_whole_steps
+            function = tf.function(
+                function, jit_compile=xla, reduce_retracing=True, autograph=False
+            )
 
-    def _undistributed(self, writes: bool = True) -> contextlib.AbstractContextManager[None]:
-        if not self._mirrors:
-            return mirrors.unscoped()
-        return mirrors.on_first_copies(self, self._mirrors, writes)
+        def call(*args: Tree) -> Tree:
+            with self._undistributed(writes=False):
+                return function(*args)
 
-    def _stock_jit_compile(self) -> contextlib.AbstractContextManager[None]:
+        return call
+
+    def _devices(self, jit_compile: bool) -> Devices:
+        return mirrored_strategy.dealer(self._device_names, fused if jit_compile else operator.call)
+
+    def _undistributed(self, writes: bool = True) -> compat.Scope:
+        if not self._device_names:
+            return mirrored_strategy.unscoped()
+        return mirrored_strategy.on_first_copies(self, self._device_names, writes)
+
+    def _stock_jit_compile(self) -> compat.Scope:
         """The automatic choice is about training. Plain passes run as Keras would run them."""
         if not self._jit_is_automatic:
             return contextlib.nullcontext()
-        stock = keras.Model._resolve_auto_jit_compile(self)
-        return overriding(self, _jit_compile=stock and self._jit_compile is not False)
+        return compat.with_jit_compile(self, compat.stock_jit_compile(self) and self.jit_compile)
 
 
 def read(variables: Tree) -> Tree:
-    """The variables' present values, which later assignments do not change."""
     return keras.tree.map_structure(lambda v: tf.convert_to_tensor(v.value), variables)
 
 
 def descend(
     optimizer: keras.Optimizer, variables: State, state: State, gradients: list[Tensor]
 ) -> State:
-    """The state after one update. TensorFlow's optimizers work only in their own variables."""
+    # TensorFlow's optimizers work only in their own variables.
     held = variables.weights + variables.slots
     before = read(held)
     try:
@@ -154,7 +166,6 @@ def descend(
 def gradient(
     function: Callable[[list[Tensor]], tuple[Tensor, Tree]], weights: list[Tensor]
 ) -> tuple[list[Tensor], Tree]:
-    """The derivative of `function`'s first result, and its second result."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(weights)
         value, rest = function(weights)
@@ -163,7 +174,6 @@ def gradient(
 
 
 def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
-    """The stacked results of `function` on each row in turn. It is traced once."""
     leaves = tf.nest.flatten(stack)
 
     def row(index: Tensor) -> Tree:
@@ -181,19 +191,16 @@ def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
 
 
 def fused(function: Callable[[], Tree]) -> Tree:
-    """The result of `function`, by XLA, inside a step that runs in graph mode."""
     return _traced(function, jit_compile=True)()
 
 
 def compile_pure(function: Callable[..., Tree]) -> Callable[..., Tree]:
-    """A function of tensors alone, compiled even inside an eager step."""
     return _traced(function, jit_compile=False)
 
 
 def compile_policy(
     function: Callable[[Tree, Tree], Tree], jit_compile: bool | None
 ) -> Callable[[Tree], Callable[[Tree], Tree]]:
-    """`function(constants, x)`, in two calls. The second takes and gives NumPy, and is quick."""
     traces: dict[Any, Any] = {}
 
     def traced(*arguments: Tree) -> Any:
@@ -215,11 +222,10 @@ def compile_policy(
             form = (shapes, *((array.shape, array.dtype) for array in arrays))
             if form not in traces:
                 traces[form] = traced(constants, to_tensors(x))
-            trace = traces[form]
             with tf.device("CPU"):
-                # A public call would spend most of its time on checking the arguments again.
-                flat = [*leaves, *map(tf.constant, arrays)]
-                outputs = trace._call_flat(flat, trace.captured_inputs)
+                outputs = compat.call_tf_function(
+                    traces[form], [*leaves, *map(tf.constant, arrays)]
+                )
             return tf.nest.map_structure(lambda output: output.numpy(), outputs)
 
         return call
@@ -227,21 +233,7 @@ def compile_policy(
     return bind
 
 
-def compile_function(model: keras.Model, function: Callable[..., Tree]) -> Callable[..., Tree]:
-    """`function`, compiled as the model's steps are. It may read variables, but not assign them."""
-    if not (model.run_eagerly or model._simulates):
-        xla = model._compiles_whole_steps
-        function = tf.function(function, jit_compile=xla, reduce_retracing=True, autograph=False)
-
-    def call(*args: Tree) -> Tree:
-        with model._undistributed(writes=False):
-            return function(*args)
-
-    return call
-
-
 def call_on_host(function: Callable[..., np.ndarray], arguments: Tree, rows: Tensor) -> Tensor:
-    """`function` of the arguments as NumPy arrays; it gives a float32 for each of `rows`."""
     leaves = keras.tree.flatten(arguments)
     tensors = [leaf for leaf in leaves if leaf is not None]
 
@@ -265,7 +257,7 @@ def trace(function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tens
 
 
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """By default, a GPU rounds float32 factors to ten bits. It leaves float64 ones whole."""
+    # A GPU leaves float64 factors whole.
     if not on_accelerator():
         return tf.matmul(a, b)
     return tf.cast(tf.matmul(tf.cast(a, "float64"), tf.cast(b, "float64")), a.dtype)
@@ -276,10 +268,7 @@ def on_accelerator() -> bool:
 
 
 def can_vectorize(function: Callable[[Batch], Tree], batch: Batch) -> bool:
-    """Whether `function`, which uses `vectorized_map`, traces without falling back to a loop.
-
-    Nor may it sort its rows by the branch that each takes, since shapes then depend on values.
-    """
+    # Nor may it sort its rows by the branch that each takes, since shapes then depend on values.
     logger = tf.get_logger()
     level = logger.level
     logger.setLevel(logging.ERROR)  # each fallback would print a warning
@@ -293,12 +282,9 @@ def can_vectorize(function: Callable[[Batch], Tree], batch: Batch) -> bool:
 
 
 def can_use_xla(function: Callable[[Tree], Tree], arguments: Tree) -> bool:
-    """Whether XLA compiles `function`, and once for any values of the arguments.
-
-    Where a shape depends on an argument's value, XLA takes that argument for a constant, and
-    compiles again for each new value: in training, at every step. A branch comes to the same once
-    candidates are vectorised.
-    """
+    # Where a shape depends on an argument's value, XLA takes that argument for a constant, and
+    # compiles again for each new value: in training, at every step. A branch comes to the same once
+    # candidates are vectorised.
     traced = _traced(function, jit_compile=True)
     try:
         graph = traced.get_concrete_function(arguments).graph
@@ -312,7 +298,6 @@ def can_use_xla(function: Callable[[Tree], Tree], arguments: Tree) -> bool:
 
 
 def _operations(graph: tf.Graph) -> set[str]:
-    """The types of a graph's operations, with those in its loops, branches and calls."""
     whole = graph.as_graph_def()
     bodies = [whole.node, *(function.node_def for function in whole.library.function)]
     return {node.op for body in bodies for node in body}

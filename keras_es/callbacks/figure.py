@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_es.core import checks
-from keras_es.core.files import replacing
+from keras_es.runtime.files import replacing
 
 
 class Picture:
@@ -15,7 +15,7 @@ class Picture:
         try:
             from matplotlib.figure import Figure
         except ImportError as error:
-            message = f'{owner} needs matplotlib. Run: pip install "keras-es[plot]"'
+            message = f"{owner} needs matplotlib. Run: pip install matplotlib"
             raise ImportError(message) from error
         self.path, self._figure = Path(filepath), Figure(layout="constrained")
         formats = [f".{name}" for name in self._figure.canvas.get_supported_filetypes()]

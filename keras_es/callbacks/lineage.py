@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_es.callbacks.figure import Picture
 from keras_es.callbacks.monitor import Logs
+from keras_es.model import run_of
 
 
 class SwarmLineage(keras.callbacks.Callback):
@@ -23,7 +24,7 @@ class SwarmLineage(keras.callbacks.Callback):
     - `"step"`: one column only, the step's number.
 
     Args:
-        filepath: The image to write. It needs matplotlib: `pip install "keras-es[plot]"`.
+        filepath: The image to write. It needs matplotlib: `pip install matplotlib`.
             Defaults to `None`: record only.
     """
 
@@ -46,14 +47,14 @@ class SwarmLineage(keras.callbacks.Callback):
             )
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        run, logs = self.model._run, logs or {}
+        run, logs = run_of(self.model), logs or {}
         scored, sizes, sources, heir, moves = (
-            run.memory.array(f"swarm.{name}")
+            np.asarray(run.extras.array(f"swarm.{name}"))
             for name in ("scored", "sizes", "sources", "heir", "moves")
         )
         row = {
             "step": int(run.progress.step.numpy()),
-            "score": run.training.source.sign * scored[:, 0],
+            "score": run.prepared.source.sign * scored[:, 0],
             "reward": scored[:, 1],
             "source": np.append(sources, heir).astype(int),
             "moves": moves,

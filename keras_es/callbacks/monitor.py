@@ -2,9 +2,8 @@
 
 import warnings
 
-from keras.src.callbacks.monitor_callback import MonitorCallback
-
 from keras_es.core import checks
+from keras_es.core.compat import MonitorCallback
 
 Logs = dict[str, float] | None
 
@@ -25,8 +24,7 @@ class Monitor(MonitorCallback):
                 f"{type(self).__name__} watches a key that the logs lack. Set `monitor` to one of "
                 f"{sorted(logs)}. Received: monitor={self.monitor!r}"
             )
-        if self.monitor_op is None:
-            self._set_monitor_op()
+        self._choose_comparison()
         self._seen = self._seen or self.monitor in logs
         return logs.get(self.monitor)
 

@@ -17,7 +17,7 @@ _COLUMNS = 3
 class PlotHistory(keras.callbacks.Callback):
     """Draws the logs against the epoch: each score beside its validation, the population, sigma.
 
-    It needs matplotlib: `pip install "keras-es[plot]"`.
+    It needs matplotlib: `pip install matplotlib`.
 
     Args:
         filepath: The image to write. Its extension chooses the format.

@@ -11,7 +11,7 @@ import keras
 
 from keras_es.callbacks.monitor import Logs, Monitor
 from keras_es.core import checks
-from keras_es.model import ESModel
+from keras_es.model import ESModel, run_of
 
 
 class SigmaScheduler(keras.callbacks.Callback):
@@ -70,7 +70,7 @@ class ReduceSigmaOnPlateau(Monitor):
         if (value := self._read(logs)) is None:
             return
         self._waited += 1
-        if not math.isnan(value) and self._is_improvement(value, self.best):
+        if not math.isnan(value) and self._improves(value):
             self.best, self._waited = value, 0
         elif self._waited >= self.patience:
             _change_sigma(self, lambda sigma: min(sigma, max(sigma * self.factor, self.min_sigma)))
@@ -83,4 +83,4 @@ def _change_sigma(callback: keras.callbacks.Callback, change: Callable[[float], 
             f"{type(callback).__name__} needs a `keras_es.ESModel`: a plain model has no sigma. "
             f"Received: {type(callback.model).__name__}"
         )
-    callback.model._run.change_sigma(change)
+    run_of(callback.model).change_sigma(change)

@@ -9,7 +9,8 @@ import keras
 import numpy as np
 
 from keras_es.callbacks.monitor import Logs, Monitor
-from keras_es.model import ESModel
+from keras_es.core.compat import updaters
+from keras_es.model import ESModel, run_of
 
 
 class FitnessThreshold(Monitor):
@@ -50,11 +51,16 @@ class FitnessThreshold(Monitor):
 
     @property
     def _scores_weights(self) -> bool:
-        """`ESModel.fit` reads this, and keeps its data at hand."""
         return not self.monitor.startswith("val_")
 
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
+        if (
+            self._scores_weights
+            and isinstance(self.model, ESModel)
+            and (data := run_of(self.model).data)
+        ):
+            data.keep()
         # An optimizer's moving average may stand in during validation, and does when `fit` ends.
         self._scored: list[np.ndarray] | None = None
         self._stopped = False
@@ -97,18 +103,19 @@ class FitnessThreshold(Monitor):
 
 def _present_scores(model: ESModel) -> dict[str, float]:
     """What `evaluate` gives on as much as an epoch's logs cover. Training is left undisturbed."""
-    if model._training_data is None:  # the callback is driven by a loop of the user's own
+    if (
+        data := (run := run_of(model)).data
+    ) is None:  # the callback is driven by a loop of the user's own
         return {}
-    given, run = model._training_data.for_evaluate(), model._run
-    if model._simulates:
-        given = {"steps": len(given["x"]) * run._prepared.source.simulations[0].episodes}
+    given = data.for_evaluate()
+    if run.request.simulates:
+        given = {"steps": len(given["x"]) * run.prepared.source.simulations[0].player.episodes}
     with _restoring([*model.network.non_trainable_variables, run.progress.draws]):
         return dict(model.evaluate(**given, verbose=0, return_dict=True))
 
 
 def _averages(optimizer: keras.Optimizer) -> bool:
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    return any(part.use_ema for part in getattr(inner, "optimizers", [inner]))
+    return any(part.use_ema for part in updaters(optimizer))
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""Private: the seams, the noise and the shaping. Imports no sibling package."""
+"""Private: the protocols, the noise and the mathematics. Imports no sibling package."""

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 
-def integer(name: str, value: Any, *, minimum: int, maximum: int | None = None) -> int:
+def integer(name: str, value: object, *, minimum: int, maximum: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(
             f"`{name}` must be an integer of at least {minimum}. Received: {name}={value!r}"
@@ -35,7 +35,7 @@ def fraction(name: str, value: Any, *, or_one: bool) -> float:
     return float(value)
 
 
-def instance(name: str, value: Any, kind: type) -> None:
+def instance(name: str, value: object, kind: type) -> None:
     if value is not None and not isinstance(value, kind):
         raise TypeError(
             f"`{name}` must be an instance of `keras_es.{kind.__name__}`, or None. "
@@ -43,7 +43,26 @@ def instance(name: str, value: Any, kind: type) -> None:
         )
 
 
-def choice(name: str, value: Any, options: Collection[Any]) -> None:
+def choice(name: str, value: object, options: Collection[object]) -> None:
     if value not in list(options):
         listed = ", ".join(repr(option) for option in options)
         raise ValueError(f"Unknown `{name}`. Use one of {listed}. Received: {name}={value!r}")
+
+
+def population(size: object, chunk_size: object) -> None:
+    integer("population_size", size, minimum=2, maximum=2**22)
+    if chunk_size is not None:
+        integer("chunk_size", chunk_size, minimum=1)
+
+
+def pairs(population_size: int, other_way: str = "") -> None:
+    if population_size % 2:
+        raise ValueError(
+            f"Mirrored sampling needs an even `population_size`. Use {population_size + 1}"
+            f"{other_way}. Received: population_size={population_size}"
+        )
+
+
+def rank(value: object, name: str = "noise_rank") -> None:
+    if value is not None:
+        integer(name, value, minimum=1, maximum=2**16)

@@ -11,26 +11,24 @@ from keras_es.core.types import Tensor
 # How far a variable that is still zero, such as a new bias, is taken to move its units.
 _LEAST_EFFECT = 0.5
 # Noise shrinks with a pre-activation that is small, or it would swamp targets near 0.001.
-_LEAST_SPREAD, _MOST_SPREAD = 1e-4, 1.0
+_LEAST_STD, _MOST_STD = 1e-4, 1.0
 _WEIGHT_SHARE = 1 / 8
 
 
 class Extent(NamedTuple):
     """How large a layer's pre-activation is."""
 
-    spread: Tensor  # its standard deviation
+    std: Tensor
     size: Tensor  # its root mean square
     expected: Tensor  # what random weights of the kernel's size would make that
 
 
 def of_units(extent: Extent, share: Tensor = _WEIGHT_SHARE) -> Tensor:
-    """The spread, within limits; but at least what would change the kernel by `share` of itself.
+    """Its `std`, within limits; but at least what would change the kernel by `share` of itself.
 
     Noise of size 1 would be lost in outputs near a million.
     """
-    return ops.maximum(
-        ops.clip(extent.spread, _LEAST_SPREAD, _MOST_SPREAD), share * extent.expected
-    )
+    return ops.maximum(ops.clip(extent.std, _LEAST_STD, _MOST_STD), share * extent.expected)
 
 
 def of_layers(extents: Iterable[Extent]) -> list[Tensor]:

@@ -1,56 +1,71 @@
 """The plain step: a strategy's estimate, handed to the optimizer."""
 
+from collections.abc import Callable
+from typing import Generic
+
 import numpy as np
 from keras import ops
 
 from keras_es.core import momentum, noise, trees
 from keras_es.core.decorrelation import decorrelated
-from keras_es.core.seams import Estimate, Estimator, Evaluator, Recall, Report, Stepper, Tools
-from keras_es.core.types import Batch, State, Tensor, Tick, Tree
+from keras_es.core.protocols import Context, E, Estimate, Estimator, Report, Restore, Stepper
+from keras_es.core.types import Batch, Key, State, StepInfo, Tensor, Tree
 
 EVALUATOR_STREAM, STRATEGY_STREAM = 0, 1
 
 
-class OptimizerStepper(Stepper):
-    def __init__(self, strategy: Estimator, tools: Tools) -> None:
-        self._strategy = strategy
-        self._tools = tools
+class OptimizerStepper(Stepper, Generic[E]):
+    """`estimate(state, evaluator, key, sigma)` is pure. `first_extras` is given the weights."""
 
-    def init(self, state: State, recall: Recall) -> State:
-        if layers := self._tools.decorrelates:
-            first = momentum.first_means(state.weights, layers)
-            state = state.remember(momentum=recall("momentum", first))
-        return self._strategy._init(state, recall)
+    def __init__(
+        self,
+        context: Context[E],
+        estimate: Callable[[State, E, Key, Tensor], Estimate],
+        divides_by_sigma: bool,
+        first_extras: Callable[[list[Tensor]], dict[str, Tree]] = lambda weights: {},
+    ) -> None:
+        self._context, self._estimate = context, estimate
+        self._divides_by_sigma, self._first_extras = divides_by_sigma, first_extras
 
-    def estimate(self, state: State, batch: Batch, tick: Tick) -> tuple[Estimate, Evaluator]:
-        key = noise.fold_in(tick.key, EVALUATOR_STREAM)
-        evaluator = self._tools.make_evaluator(state, batch, key)
-        key = noise.fold_in(tick.key, STRATEGY_STREAM)
-        return self._strategy._estimate(state, evaluator, key, tick.sigma), evaluator
+    @property
+    def estimator(self) -> Estimator:
+        return lambda *arguments: self._estimated(*arguments)[0].gradients
 
-    def step(self, state: State, batch: Batch, tick: Tick) -> tuple[State, Report]:
-        estimate, evaluator = self.estimate(state, batch, tick)
+    def init(self, state: State, restore: Restore) -> State:
+        first = self._first_extras(state.weights)
+        if layers := self._context.decorrelates:
+            first["momentum"] = momentum.first_means(state.weights, layers)
+        return state.with_extras(**{name: restore(name, part) for name, part in first.items()})
+
+    def _estimated(self, state: State, batch: Batch, info: StepInfo) -> tuple[Estimate, E]:
+        key = noise.fold_in(info.key, EVALUATOR_STREAM)
+        evaluator = self._context.make_evaluator(state, batch, key)
+        key = noise.fold_in(info.key, STRATEGY_STREAM)
+        return self._estimate(state, evaluator, key, info.sigma), evaluator
+
+    def step(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
+        estimate, evaluator = self._estimated(state, batch, info)
         metrics = evaluator.clean.metrics
-        gradients, memory = self._for_optimizer(state, estimate)
-        if tick.gain is not None:
-            gradients = [ops.cast(tick.gain, g.dtype) * g for g in gradients]
-        moved = self._tools.descend(evaluator.observed(state), gradients, tick.rate)
+        gradients, extras = self._for_optimizer(state, estimate)
+        if info.gain is not None and self._divides_by_sigma:
+            gradients = [ops.cast(info.gain, g.dtype) * g for g in gradients]
+        moved = self._context.descend(evaluator.observed(state), gradients, info.rate)
         applied = ops.logical_and(estimate.informed, trees.all_finite([moved.weights, moved.slots]))
-        moved = moved.remember(**estimate.memory, **memory)
+        moved = moved.with_extras(**estimate.extras, **extras)
         passes = np.uint32(estimate.scores.shape[0]) if estimate.passes is None else estimate.passes
         report = Report(metrics, estimate.scores, applied, passes, clean=estimate.clean)
         return trees.select(applied, moved, state), report
 
     def _for_optimizer(self, state: State, estimate: Estimate) -> tuple[list[Tensor], Tree]:
-        """The gradients, and the entries of the memory that change."""
-        places, gradients = self._tools.decorrelates, estimate.gradients
+        """The gradients, and the extras that change."""
+        places, gradients = self._context.decorrelates, estimate.gradients
         if not places:
             return gradients, {}
         layers = [layer for layer in estimate.inputs if layer.indices in places]
         plain = dict(enumerate(gradients))
         for layer in layers:
             plain.update(zip(layer.indices, layer.stand_in, strict=False))
-        damped = decorrelated(gradients, layers, self._tools.matmul)
+        damped = decorrelated(gradients, layers, self._context.matmul)
         noisy = [layer.indices for layer in layers if not layer.fitted]
-        gradients, held = momentum.followed(plain, damped, state.memory["momentum"], places, noisy)
+        gradients, held = momentum.followed(plain, damped, state.extras["momentum"], places, noisy)
         return gradients, {"momentum": held}

@@ -25,6 +25,11 @@ def all_finite(tree: Tree) -> Tensor:
     return _all(ops.all(ops.isfinite(leaf)) for leaf in floats)
 
 
+def finite_part(x: Tensor) -> Tensor:
+    """`x`, with zero for NaN and infinity, so that one bad example does not spoil the rest."""
+    return ops.where(ops.isfinite(x), x, 0.0) if _is_float(x) else x
+
+
 def differ(tree: Tree, reference: Tree) -> Tensor:
     """Whether any leaf is further from the reference's than rounding explains."""
 

@@ -7,6 +7,7 @@ from keras import ops
 
 Tensor: TypeAlias = Any  # a tensor of whichever backend Keras runs on
 Tree: TypeAlias = Any  # tensors nested in lists, tuples and dicts
+Logs: TypeAlias = dict[str, Tensor]
 
 
 class Batch(NamedTuple):
@@ -28,13 +29,13 @@ class State(NamedTuple):
     weights: list[Tensor]  # trainable, so perturbed
     buffers: list[Tensor]  # not trainable: BatchNorm statistics, frozen weights
     slots: list[Tensor]  # the optimizer's own
-    memory: dict[str, Tree]  # whatever else is kept, by owner. The names are part of the format.
+    extras: dict[str, Tree]  # whatever else is kept, by owner. The names are part of the format.
 
-    def remember(self, **entries: Tree) -> "State":
-        return self._replace(memory={**self.memory, **entries})
+    def with_extras(self, **entries: Tree) -> "State":
+        return self._replace(extras={**self.extras, **entries})
 
-    def forget(self, entry: str) -> "State":
-        return self._replace(memory={k: v for k, v in self.memory.items() if k != entry})
+    def without(self, entry: str) -> "State":
+        return self._replace(extras={k: v for k, v in self.extras.items() if k != entry})
 
 
 class Key(NamedTuple):
@@ -44,12 +45,12 @@ class Key(NamedTuple):
     low: Tensor
 
 
-class Tick(NamedTuple):
+class StepInfo(NamedTuple):
     """What sets one step apart from another."""
 
     step: Tensor  # uint32, from 0
     key: Key
     sigma: Tensor
     rate: Tensor | None = None  # a multiplier on the optimizer's learning rate
-    gain: Tensor | None = None  # a multiplier on the estimate
+    gain: Tensor | None = None  # a multiplier on an estimate that divides by sigma
     walker: Tensor | int = 0

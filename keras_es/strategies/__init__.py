@@ -1,12 +1,15 @@
 """The ways to move a network's weights, given the scores of perturbed copies."""
 
 from keras_es.strategies.ars import ARS
+from keras_es.strategies.base import Strategy
 from keras_es.strategies.layerwise import Layerwise
 from keras_es.strategies.noisy_backprop import NoisyBackprop
 from keras_es.strategies.open_es import OpenES
 from keras_es.strategies.per_example_es import PerExampleES
 from keras_es.strategies.pgpe import PGPE
+from keras_es.strategies.population import Population, Sampling
 from keras_es.strategies.random_walk import RandomWalk
+from keras_es.strategies.sep_cma import SepCMA
 from keras_es.strategies.snes import SNES
 
 __all__ = [
@@ -17,5 +20,9 @@ __all__ = [
     "NoisyBackprop",
     "OpenES",
     "PerExampleES",
+    "Population",
     "RandomWalk",
+    "Sampling",
+    "SepCMA",
+    "Strategy",
 ]

@@ -6,16 +6,15 @@ import keras
 from keras import ops
 
 from keras_es.core import checks
-from keras_es.core.population import Population
-from keras_es.core.seams import Estimate, Evaluator
-from keras_es.core.shaping import demote_non_finite, z_score
-from keras_es.core.types import Key, State, Tensor
-from keras_es.strategies.base import WEIGHT_SIGMA, PopulationStrategy, Sigma
+from keras_es.core.shaping import z_score
+from keras_es.core.types import Tensor, Tree
+from keras_es.strategies.base import Strategy
+from keras_es.strategies.population import Population, Sampling
 
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ARS(PopulationStrategy):
+class ARS(Strategy):
     """Mirrored Gaussian candidates `theta +- sigma * delta_k`, of which only the best pairs count.
 
     Pairs are ranked by their higher score. With the best b of them, and the standard deviation
@@ -29,25 +28,25 @@ class ARS(PopulationStrategy):
         chunk_size: As in `OpenES`. Defaults to `None`.
     """
 
-    sigma: Sigma = WEIGHT_SIGMA
     top_pairs: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        pairs, top = self._sampling.directions, self.top_pairs
+        checks.pairs(self.population_size)
+        pairs, top = self.population_size // 2, self.top_pairs
         if top is not None and checks.integer("top_pairs", top, minimum=1) > pairs:
             raise ValueError(
                 f"`top_pairs` cannot exceed the {pairs} pairs of the population. Lower it, or "
                 f"raise `population_size`. Received: top_pairs={top}"
             )
 
-    def _estimate(self, state: State, evaluator: Evaluator, key: Key, sigma: Tensor) -> Estimate:
-        sigmas, pairs = [sigma] * len(state.weights), self._sampling.directions
-        population = Population(state.weights, sigmas, key, self._sampling, evaluator.layout)
-        scores = ops.ravel(evaluator.scores(population))
-        table = ops.reshape(demote_non_finite(scores), (pairs, 2))
-        count = int(self.top_pairs or (pairs + 1) // 2)
+    def ask(self, state: Tree) -> Sampling:
+        return Sampling(mirrored=True)
+
+    def tell(self, state: Tree, population: Population) -> tuple[list[Tensor], Tree]:
+        table = ops.reshape(population.scores, (-1, 2))
+        count = int(self.top_pairs or (table.shape[0] + 1) // 2)
         _, best = ops.top_k(ops.max(table, 1), count)
         kept = ops.reshape(z_score(ops.ravel(ops.take(table, best, axis=0))), (count, 2))
-        gains = ops.scatter(best[:, None], kept[:, 0] - kept[:, 1], (pairs,))
-        return Estimate(population.combine(-gains / count), scores, ops.any(ops.isfinite(scores)))
+        utilities = ops.ravel(ops.scatter(best[:, None], kept, tuple(table.shape)))
+        return population.combine_noise(-utilities / count), state

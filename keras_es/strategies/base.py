@@ -1,126 +1,166 @@
-"""What strategies share: checked arguments, and the way from a strategy to a step."""
+"""The base of a user's own strategy, and of the built-in ones that score each candidate once."""
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import ClassVar
 
 import keras
 from keras import ops
-from keras.optimizers.schedules import LearningRateSchedule
 
+from keras_es.assembly.source import Scoring, Source
+from keras_es.assembly.strategy import BaseStrategy, Sigma
+from keras_es.backends import backend
 from keras_es.core import checks, noise
-from keras_es.core.population import Population, Sampling
-from keras_es.core.seams import Estimate, Evaluator, Recall, Stepper, Tools
+from keras_es.core.candidates import Candidates, NoiseSpec
+from keras_es.core.protocols import Bonus, CandidateEvaluator, Context, Estimate, Stepper
 from keras_es.core.settings import Default, Settings
 from keras_es.core.stepper import OptimizerStepper
 from keras_es.core.types import Key, State, Tensor, Tree
+from keras_es.strategies import contract
+from keras_es.strategies.population import Population, Sampling, ScoredPopulation
 
-Sigma: TypeAlias = float | LearningRateSchedule
-
-WEIGHT_SIGMA = Default(0.02)
-_MOST_CANDIDATES, _MOST_RANK = 2**22, 2**16
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Strategy(Settings, abc.ABC):
-    # What one score is credited to. It decides which kind of evaluator the strategy is given.
-    _credit: ClassVar[Literal["batch", "example", "layer"]] = "batch"
-    _sigma_name: ClassVar[str] = "sigma"
-    _uses_optimizer: ClassVar[bool] = True
-    _divides_by_sigma: ClassVar[bool] = False  # whether its estimate is a difference over sigma
-
-    def __post_init__(self) -> None:
-        scheduled = isinstance(self._sigma, LearningRateSchedule)
-        checks.positive(self._sigma_name, float(self._sigma_at(0)) if scheduled else self._sigma)
-
-    @property
-    def _sigma(self) -> Any:
-        return getattr(self, self._sigma_name)
-
-    def _sigma_at(self, step: Tensor) -> Tensor:
-        scheduled = isinstance(self._sigma, LearningRateSchedule)
-        sigma = self._sigma(ops.cast(step, "int")) if scheduled else float(self._sigma)
-        return ops.cast(sigma, keras.config.floatx())
-
-    def _adaptation(self, memory: dict[str, Tree]) -> Tensor:
-        """What the strategy itself has multiplied sigma by, on average."""
-        return 1.0
-
-    def _first_weights(self, weights: list[Tensor]) -> list[Tensor]:
-        return weights
-
-    @abc.abstractmethod
-    def _stepper(self, tools: Tools) -> Stepper: ...
+_SIGMA = Default(0.02)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EstimatingStrategy(Strategy):
-    """Hands an estimate of the gradient to the optimizer."""
+class Strategy(BaseStrategy[CandidateEvaluator]):
+    """The base of a strategy of your own. Write `tell`, and `init` and `ask` if you need them.
 
-    def _stepper(self, tools: Tools) -> Stepper:
-        return OptimizerStepper(self, tools)
+    In each step, `ask` says how to draw the candidates, each candidate gets one score, and `tell`
+    turns those scores into an estimate of the gradient for the optimizer. The methods are compiled,
+    so write them in `keras.ops`, and keep all that changes in the state. Chunks, devices, workers,
+    saving and the swarm then work as they do for `OpenES`.
 
-    def _init(self, state: State, recall: Recall) -> State:
-        return state
+    A subclass is a frozen dataclass, or has an `__init__` that keeps each argument under its own
+    name. Set the class attribute `divides_by_sigma` to `True` if the estimate is a difference of
+    scores over sigma, so that it keeps its size when the default sigma grows.
 
-    @abc.abstractmethod
-    def _estimate(self, state: State, evaluator: Any, key: Key, sigma: Tensor) -> Estimate:
-        """One estimate, as a pure function of its arguments."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PopulationStrategy(EstimatingStrategy):
-    """Its candidates perturb the whole model."""
+    Args:
+        population_size: The number of candidates in a step. Defaults to `128`.
+        chunk_size: The most candidates that are scored at once. It changes the result by rounding
+            only. Defaults to `None`, a fixed rule on the network and the batch.
+        sigma: The size of the noise on each weight: a number, or a Keras `LearningRateSchedule`
+            over steps. Defaults to `0.02`, which grows while all candidates have the same score.
+    """
 
     population_size: int = 128
     chunk_size: int | None = None
+    sigma: Sigma = _SIGMA
+
+    divides_by_sigma: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        size = checks.integer(
-            "population_size", self.population_size, minimum=2, maximum=_MOST_CANDIDATES
-        )
-        for name, most in (("noise_rank", _MOST_RANK), ("chunk_size", None)):
-            if getattr(self, name, None) is not None:
-                checks.integer(name, getattr(self, name), minimum=1, maximum=most)
-        if self._sampling.mirrored and size % 2:
-            unmirrored = ", or pass `mirrored=False`" if hasattr(self, "mirrored") else ""
-            raise ValueError(
-                f"Mirrored sampling needs an even `population_size`. Use {size + 1}{unmirrored}. "
-                f"Received: population_size={size}"
-            )
-        checks.choice("distribution", self._sampling.distribution, noise.DISTRIBUTIONS)
+        checks.population(self.population_size, self.chunk_size)
         super().__post_init__()
 
+    def init(self, weights: list[Tensor]) -> Tree:
+        """The first state, given the trainable weights. By default there is none.
+
+        A state is tensors or numbers, in any dicts, lists and tuples. Its shapes never change.
+        """
+        return {}
+
+    def ask(self, state: Tree) -> Sampling:
+        """How to draw this step's candidates. By default, with independent Gaussian noise."""
+        return Sampling()
+
+    @abc.abstractmethod
+    def tell(self, state: Tree, population: Population) -> tuple[list[Tensor], Tree]:
+        """An estimate of the gradient, and the next state.
+
+        The estimate has a tensor for each trainable variable. The optimizer descends, so under
+        `SGD(1.0)` the weights move by minus the estimate.
+        """
+
     @property
-    def _sampling(self) -> Sampling:
-        """Full-rank Gaussian pairs, unless the strategy has arguments that say otherwise."""
-        rank = getattr(self, "noise_rank", None)
-        return Sampling(
-            int(self.population_size),
-            getattr(self, "mirrored", True),
-            getattr(self, "distribution", "gaussian"),
-            rank and int(rank),
+    def _sigma(self) -> Sigma:
+        return self.sigma
+
+    def _scoring(self, source: Source) -> Scoring[CandidateEvaluator]:
+        if type(self).get_config is Settings.get_config:
+            contract.check_arguments(self)
+        weights = backend.read(source.pure.weights)
+        state = self._first_state(weights)
+        spec, scales = self._asked(state, weights)
+        scoring = source.batch_scores(spec, self.chunk_size)
+        if source.simulations:  # on data, tracing the step makes these checks before it runs
+            sigma, scores = self._sigma_at(0), ops.arange(spec.size, dtype=keras.config.floatx())
+            sigmas = [sigma] * len(weights)
+            candidates = Candidates(weights, sigmas, noise.key_of(0), spec, scoring.layout, scales)
+            self._told(state, ScoredPopulation(candidates, sigma, scores), weights)
+        return scoring
+
+    def _stepper(self, context: Context[CandidateEvaluator]) -> Stepper:
+        bonus = context.bonus
+
+        def first_extras(weights: list[Tensor]) -> dict[str, Tree]:
+            extras = {"novelty": bonus.init(self.population_size)} if bonus else {}
+            return {"strategy": self._first_state(weights), **extras}
+
+        def estimate(
+            state: State, evaluator: CandidateEvaluator, key: Key, sigma: Tensor
+        ) -> Estimate:
+            return self._estimate(state, evaluator, key, sigma, bonus)
+
+        return OptimizerStepper(context, estimate, self.divides_by_sigma, first_extras)
+
+    def _estimate(
+        self,
+        state: State,
+        evaluator: CandidateEvaluator,
+        key: Key,
+        sigma: Tensor,
+        bonus: Bonus | None,
+    ) -> Estimate:
+        weights, own, extras, blend = state.weights, state.extras["strategy"], {}, None
+        spec, scales = self._asked(own, weights)
+        candidates = Candidates(
+            weights, [sigma] * len(weights), key, spec, evaluator.layout, scales
+        )
+        scores = evaluator.scores(candidates)
+        if bonus:
+            second, extras["novelty"] = bonus.scores(scores.behaviors, state.extras["novelty"])
+            blend = second, bonus.weight
+        population = ScoredPopulation(candidates, sigma, scores.compared, blend)
+        gradients, extras["strategy"] = self._told(own, population, weights)
+        return Estimate(gradients, scores.logged, ops.any(ops.isfinite(scores.compared)), extras)
+
+    def _learnt_scale(self, state: State) -> Tensor:
+        if (scales := self._asked(state.extras["strategy"], state.weights)[1]) is None:
+            return 1.0
+        return ops.mean(
+            ops.concatenate([ops.cast(ops.ravel(s), keras.config.floatx()) for s in scales])
         )
 
+    def _first_state(self, weights: list[Tensor]) -> Tree:
+        with contract.calling(self, "init") as name:
+            state = self.init(list(weights))
+        return contract.as_state(name, {} if state is None else state)
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AdaptiveStrategy(PopulationStrategy):
-    """Learns a sigma for each weight. It remembers them as multiples of `initial_sigma`."""
+    def _asked(self, state: Tree, weights: list[Tensor]) -> tuple[NoiseSpec, list[Tensor] | None]:
+        with contract.calling(self, "ask") as name:
+            asked = self.ask(_copy(state))
+        if not isinstance(asked, Sampling):
+            raise TypeError(f"{name} must return a `strategies.Sampling`. Received: {asked!r:.200}")
+        if asked.mirrored:
+            checks.pairs(self.population_size)
+        rank = asked.rank and int(asked.rank)
+        spec = NoiseSpec(int(self.population_size), asked.mirrored, asked.distribution, rank)
+        if asked.scales is None:
+            return spec, None
+        return spec, contract.like_weights(name, "`scales`", asked.scales, weights, or_numbers=True)
 
-    initial_sigma: Sigma = WEIGHT_SIGMA
+    def _told(self, state: Tree, population: Population, weights: list[Tensor]) -> Tree:
+        with contract.calling(self, "tell") as name:
+            result = self.tell(_copy(state), population)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError(
+                f"{name} must return a pair: `return gradients, state`. Received: {result!r:.200}"
+            )
+        gradients = contract.like_weights(name, "the gradients", result[0], weights)
+        return gradients, contract.like_state(name, {} if result[1] is None else result[1], state)
 
-    _sigma_name: ClassVar[str] = "initial_sigma"
 
-    def _init(self, state: State, recall: Recall) -> State:
-        return state.remember(spreads=recall("spreads", list(map(ops.ones_like, state.weights))))
-
-    def _population(
-        self, state: State, evaluator: Evaluator, key: Key, sigma: Tensor
-    ) -> Population:
-        spreads = state.memory["spreads"]
-        sigmas = [sigma] * len(spreads)
-        return Population(state.weights, sigmas, key, self._sampling, evaluator.layout, spreads)
-
-    def _adaptation(self, memory: dict[str, Tree]) -> Tensor:
-        spreads = [ops.cast(ops.ravel(s), keras.config.floatx()) for s in memory["spreads"]]
-        return ops.mean(ops.concatenate(spreads))
+def _copy(state: Tree) -> Tree:
+    """A method may change the containers that it is given. A skipped step needs the old ones."""
+    return keras.tree.map_structure(lambda leaf: leaf, state)

@@ -2,21 +2,27 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+import operator
+from collections.abc import Callable, Iterator, Mapping
 
 import keras
 from keras import ops
 from scipy.linalg import hadamard
 
+from keras_es.assembly.refusals import NO_EXAMPLES
+from keras_es.assembly.request import Request
+from keras_es.assembly.source import Scoring, Source
+from keras_es.assembly.strategy import BaseStrategy, Sigma
+from keras_es.backends import backend
 from keras_es.core import checks, noise, scales
-from keras_es.core.population import Chunk, Population, Sampling
+from keras_es.core.candidates import Candidates, Chunk, NoiseSpec
+from keras_es.core.protocols import Context, Estimate, Stepper
 from keras_es.core.resampling import resample
-from keras_es.core.seams import Estimate, LayerEvaluator, Stage
 from keras_es.core.settings import Default
 from keras_es.core.shaping import mirrored_gains
+from keras_es.core.stepper import OptimizerStepper
 from keras_es.core.types import Key, State, Tensor, Tree
-from keras_es.strategies.base import EstimatingStrategy, Sigma
+from keras_es.evaluators.probes import ProbeEvaluator, Stage
 
 _SIGMA = Default(0.1)
 _MOST_PROBES = 2**12
@@ -27,7 +33,7 @@ _PROBE_STREAM, _REST_STREAM, _SHARED_STREAM, _ROW_STREAM = range(4)
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Layerwise(EstimatingStrategy):
+class Layerwise(BaseStrategy[ProbeEvaluator]):
     """A strategy for convolutions and deep networks. It has no population of models.
 
     A probe perturbs one layer, differently for each example, and reruns only what follows it. With
@@ -58,9 +64,6 @@ class Layerwise(EstimatingStrategy):
     sigma: Sigma | None = None
     decorrelate: bool = True
 
-    _credit: ClassVar = "layer"
-    _divides_by_sigma: ClassVar = True
-
     def __post_init__(self) -> None:
         if self.probes is not None:
             checks.integer("probes", self.probes, minimum=1, maximum=_MOST_PROBES)
@@ -68,19 +71,29 @@ class Layerwise(EstimatingStrategy):
         super().__post_init__()
 
     @property
-    def _sigma(self) -> Any:
+    def _sigma(self) -> Sigma:
         return _SIGMA if self.sigma is None else self.sigma
 
     @property
-    def _sampling(self) -> Sampling:
+    def _spec(self) -> NoiseSpec:
         """Of the variables that are perturbed whole."""
-        return Sampling(2 * int(self.probes or _WHOLE_PAIRS), True, "rademacher", None)
+        return NoiseSpec(2 * int(self.probes or _WHOLE_PAIRS), True, "rademacher", None)
+
+    def _conflicts(self, request: Request) -> Iterator[str]:
+        if request.simulates:
+            yield f"`{type(self).__name__}` {NO_EXAMPLES}"
+
+    def _scoring(self, source: Source) -> Scoring[ProbeEvaluator]:
+        return source.probe_scores(self._spec, self.probes, self.decorrelate)
+
+    def _stepper(self, context: Context[ProbeEvaluator]) -> Stepper:
+        return OptimizerStepper(context, self._estimate, divides_by_sigma=True)
 
     def _estimate(
-        self, state: State, evaluator: LayerEvaluator, key: Key, sigma: Tensor
+        self, state: State, evaluator: ProbeEvaluator, key: Key, sigma: Tensor
     ) -> Estimate:
         weights = state.weights
-        quantized = dict(evaluator.layout.quantized)
+        quantized = dict(evaluator.plan.layout.quantized)
         parts = [
             quantized[i] / _SIGMA if i in quantized else _WHOLE_SHARE for i in range(len(weights))
         ]
@@ -101,110 +114,116 @@ class Layerwise(EstimatingStrategy):
             chosen, sizes = ([values[index] for index in indices] for values in (weights, sigmas))
             own = noise.fold_in(key, stream)
             places = tuple((at, quantized[i]) for at, i in enumerate(indices) if i in quantized)
-            layout = evaluator.layout._replace(quantized=places)
-            population = Population(chosen, sizes, own, self._sampling, layout)
-            add(*_whole_stage(population, indices, score, clean))
+            layout = evaluator.plan.layout._replace(quantized=places)
+            candidates = Candidates(chosen, sizes, own, self._spec, layout)
+            add(*_whole_stage(candidates, indices, score, clean))
 
-        pulls: dict[int, Tensor] = {}
+        statistics: dict[int, Tensor] = {}
         probed, shares, probes = evaluator, ops.ones(()), noise.fold_in(key, _PROBE_STREAM)
-        for stage in reversed(evaluator.stages):
-            slopes, scores = _stage_slopes(probed, stage, probes, sigma, shares, pulls)
+        for stage in reversed(evaluator.plan.stages):
+            slopes, scores = _stage_slopes(probed, stage, probes, sigma, shares, statistics)
             add(slopes, scores, shares)
-            if evaluator.resamples and probed is evaluator:
+            if evaluator.plan.resamples and probed is evaluator:
                 importance = ops.norm(mirrored_gains(scores, evaluator.clean_examples), axis=0)
                 rows, shares = resample(importance, noise.fold_in(key, _ROW_STREAM))
                 probed, scale = evaluator.on_rows(rows)
                 shares *= scale
-        if evaluator.rest:
-            whole(evaluator.rest, _REST_STREAM, evaluator.examples_with, evaluator.clean_examples)
+        if evaluator.plan.rest:
+            whole(
+                evaluator.plan.rest, _REST_STREAM, evaluator.examples_with, evaluator.clean_examples
+            )
         means = ops.concatenate([ops.mean(scores, 1) for scores in trials])
         informed = ops.any(ops.stack([ops.any(ops.isfinite(scores)) for scores in trials]))
         passes = sum(map(ops.size, trials)) // ops.size(evaluator.clean_examples)
         if evaluator.clean_shared is not None:
             everything = list(range(len(weights)))
             whole(everything, _SHARED_STREAM, evaluator.shared_with, evaluator.clean_shared)
-        inputs = evaluator.inputs() if self.decorrelate else []
+        on_units = (record for record in evaluator.records if not record.on_weights)
+        inputs = evaluator.inputs(on_units) if self.decorrelate else []
         return Estimate(
             gradients, means, informed, passes=ops.cast(passes, "uint32"), inputs=inputs
         )
 
 
 def _stage_slopes(
-    evaluator: LayerEvaluator,
+    evaluator: ProbeEvaluator,
     stage: Stage,
     key: Key,
     sigma: Tensor,
     shares: Tensor,
-    pulls: dict[int, Tensor],
+    statistics: dict[int, Tensor],
 ) -> tuple[dict[int, Tensor], Tensor]:
     """The score's slopes along the stage's variables, and its probes' scores."""
-    credits, scores, found = evaluator.run_stage(
-        stage, lambda: _probe_stage(evaluator, stage, key, sigma, shares, dict(pulls))
+    run = backend.fused if stage.fused else operator.call
+    credits, scores, found = run(
+        lambda: _probe_stage(evaluator, stage, key, sigma, shares, dict(statistics))
     )
-    pulls.update(found)
+    statistics.update(found)
     slopes: dict[int, Tensor] = {}
     for place, credit in credits.items():
-        rule = evaluator.rules[place]
-        slopes.update(zip(rule.indices, rule.carry(credit), strict=True))
+        record = evaluator.records[place]
+        slopes.update(zip(record.indices, record.to_weights(credit), strict=True))
     return slopes, scores
 
 
 def _probe_stage(
-    evaluator: LayerEvaluator,
+    evaluator: ProbeEvaluator,
     stage: Stage,
     key: Key,
     sigma: Tensor,
     shares: Tensor,
-    pulls: dict[int, Tensor],
+    statistics: dict[int, Tensor],
 ) -> tuple[dict[int, Tensor], Tensor, dict[int, Tensor]]:
-    """Each rule's credit, the probes' scores, and `pulls` with those of this stage.
+    """Each layer's credit, the probes' scores, and `statistics` with those of this stage.
+
+    `statistics` holds the score's slopes along those of each BatchNorm that has been probed.
 
     Probe p of example i is that example's own signs, times row p of a Hadamard matrix. So probes
     are orthogonal, and a layer with no more units than probes gets no noise from its other units.
     """
-    rules = {place: evaluator.rules[place] for place in stage.rules}
+    records = {place: evaluator.records[place] for place in stage.layers}
     dtype, order = keras.config.floatx(), 1 << (stage.probes - 1).bit_length()
     matrix = ops.array(hadamard(order)[: stage.probes], dtype)
     sizes, signs, patterns, start = {}, {}, {}, 0
-    for place, rule in rules.items():
-        *rows, width = rule.noise_shape
+    for place, record in records.items():
+        *rows, width = record.noise_shape
         keys = noise.fold_in(noise.fold_in(key, place), ops.arange(math.prod(rows), dtype="int"))
         drawn = noise.draw(keys, [(width,)], "rademacher")[0]
         signs[place] = ops.cast(ops.reshape(drawn, (rows[0], -1)), dtype)
         dimensions = math.prod(rows[1:]) * width
         columns = (ops.arange(dimensions, dtype="int") + ops.cast(start, "int")) % order
         patterns[place] = ops.take(matrix, columns, axis=1)
-        sizes[place] = sigma * ops.cast(rule.unit(), dtype) / math.sqrt(len(rules))
+        sizes[place] = sigma * ops.cast(record.unit(), dtype) / math.sqrt(len(records))
         start += dimensions
 
     def probe(pattern: dict[int, Tensor]) -> Tree:
         noises = {place: signs[place] * (sizes[place] * row) for place, row in pattern.items()}
-        moves = {place: rules[place].movement(e) for place, e in noises.items()}
-        plus, up = evaluator.nudged(moves)
-        minus, down = evaluator.nudged({place: -move for place, move in moves.items()})
+        moves = {place: records[place].movement(e) for place, e in noises.items()}
+        plus, up = evaluator.probed(moves)
+        minus, down = evaluator.probed({place: -move for place, move in moves.items()})
         return ops.stack([plus, minus]), {place: (up[place] - down[place]) / 2 for place in up}
 
-    scores, shifts = evaluator.over_probes(probe, patterns, evaluator.stages.index(stage))
+    scores, shifts = evaluator.over_probes(probe, patterns, evaluator.plan.stages.index(stage))
     gains = mirrored_gains(scores, evaluator.clean_examples) * shares
     count = stage.probes * ops.cast(ops.shape(gains)[1], dtype)
-    for place in sorted(pulls.keys() & shifts.keys()):
-        gains -= _through_statistics(shifts[place], pulls[place])
+    for place in sorted(statistics.keys() & shifts.keys()):
+        gains -= _through_statistics(shifts[place], statistics[place])
     credits = {}
-    for place, rule in reversed(rules.items()):
+    for place, record in reversed(records.items()):
         sums = ops.matmul(ops.transpose(gains), patterns[place]) / (count * sizes[place])
         credit = signs[place] * sums
-        credits[place] = rule.felt(credit, sizes[place])
-        if rule.has_statistics:
+        credits[place] = record.active_credit(credit, sizes[place])
+        if record.has_statistics:
             blur = stage.blur * ops.mean(ops.square(gains)) / (count * sizes[place] ** 2)
-            pulls[place] = rule.pull(_shrunk(ops.sum(credit, 0), blur))
+            statistics[place] = record.statistics_slopes(_shrunk(ops.sum(credit, 0), blur))
             if place in shifts:
-                gains -= _through_statistics(shifts[place], pulls[place])
-    return credits, scores, pulls
+                gains -= _through_statistics(shifts[place], statistics[place])
+    return credits, scores, statistics
 
 
-def _through_statistics(shifts: Tensor, pull: Tensor) -> Tensor:
+def _through_statistics(shifts: Tensor, slopes: Tensor) -> Tensor:
     """What each example's probe would have cost the batch, by shifting a BatchNorm's statistics."""
-    cost = ops.sum(ops.cast(shifts, pull.dtype) * pull, -1)
+    cost = ops.sum(ops.cast(shifts, slopes.dtype) * slopes, -1)
     return ops.where(ops.isfinite(cost), cost, 0.0)
 
 
@@ -215,7 +234,7 @@ def _shrunk(slopes: Tensor, variance: Tensor) -> Tensor:
 
 
 def _whole_stage(
-    population: Population,
+    candidates: Candidates,
     indices: list[int],
     score: Callable[[dict[int, Tensor]], Tensor],
     clean: Tensor,
@@ -223,7 +242,7 @@ def _whole_stage(
     """The slopes of the mean of `score` along these variables, and each candidate's scores."""
 
     def pair(direction: Tree) -> Tensor:
-        parts = list(zip(indices, population.weights, population.sigmas, direction, strict=True))
+        parts = list(zip(indices, candidates.weights, candidates.sigmas, direction, strict=True))
         moved = ({i: w + sign * s * e.formed() for i, w, s, e in parts} for sign in (1, -1))
         return ops.stack([score(weights) for weights in moved])
 
@@ -232,7 +251,7 @@ def _whole_stage(
         gains = ops.where(chunk.live, ops.mean(mirrored_gains(scores, clean), 1), 0.0)
         return ops.mean(scores, -1), [e.weighted_sum(gains) for e in chunk.directions]
 
-    scores, sums = population.scan(visit, list(map(ops.zeros_like, population.weights)))
-    parts = zip(indices, sums, population.sigmas, strict=True)
-    slopes = {index: total / (population.sampling.directions * s) for index, total, s in parts}
+    scores, sums = candidates.scan(visit, list(map(ops.zeros_like, candidates.weights)))
+    parts = zip(indices, sums, candidates.sigmas, strict=True)
+    slopes = {index: total / (candidates.spec.directions * s) for index, total, s in parts}
     return slopes, scores[..., None] + ops.zeros_like(clean)

@@ -1,23 +1,25 @@
 """Backprop and then seeded noise: the one move that takes a derivative."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_es.assembly.request import Request
+from keras_es.assembly.source import Scoring, Source
+from keras_es.assembly.strategy import BaseStrategy, Sigma
 from keras_es.backends import backend
 from keras_es.core import checks, noise, trees
-from keras_es.core.seams import Report, Stepper, Tools
+from keras_es.core.protocols import Context, Evaluator, Report, Stepper
 from keras_es.core.stepper import EVALUATOR_STREAM, STRATEGY_STREAM
-from keras_es.core.types import Batch, State, Tensor, Tick, Tree
-from keras_es.strategies.base import Sigma, Strategy
+from keras_es.core.types import Batch, State, StepInfo, Tensor, Tree
 
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NoisyBackprop(Strategy):
+class NoisyBackprop(BaseStrategy[Evaluator]):
     """A few backprop steps on the minibatch, then `+-sigma * learning_rate` on each weight.
 
     It descends the compiled loss. To select walkers by another score, use `Swarm(reward=...)`.
@@ -41,38 +43,52 @@ class NoisyBackprop(Strategy):
     def _counts(self) -> list[int]:
         return np.ravel(self.steps).tolist()
 
-    def _stepper(self, tools: Tools) -> Stepper:
-        return _BackpropStepper(self._counts, tools)
+    @property
+    def _sigma(self) -> Sigma:
+        return self.sigma
+
+    def _conflicts(self, request: Request) -> Iterator[str]:
+        if request.scorer is not None:
+            yield (
+                "`NoisyBackprop` needs the derivative of the compiled loss, so it takes no "
+                "`fitness` and no simulator. Pass the score as `Swarm(reward=...)`, or use "
+                "`OpenES`."
+            )
+
+    def _scoring(self, source: Source) -> Scoring[Evaluator]:
+        return source.clean_scores()
+
+    def _stepper(self, context: Context[Evaluator]) -> Stepper:
+        return _BackpropStepper(self._counts, context)
 
 
 class _BackpropStepper(Stepper):
-    def __init__(self, counts: list[int], tools: Tools) -> None:
-        self._counts, self._tools = counts, tools
+    def __init__(self, counts: list[int], context: Context[Evaluator]) -> None:
+        self._counts, self._context = counts, context
 
-    def init(self, state: State, recall: object) -> State:
-        return state
-
-    def step(self, state: State, batch: Batch, tick: Tick) -> tuple[State, Report]:
+    def step(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
         count = ops.take(
-            np.array(self._counts, "int32"), ops.cast(tick.walker, "int32") % len(self._counts)
+            np.array(self._counts, "int32"), ops.cast(info.walker, "int32") % len(self._counts)
         )
-        moved, metrics = self._descend(state, batch, tick, 0)
+        moved, metrics = self._descend(state, batch, info, 0)
         if max(self._counts) > 1:
-            moved = ops.fori_loop(1, count, lambda i, s: self._descend(s, batch, tick, i)[0], moved)
-        size = tick.sigma * ops.cast(self._tools.learning_rate(), tick.sigma.dtype)
-        size = size if tick.rate is None else size * tick.rate
-        weights = noise.added(moved.weights, noise.fold_in(tick.key, STRATEGY_STREAM), size)
-        moved = moved._replace(weights=self._tools.constrain(weights))
+            moved = ops.fori_loop(1, count, lambda i, s: self._descend(s, batch, info, i)[0], moved)
+        size = info.sigma * ops.cast(self._context.learning_rate(), info.sigma.dtype)
+        size = size if info.rate is None else size * info.rate
+        weights = noise.added(moved.weights, noise.fold_in(info.key, STRATEGY_STREAM), size)
+        moved = moved._replace(weights=self._context.constrain(weights))
         applied = trees.all_finite([moved.weights, moved.slots])
         report = Report(metrics, ops.zeros((0,)), applied, ops.cast(count, "uint32"))
         return trees.select(applied, moved, state), report
 
-    def _descend(self, state: State, batch: Batch, tick: Tick, count: Tensor) -> tuple[State, Tree]:
-        key = noise.fold_in(noise.fold_in(tick.key, EVALUATOR_STREAM), count)
+    def _descend(
+        self, state: State, batch: Batch, info: StepInfo, count: Tensor
+    ) -> tuple[State, Tree]:
+        key = noise.fold_in(noise.fold_in(info.key, EVALUATOR_STREAM), count)
 
         def loss(weights: list[Tensor]) -> tuple[Tensor, Tree]:
-            evaluator = self._tools.make_evaluator(state._replace(weights=weights), batch, key)
+            evaluator = self._context.make_evaluator(state._replace(weights=weights), batch, key)
             return -evaluator.clean.score, (evaluator.observed(state), evaluator.clean.metrics)
 
         gradients, (observed, metrics) = backend.gradient(loss, state.weights)
-        return self._tools.descend(observed, gradients, tick.rate), metrics
+        return self._context.descend(observed, gradients, info.rate), metrics

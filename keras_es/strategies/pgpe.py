@@ -1,22 +1,24 @@
 """Parameter-exploring policy gradients, as in Toklu et al. 2020 (arXiv 2008.02387)."""
 
 import dataclasses
+from typing import ClassVar
 
 import keras
 from keras import ops
 
+from keras_es.assembly.strategy import Sigma
 from keras_es.core import checks
-from keras_es.core.seams import Estimate, Evaluator
-from keras_es.core.shaping import SHAPERS, demote_non_finite
-from keras_es.core.types import Key, State, Tensor
-from keras_es.strategies.base import AdaptiveStrategy
+from keras_es.core.shaping import SHAPERS
+from keras_es.core.types import Tensor, Tree
+from keras_es.strategies.base import Strategy
+from keras_es.strategies.population import Population, Sampling
 
 _MOST_CHANGE = 0.2  # of a sigma in one step
 
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PGPE(AdaptiveStrategy):
+class PGPE(Strategy):
     """Mirrored Gaussian candidates `theta +- delta_i`, with a sigma for each weight that is learnt.
 
     With n pairs and their shaped scores `u_i+` and `u_i-`, whose mean is 0:
@@ -35,6 +37,8 @@ class PGPE(AdaptiveStrategy):
         chunk_size: As in `OpenES`. Defaults to `None`.
     """
 
+    initial_sigma: Sigma = Strategy.sigma
+    sigma: ClassVar = property(lambda self: self.initial_sigma)  # type: ignore[misc]
     sigma_learning_rate: float = 0.1
     shaping: str | None = "centered_rank"
 
@@ -42,18 +46,21 @@ class PGPE(AdaptiveStrategy):
         checks.positive("sigma_learning_rate", self.sigma_learning_rate, or_zero=True)
         checks.choice("shaping", self.shaping, SHAPERS)
         super().__post_init__()
+        checks.pairs(self.population_size)
 
-    def _estimate(self, state: State, evaluator: Evaluator, key: Key, sigma: Tensor) -> Estimate:
-        spreads = state.memory["spreads"]
-        population = self._population(state, evaluator, key, sigma)
-        scores = ops.ravel(evaluator.scores(population))
-        utilities = SHAPERS[self.shaping](demote_non_finite(scores)) / population.sampling.size
-        gradients = population.combine(-sigma * population.per_direction(utilities))
+    def init(self, weights: list[Tensor]) -> Tree:
+        return {"scales": [ops.ones_like(weight) for weight in weights]}
+
+    def ask(self, state: Tree) -> Sampling:
+        return Sampling(mirrored=True, scales=state["scales"])
+
+    def tell(self, state: Tree, population: Population) -> tuple[list[Tensor], Tree]:
+        utilities = population.shaped(self.shaping) / population.size
         # The utilities sum to zero, so the term in sigma^2 drops out.
-        sums = population.combine(ops.sum(ops.reshape(utilities, (-1, 2)), 1), squared=True)
+        sums = population.combine_noise(utilities, squared=True)
         rate, most = float(self.sigma_learning_rate), _MOST_CHANGE
-        spreads = [
-            spread * (1 + ops.clip(rate * ops.divide_no_nan(total, spread**2), -most, most))
-            for spread, total in zip(spreads, sums, strict=True)
+        scales = [
+            scale * (1 + ops.clip(rate * ops.divide_no_nan(total, scale**2), -most, most))
+            for scale, total in zip(state["scales"], sums, strict=True)
         ]
-        return Estimate(gradients, scores, ops.any(ops.isfinite(scores)), {"spreads": spreads})
+        return population.combine_noise(-population.sigma * utilities), {"scales": scales}

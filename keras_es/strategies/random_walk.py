@@ -1,28 +1,30 @@
 """Seeded noise as the only move, so that a walker is its chain of seeds."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_es.assembly.request import Request
+from keras_es.assembly.source import Scoring, Source
+from keras_es.assembly.strategy import BaseStrategy, Sigma
 from keras_es.core import checks, noise, trees
-from keras_es.core.seams import Recall, Report, Stepper, Tools
+from keras_es.core.protocols import Context, Evaluator, Report, Restore, Stepper
 from keras_es.core.settings import Default
 from keras_es.core.stepper import EVALUATOR_STREAM, STRATEGY_STREAM
-from keras_es.core.types import Batch, Key, State, Tensor, Tick
-from keras_es.strategies.base import Sigma, Strategy
+from keras_es.core.types import Batch, Key, State, StepInfo, Tensor
 
 _SIGMA = Default(0.01)
 _MOST_SEEDS = 10**8
-_FIRST_SPREAD = 0.1
+_FIRST_STD = 0.1
 
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RandomWalk(Strategy):
+class RandomWalk(BaseStrategy[Evaluator]):
     """A step adds `+-sigma` to each weight. The `Swarm`'s cloning does all the learning.
 
     It uses no optimizer, and any fitness will do. `keras_es.save_chain` writes the best walker as
@@ -49,18 +51,41 @@ class RandomWalk(Strategy):
             checks.integer("initial_seed", self.initial_seed, minimum=0)
         super().__post_init__()
 
-    def _first_weights(self, weights: list[Tensor]) -> list[Tensor]:
-        if self.initial_seed is None:
-            return weights
-        return seeded_weights(noise.key_of(self.initial_seed), weights)
+    @property
+    def _sigma(self) -> Sigma:
+        return self.sigma
 
-    def _stepper(self, tools: Tools) -> Stepper:
-        return _WalkStepper(int(self.capacity), tools)
+    def _conflicts(self, request: Request) -> Iterator[str]:
+        if request.swarm is None:
+            yield "`RandomWalk` learns only by cloning. Pass `swarm=keras_es.Swarm()` as well."
+        elif request.swarm.learning_rate_range:
+            yield "`RandomWalk` has no learning rate for `learning_rate_range`. Use `sigma_range`."
+        if request.sparsity:
+            yield (
+                "`Sparsity` cannot go with `RandomWalk`: a chain of seeds could not rebuild the "
+                "weights that it cuts. Use another strategy, or leave `sparsity` out."
+            )
+        if request.novelty and request.simulates:
+            yield (
+                "`Novelty` compares the candidates of a population, and `RandomWalk` has none. Use "
+                "`OpenES`, or rely on the swarm's `distance`."
+            )
+
+    def _scoring(self, source: Source) -> Scoring[Evaluator]:
+        for assignment in source.self_assignments:
+            raise ValueError(
+                f"{assignment}, which a chain of seeds could not rebuild. Use another strategy "
+                "than `RandomWalk`, or a constraint."
+            )
+        return source.clean_scores()
+
+    def _stepper(self, context: Context[Evaluator]) -> Stepper:
+        return _WalkStepper(int(self.capacity), self.initial_seed, context)
 
 
 def seeded_weights(key: Key, like: list[Tensor]) -> list[Tensor]:
     drawn = noise.draw_one(key, [tuple(weight.shape) for weight in like], "gaussian")
-    return [ops.cast(_FIRST_SPREAD * e, w.dtype) for e, w in zip(drawn, like, strict=True)]
+    return [ops.cast(_FIRST_STD * e, w.dtype) for e, w in zip(drawn, like, strict=True)]
 
 
 def follow(
@@ -81,34 +106,39 @@ class Chain(NamedTuple):
 
 
 class _WalkStepper(Stepper):
-    def __init__(self, capacity: int, tools: Tools) -> None:
-        self._capacity, self._tools = capacity, tools
+    def __init__(
+        self, capacity: int, initial_seed: int | None, context: Context[Evaluator]
+    ) -> None:
+        self._capacity, self._initial_seed, self._context = capacity, initial_seed, context
 
-    def init(self, state: State, recall: Recall) -> State:
+    def init(self, state: State, restore: Restore) -> State:
+        if self._context.is_new and self._initial_seed is not None:
+            key = noise.key_of(self._initial_seed)
+            state = state._replace(weights=seeded_weights(key, state.weights))
         seeds, sigmas = np.zeros((self._capacity, 2), "uint32"), ops.zeros((self._capacity,))
         chain = trees.to_tensors(Chain(state.weights, seeds, sigmas, np.uint32(0)))
-        return state.remember(chain=recall("chain", chain))
+        return state.with_extras(chain=restore("chain", chain))
 
     def adopt(self, state: State) -> State:
-        chain = state.memory["chain"]
-        return state.remember(chain=_emptied(chain, state.weights))
+        chain = state.extras["chain"]
+        return state.with_extras(chain=_emptied(chain, state.weights))
 
-    def step(self, state: State, batch: Batch, tick: Tick) -> tuple[State, Report]:
-        chain = state.memory["chain"]
+    def step(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
+        chain = state.extras["chain"]
         full = chain.length == np.uint32(self._capacity)
         chain = trees.select(full, _emptied(chain, state.weights), chain)
-        seed = ops.stack(noise.fold_in(tick.key, STRATEGY_STREAM))
+        seed = ops.stack(noise.fold_in(info.key, STRATEGY_STREAM))
         place = ops.reshape(ops.cast(chain.length, "int32"), (1, 1))
         chain = chain._replace(
             seeds=ops.scatter_update(chain.seeds, place, seed[None]),
-            sigmas=ops.scatter_update(chain.sigmas, place, ops.reshape(tick.sigma, (1,))),
+            sigmas=ops.scatter_update(chain.sigmas, place, ops.reshape(info.sigma, (1,))),
             length=chain.length + np.uint32(1),
         )
-        weights = follow(state.weights, seed, tick.sigma, self._tools.constrain)
-        state = state._replace(weights=weights).remember(chain=chain)
+        weights = follow(state.weights, seed, info.sigma, self._context.constrain)
+        state = state._replace(weights=weights).with_extras(chain=chain)
         # Where the network has no running statistics, the compiler drops this pass.
-        key = noise.fold_in(tick.key, EVALUATOR_STREAM)
-        state = self._tools.make_evaluator(state, batch, key).observed(state)
+        key = noise.fold_in(info.key, EVALUATOR_STREAM)
+        state = self._context.make_evaluator(state, batch, key).observed(state)
         return state, Report([], ops.zeros((0,)), ops.convert_to_tensor(True), np.uint32(0))
 
 

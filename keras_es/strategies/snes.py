@@ -2,22 +2,23 @@
 
 import dataclasses
 import math
+from typing import ClassVar
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_es.assembly.strategy import Sigma
 from keras_es.core import checks
-from keras_es.core.population import Sampling
-from keras_es.core.seams import Estimate, Evaluator
-from keras_es.core.shaping import centered, demote_non_finite, places
-from keras_es.core.types import Key, State, Tensor
-from keras_es.strategies.base import AdaptiveStrategy
+from keras_es.core.shaping import centered
+from keras_es.core.types import Tensor, Tree
+from keras_es.strategies.base import Strategy
+from keras_es.strategies.population import Population, Sampling
 
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SNES(AdaptiveStrategy):
+class SNES(Strategy):
     """Gaussian candidates `theta + sigma * s_k`, with a sigma for each weight that is learnt.
 
     The candidate of rank k, from the best, has the utility `max(0, ln(N/2 + 1) - ln k)`, scaled
@@ -36,6 +37,8 @@ class SNES(AdaptiveStrategy):
         chunk_size: As in `OpenES`. Defaults to `None`.
     """
 
+    initial_sigma: Sigma = Strategy.sigma
+    sigma: ClassVar = property(lambda self: self.initial_sigma)  # type: ignore[misc]
     sigma_learning_rate: float | None = None
 
     def __post_init__(self) -> None:
@@ -43,31 +46,22 @@ class SNES(AdaptiveStrategy):
             checks.positive("sigma_learning_rate", self.sigma_learning_rate, or_zero=True)
         super().__post_init__()
 
-    @property
-    def _sampling(self) -> Sampling:
-        return super()._sampling._replace(mirrored=False)
+    def init(self, weights: list[Tensor]) -> Tree:
+        return {"scales": [ops.ones_like(weight) for weight in weights]}
 
-    def _estimate(self, state: State, evaluator: Evaluator, key: Key, sigma: Tensor) -> Estimate:
-        spreads = state.memory["spreads"]
-        population = self._population(state, evaluator, key, sigma)
-        scores = ops.ravel(evaluator.scores(population))
-        utilities = _utilities(demote_non_finite(scores))
-        gradients = population.combine(-sigma * utilities)
-        count, rate = sum(math.prod(s.shape) for s in spreads), self.sigma_learning_rate
+    def ask(self, state: Tree) -> Sampling:
+        return Sampling(scales=state["scales"])
+
+    def tell(self, state: Tree, population: Population) -> tuple[list[Tensor], Tree]:
+        size = population.size
+        by_rank = np.maximum(0, np.log(size / 2 + 1) - np.log(np.arange(1, size + 1)))
+        utilities = centered(population.by_rank(by_rank / by_rank.sum()))
+        count, rate = sum(math.prod(s.shape) for s in state["scales"]), self.sigma_learning_rate
         rate = (3 + math.log(count)) / (5 * math.sqrt(count)) if rate is None else float(rate)
         # The utilities sum to zero, so the 1 in s^2 - 1 drops out.
-        spreads = [
-            spread * ops.exp(rate / 2 * ops.divide_no_nan(total, spread**2))
-            for spread, total in zip(spreads, population.combine(utilities, True), strict=True)
+        sums = population.combine_noise(utilities, squared=True)
+        scales = [
+            scale * ops.exp(rate / 2 * ops.divide_no_nan(total, scale**2))
+            for scale, total in zip(state["scales"], sums, strict=True)
         ]
-        return Estimate(gradients, scores, ops.any(ops.isfinite(scores)), {"spreads": spreads})
-
-
-def _utilities(scores: Tensor) -> Tensor:
-    """Equal scores share the mean utility of their ranks."""
-    size = scores.shape[0]
-    by_rank = np.maximum(0, np.log(size / 2 + 1) - np.log(np.arange(1, size + 1)))
-    sums = ops.array(np.r_[0, np.cumsum(by_rank / by_rank.sum())], scores.dtype)
-    below, above = places(scores)
-    shared = ops.take(sums, size - below) - ops.take(sums, above)
-    return centered(shared / ops.cast(size - below - above, scores.dtype))
+        return population.combine_noise(-population.sigma * utilities), {"scales": scales}

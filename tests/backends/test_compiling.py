@@ -89,7 +89,7 @@ def planned(layer, strategy="open_es", **options):
     network = keras.Sequential([keras.Input((4,)), layers.Dense(3), layer])
     model = compiled(network, strategy, **{"jit_compile": "auto"} | options)
     model._prepare(tuple(map(ops.convert_to_tensor, regression_data())))
-    return model._run.training.source
+    return model._run.training
 
 
 def ramp(x):
@@ -107,26 +107,29 @@ def shifted(x):
 class TestTheChoiceOfXla:
     def test_it_is_chosen_for_plain_layers(self):
         plain = [layers.Dropout(0.1), layers.BatchNormalization(), layers.Dense(3, trainable=False)]
-        assert planned(keras.Sequential(plain)).choices.jit_compile
+        assert planned(keras.Sequential(plain)).source.choices.jit_compile
 
     @pytest.mark.parametrize("function", [ramp, shifted])
     def test_it_is_not_where_each_step_would_compile_again(self, function):
-        assert not planned(layers.Lambda(function, output_shape=(3,))).choices.jit_compile
+        assert not planned(layers.Lambda(function, output_shape=(3,))).source.choices.jit_compile
 
     def test_a_branch_on_weights_is_neither_compiled_nor_vectorised(self):
-        choices = planned(Branching(3)).choices
+        choices = planned(Branching(3)).source.choices
         assert (choices.jit_compile, choices.chunk_size) == (False, 2)
 
     def test_a_network_of_many_variables_starts_without_it_on_a_cpu(self, monkeypatch):
-        monkeypatch.setattr("keras_es.planning._MOST_XLA_VARIABLES", 3)
-        source = planned(layers.Dense(3), "layerwise")
-        assert not (source.choices.jit_compile or any(stage.fused for stage in source.plan.stages))
+        monkeypatch.setattr("keras_es.assembly.planning._MOST_XLA_VARIABLES", 3)
+        training = planned(layers.Dense(3), "layerwise")
+        assert not (
+            training.source.choices.jit_compile
+            or any(stage.fused for stage in training.scoring.stages)
+        )
 
     @pytest.mark.parametrize("deterministic", [False, True])
     def test_stages_follow_op_determinism(self, deterministic, monkeypatch):
         from tensorflow.python.framework import config
 
         monkeypatch.setattr(config, "is_op_determinism_enabled", lambda: deterministic)
-        monkeypatch.setattr("keras_es.planning.prefers_xla", lambda model: False)
-        fused = [stage.fused for stage in planned(layers.Dense(3), "layerwise").plan.stages]
+        monkeypatch.setattr("keras_es.assembly.planning.prefers_xla", lambda *_: False)
+        fused = [stage.fused for stage in planned(layers.Dense(3), "layerwise").scoring.stages]
         np.testing.assert_array_equal(fused, [not deterministic] * 2)

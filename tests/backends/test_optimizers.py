@@ -80,7 +80,7 @@ def test_wrapped_optimizers_train_a_compiled_swarm():
     assert min(abs(history["swarm_learning_rate"][-1] - rate) for rate in (0.01, 0.04)) < 1e-6
     counters = [i for i, slot in enumerate(optimizer.variables) if slot.name == "iteration"]
     for index in counters[1:]:  # the first is the scale's, which Keras never advances
-        assert model._run.memory.array(f"swarm.walkers.slots.{index}").tolist() == [8, 8]
+        assert model._run.extras.array(f"swarm.walkers.slots.{index}").tolist() == [8, 8]
 
 
 def test_a_moving_average_does_not_erase_an_elite_that_is_never_beaten():

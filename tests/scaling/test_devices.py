@@ -10,6 +10,7 @@ import pytest
 
 from keras_es.backends import backend
 from keras_es.fitness import Gym
+from tests.evaluators.simulation.toys import Drift, simulated
 from tests.helpers import (
     BACKEND,
     ROOT,
@@ -21,7 +22,6 @@ from tests.helpers import (
     tensorflow_only,
 )
 from tests.scaling.runs import BATCH, CASES, copies, model_for, on_devices, outcome
-from tests.simulation.toys import Drift, simulated
 
 # For two steps, TensorFlow is quicker without a trace, and JAX with one.
 REFERENCE = {"run_eagerly": BACKEND == "tensorflow"}
@@ -110,7 +110,9 @@ def test_other_tensorflow_strategies_are_refused_with_the_alternatives():
     import tensorflow as tf
 
     with pytest.raises(ValueError, match=r"DataParallel.*ray"):
-        backend.mirrors.devices_of(object.__new__(tf.distribute.MultiWorkerMirroredStrategy))
+        backend.mirrored_strategy.devices_of(
+            object.__new__(tf.distribute.MultiWorkerMirroredStrategy)
+        )
 
 
 @jax_only

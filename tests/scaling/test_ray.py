@@ -11,11 +11,11 @@ import pytest
 import ray
 from gymnasium.envs.registration import EnvSpec
 
-from keras_es import saving
+from keras_es.evaluators.simulation import cluster, pool
 from keras_es.fitness import BlackBox, Gym
-from keras_es.simulation import cluster, pool
+from keras_es.runtime import saving
+from tests.evaluators.simulation.toys import Drift, JointError, simulated
 from tests.helpers import assert_identical
-from tests.simulation.toys import Drift, JointError, simulated
 
 
 def weights_after(fitness):

@@ -4,7 +4,8 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import noise
-from keras_es.core.population import Layout
+from keras_es.core.candidates import Layout
+from keras_es.core.protocols import Scores
 from keras_es.core.types import State
 from tests.helpers import numbers
 
@@ -18,15 +19,15 @@ class NumPyEvaluator:
         self.score, self.layout = score, Layout(chunk_size, frozenset())
 
     def scores(self, population):
-        chunks = [numbers(population.candidates(index)) for index in range(population.chunks)]
+        chunks = [numbers(population.stacked(index)) for index in range(population.chunks)]
         rows = np.vstack([np.hstack([w.reshape(len(w), -1) for w in chunk]) for chunk in chunks])
-        scores = np.float32(self.score(rows[: population.sampling.size]))
-        return ops.array(scores.reshape(population.sampling.directions, -1))
+        scores = np.float32(self.score(rows[: population.spec.size]))
+        return Scores(ops.array(scores), ops.array(scores))
 
 
 def estimate(strategy, score, seed=0, chunk_size=None):
     """The strategy's `Estimate` for its first step, made eagerly."""
-    state = State([ops.zeros(shape) for shape in SHAPES], [], [], {})
-    state = strategy._init(state, lambda name, first: first)
+    weights = [ops.zeros(shape) for shape in SHAPES]
+    state = State(weights, [], [], {"strategy": strategy._first_state(weights)})
     evaluator = NumPyEvaluator(score, chunk_size or strategy.population_size)
-    return strategy._estimate(state, evaluator, noise.key_of(seed), strategy._sigma_at(0))
+    return strategy._estimate(state, evaluator, noise.key_of(seed), strategy._sigma_at(0), None)

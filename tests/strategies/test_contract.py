@@ -132,7 +132,7 @@ def test_a_batch_with_nothing_finite_changes_nothing_and_is_reported(make_strate
     model = compiled(network, make_strategy(), optimizer=optimizer)
     x, y = regression_data()
     model.train_on_batch(x, y)
-    kept = [*network.variables, *optimizer.variables, *model._run.memory.variables.values()]
+    kept = [*network.variables, *optimizer.variables, *model._run.extras.variables.values()]
     before = numbers(kept)
     with pytest.warns(RuntimeWarning, match="Skipped 1 step.*finite"):
         model.train_on_batch(x * np.nan, y)
@@ -199,7 +199,7 @@ def test_arguments_cannot_change_under_a_compiled_step(make_strategy):
 )
 @every_strategy
 def test_a_bad_argument_is_named(make_strategy, name, value):
-    name = make_strategy._sigma_name if name == "sigma" else name
+    name = make_strategy()._sigma_name if name == "sigma" else name
     known = name in (field.name for field in dataclasses.fields(make_strategy))
     error = (ValueError, f"`{name}`.*Received: {name}=") if known else (TypeError, name)
     with pytest.raises(error[0], match=error[1]):

@@ -1,4 +1,4 @@
-"""What is particular to `Layerwise`. The families of layers are in tests/taps."""
+"""What is particular to `Layerwise`. The families of layers are in tests/network."""
 
 import keras
 import numpy as np
@@ -7,12 +7,10 @@ from keras import layers, ops
 
 import keras_es
 from keras_es.core.trees import to_tensors
+from keras_es.network.adapters import FAMILIES
+from keras_es.network.adapters.conv import ConvAdapter
+from keras_es.network.followers import Followers
 from keras_es.strategies import Layerwise
-from keras_es.taps.conv import ConvTap
-from keras_es.taps.rule_survey import _FAMILIES, _agrees
-from keras_es.taps.rules import UnitRule, rule_maker
-from keras_es.taps.tail import Tail
-from keras_es.taps.watcher import Call
 from tests import families
 from tests.helpers import (
     assert_agrees_with_autodiff,
@@ -38,6 +36,12 @@ def stages(network, x):
     return model, [line.partition("): ")[2] for line in lines if line.startswith("  ")]
 
 
+def first_dimensions(model, x):
+    """How many numbers a probe searches in the first layer, for one example."""
+    info = model._run.training.scoring.layers[0]
+    return np.prod(info.followers.pooled(info.adapter.layer(ops.array(x))).shape[1:])
+
+
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [
@@ -55,11 +59,13 @@ def stages(network, x):
         (lambda: layers.BatchNormalization(axis=1, scale=False), (3, 4)),
     ],
 )
-def test_a_fast_rule_equals_really_perturbed_weights(layer, shape):
+def test_a_perturbation_equals_really_perturbed_weights(layer, shape):
     layer, x = layer(), ops.convert_to_tensor(families.floats(*shape))
     layer.build(x.shape)
     positions = {id(variable): index for index, variable in enumerate(layer.trainable_variables)}
-    (tap,) = (family(layer, positions) for family in _FAMILIES if family.serves(layer, positions))
+    (adapter,) = (
+        family(layer, positions) for family in FAMILIES if family.serves(layer, positions)
+    )
     options = {"training": True} if isinstance(layer, layers.BatchNormalization) else {}
     weights, rng = numbers(layer.trainable_variables), np.random.default_rng(0)
 
@@ -72,32 +78,34 @@ def test_a_fast_rule_equals_really_perturbed_weights(layer, shape):
         return (outputs[0] - outputs[1]) / 2
 
     statistics = numbers(layer.non_trainable_variables)
-    for output in (layer(x), ops.repeat(layer(x), 1000, 1)):  # few units, and too many to search
-        rule = rule_maker(tap, Tail(), output)()
-        assert _agrees(rule, Call(x, options))  # else the layer would lose its rule
-        assert_close(numbers([rule.recording_call(x, **options)]), numbers([layer(x, **options)]))
-        noise = rng.normal(size=tuple(map(int, rule.noise_shape))).astype("float32")
-        if isinstance(rule, UnitRule):  # it carries credit on the units back to the weights
-            slopes = flat(numbers(rule.carry(ops.array(noise))))
+    for units in (1, 10**6):  # few, and too many to search
+        record = adapter.perturbation(units)(adapter, Followers(), False)
+        assert_close(numbers([record.recording_call(x, **options)]), numbers([layer(x, **options)]))
+        assert record.agrees(x, options)  # else the layer would not be probed
+        noise = rng.normal(size=tuple(map(int, record.noise_shape))).astype("float32")
+        if not record.on_weights:  # it carries credit on the units back to the weights
+            slopes = flat(numbers(record.to_weights(ops.array(noise))))
             moves = [[np.float32(rng.normal(size=w.shape)) for w in weights] for _ in range(4)]
             wanted = np.array([np.sum(noise * change(move)) for move in moves])
             assert_close([[slopes @ flat(move) for move in moves]], [wanted])
         else:  # each example moves as if the weights had that example's own noise
-            used = flat(numbers(rule.carry(ops.arange(noise.shape[1])[None])))
+            used = flat(numbers(record.to_weights(ops.arange(noise.shape[1])[None])))
             noise *= np.isin(np.arange(noise.shape[1]), used)
-            wanted = [change(numbers(rule.carry(row[None])))[i] for i, row in enumerate(noise)]
-            assert_close(numbers([rule.movement(ops.array(noise))]), [np.stack(wanted)])
+            wanted = [
+                change(numbers(record.to_weights(row[None])))[i] for i, row in enumerate(noise)
+            ]
+            assert_close(numbers([record.movement(ops.array(noise))]), [np.stack(wanted)])
 
 
-def test_a_rule_that_disagrees_falls_back_and_the_summary_shows_it(monkeypatch):
-    real = ConvTap.example_response
-    monkeypatch.setattr(ConvTap, "example_response", lambda *args: ops.flip(real(*args), 1))
+def test_a_perturbation_that_disagrees_falls_back_and_the_summary_shows_it(monkeypatch):
+    real = ConvAdapter.example_response
+    monkeypatch.setattr(ConvAdapter, "example_response", lambda *args: ops.flip(real(*args), 1))
     network, x = families.chain(
         families.floats(14, 2), layers.Conv1D(2, 2), layers.Flatten(), layers.Dense(2)
     )
     model, lines = stages(network, x)
     assert lines == [
-        "no fast rule, so perturbed in the whole-variable stage",
+        "cannot be probed, so perturbed in the whole-variable stage",
         "stage 1, 2 probe(s) per example on its units; decorrelated",
     ]
     model.compile("adam", "mse")
@@ -113,7 +121,7 @@ def test_a_rule_that_disagrees_falls_back_and_the_summary_shows_it(monkeypatch):
         (families.rows_that_are_not_examples, [False, True]),
     ],
 )
-def test_which_layers_have_a_fast_rule(family, fast):
+def test_which_layers_can_be_probed(family, fast):
     assert [line.startswith("stage") for line in stages(*family())[1]] == fast
 
 
@@ -146,14 +154,8 @@ def test_deep_networks_share_stages_and_what_flows_through_batch_norm_is_counted
     data[::2, -1] = 0
     model = compiled(network, Layerwise(probes=16, sigma=0.002))
     assert_agrees_with_autodiff(model, data, TARGETS)
-    assert [len(stage.rules) for stage in model._run.training.source.plan.stages] == [
-        1,
-        2,
-        1,
-        2,
-        1,
-        1,
-    ]
+    stages = model._run.training.scoring.stages
+    assert [len(stage.layers) for stage in stages] == [1, 2, 1, 2, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,7 @@ def test_only_the_winners_of_a_pooling_are_probed_and_their_credit_is_the_gradie
     network, x = families.chain(families.floats(6, 5, 3), *body, layers.Dense(2))
     model = compiled(network, Layerwise(sigma=0.01))
     assert_close(numbers(model.estimate_gradient(x, TARGETS)), autodiff(model, x, TARGETS), 0.01)
-    assert model._run.training.source.plan.survey.layers[0].dimensions in (8, 2)  # of 40 units
+    assert first_dimensions(model, x) in (8, 2)  # of 40 units
 
 
 @pytest.mark.parametrize(
@@ -179,14 +181,14 @@ def test_a_pooling_that_cannot_go_first_does_not(after):
     outputs = layers.Dense(2)(layers.Flatten()(after(layers.Conv1D(2, 2)(inputs))))
     model, x = compiled(keras.Model(inputs, outputs), Layerwise(sigma=0.002)), families.floats(5, 2)
     assert_agrees_with_autodiff(model, x, TARGETS)
-    assert model._run.training.source.plan.survey.layers[0].dimensions == 8
+    assert first_dimensions(model, x) == 8
 
 
 def test_probing_only_some_examples_keeps_the_estimate_unbiased_under_sample_weights():
     network = keras.Sequential([keras.Input((4,)), layers.Dense(40, "tanh"), layers.Dense(3)])
     model, (x, y) = compiled(network, Layerwise(probes=8)), regression_data(96)
     assert_agrees_with_autodiff(model, x, y, np.exp(x[:, 0]))
-    assert model._run.training.source.plan.resamples
+    assert model._run.training.scoring.make_evaluator.args[0].resamples
 
 
 def test_probes_share_dropout_masks_and_steps_do_not():
@@ -225,6 +227,6 @@ def test_probes_go_to_cheap_stages_with_many_weights():
     model = compiled(keras.Sequential([keras.Input((32, 32, 3)), *body]), Layerwise())
     x = np.random.default_rng(0).random((4, 32, 32, 3), "float32")
     model._prepare((ops.array(x), ops.zeros((4, 10))))
-    first, second, wide, last = (stage.probes for stage in model._run.training.source.plan.stages)
+    first, second, wide, last = (stage.probes for stage in model._run.training.scoring.stages)
     assert first < second <= 32
     assert (wide, last) == (128, 16)  # as many as make them exact

@@ -4,8 +4,8 @@ import pytest
 from keras import layers, ops
 
 from keras_es.core.decorrelation import ROWS
+from keras_es.network.adapters.conv import PlainConvAdapter
 from keras_es.strategies import OpenES, PerExampleES
-from keras_es.taps.conv import PlainConvTap
 from tests import reference
 from tests.helpers import (
     Descent,
@@ -108,18 +108,18 @@ def first_move(network, x, y, optimizer, **options):
 def sampled_patches(layer, x, patches):
     """The sample of `patches` along which the layer's estimate is damped."""
     positions = {id(variable): index for index, variable in enumerate(layer.weights)}
-    (rows,) = numbers([PlainConvTap(layer, positions).some_inputs(ops.array(x), ROWS)])
+    (rows,) = numbers([PlainConvAdapter(layer, positions).some_inputs(ops.array(x), ROWS)])
     is_patch = (rows[:, None, None] == patches.reshape(len(x), -1, rows.shape[1])).all(-1)
     assert is_patch.any((1, 2)).all()
     assert is_patch.any((0, 2)).all()  # every example gives one
     return rows
 
 
-@pytest.mark.parametrize("tail", [layers.MaxPool1D, layers.GlobalMaxPool1D, layers.Identity])
-def test_credit_on_feature_maps_is_the_gradient_where_patches_are_orthogonal(tail):
+@pytest.mark.parametrize("followers", [layers.MaxPool1D, layers.GlobalMaxPool1D, layers.Identity])
+def test_credit_on_feature_maps_is_the_gradient_where_patches_are_orthogonal(followers):
     rng = np.random.default_rng(0)
     x = 30 * np.linalg.qr(rng.normal(size=(16, 4, 4))).Q.reshape(16, 16, 1).astype("float32")
-    body = [layers.Conv1D(3, 4, 4, use_bias=False), layers.ReLU(), tail(), layers.Flatten()]
+    body = [layers.Conv1D(3, 4, 4, use_bias=False), layers.ReLU(), followers(), layers.Flatten()]
     network = keras.Sequential([keras.Input((16, 1)), *body, layers.Dense(1, trainable=False)])
     move, gradient = first_move(network, x, x[:, 0], Descent(1.0), population_size=4096)
     assert_close([move], reference.decorrelated(sampled_patches(body[0], x, x), *gradient), 0.1)
@@ -144,7 +144,7 @@ def test_a_convolution_before_a_batch_norm_is_credited_per_batch():
     body = [layers.Conv1D(2, 2), layers.BatchNormalization(), layers.Conv1D(3, 3), layers.Flatten()]
     model, (x, y) = compiled(keras.Sequential([keras.Input((4, 1)), *body])), regression_data()
     model._prepare((ops.array(x[..., None]), ops.array(y)))
-    assert [role.tail is not None for role in model._run.training.source.survey.roles] == [0, 1]
+    assert [info.independent for info in model._run.training.scoring.layers] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_a_chain_rebuilds_the_best_walker_as_it_grows_folds_and_is_restarted(tmp
     lengths = []
     for step in range(14):
         if step == 11:
-            assert model._run.memory.array("swarm.moves")[-1] > 3  # so its chain has folded
+            assert model._run.extras.array("swarm.moves")[-1] > 3  # so its chain has folded
             model.network.set_weights(network().get_weights())
         model.train_on_batch(*regression_data())
         save_chain(model, path)

@@ -1,0 +1,170 @@
+"""Scores from minibatches. Making the source analyses the network on the first."""
+
+import functools
+from collections.abc import Sequence
+
+from keras_es.assembly import assignments, budget, descent, planning, refusals, stages
+from keras_es.assembly.request import Choices, Compiled, Request
+from keras_es.assembly.source import Scoring, Source, no_metrics
+from keras_es.core.candidates import Layout, NoiseSpec
+from keras_es.core.protocols import CandidateEvaluator, Evaluator
+from keras_es.core.types import Batch
+from keras_es.evaluators.candidates import BatchEvaluator, CandidatePlan, ExampleEvaluator
+from keras_es.evaluators.clean import CleanPass, Problem
+from keras_es.evaluators.probes import ProbeEvaluator
+from keras_es.network import quantization
+from keras_es.network.analysis import Analysis, LayerInfo
+from keras_es.network.passes import PureNetwork, Scope
+from keras_es.objectives import outputs, penalties
+from keras_es.objectives.check import ObjectiveCheck
+from keras_es.objectives.objective import NotPerExample, Objective
+from keras_es.objectives.scorer import FitnessObjective, Scorer
+
+
+class DataSource(Source):
+    check: ObjectiveCheck
+    _needs_examples = False
+
+    def __init__(
+        self, compiled: Compiled, request: Request, choices: Choices, batch: Batch
+    ) -> None:
+        self._compiled, self._request, self._batch = compiled, request, batch
+        self.choices = choices
+        self.pure = pure = PureNetwork(compiled.network)
+        self._analysis = Analysis(pure, batch)
+        tracer = self._analysis.tracer
+        self.self_assignments = assignments.of_own_weights(tracer)
+        self._is_stateful = assignments.add_unlisted_state(pure, tracer, request)
+        with Scope() as scope:  # losses and metrics build at their first call
+            compiled.update_metrics(batch, pure.run(batch.x, {}))  # with its `add_loss` terms
+            self.has_joint_penalty = penalties.joint_penalty(scope, pure.weights) is not None
+            if request.reward:
+                request.reward.update_state(batch.y, tracer.predictions, batch.sample_weight)
+        refusals.check_trainable(pure)
+        descent.build(compiled.optimizer, pure.weights)
+
+        self.check = ObjectiveCheck(batch, tracer.predictions)
+        objective = self._objective(request.scorer)
+        self._problem, self.sign = Problem(pure, objective, compiled.update_metrics), objective.sign
+        self.make_plain = functools.partial(CleanPass, self._problem)
+        if request.reward:
+            self.check.check_pairing(reward := FitnessObjective(request.reward))
+            self.make_judge = functools.partial(CleanPass, Problem(pure, reward, no_metrics))
+        if request.strategy is None and choices.per_example is None:
+            self.choices = choices._replace(per_example=self._obstacle(objective) is None)
+
+    def clean_scores(self) -> Scoring[Evaluator]:
+        return Scoring(self.make_plain, self._layout(self._footprint(None, False), None, None))
+
+    def batch_scores(self, spec: NoiseSpec, chunk_size: int | None) -> Scoring[CandidateEvaluator]:
+        layers = self._analysis.for_candidates(per_example=False)
+        layout = self._layout(self._footprint(spec, False), spec, chunk_size)
+        plan = CandidatePlan(self._problem, layout, layers, self._analysis.low_rank)
+        return Scoring(functools.partial(BatchEvaluator, plan), layout, spec, layers)
+
+    def example_scores(
+        self, spec: NoiseSpec, chunk_size: int | None, decorrelate: bool
+    ) -> Scoring[ExampleEvaluator]:
+        reaches = self._require_examples()
+        layers = self._analysis.for_candidates(per_example=True)
+        layout = self._layout(self._footprint(spec, decorrelate), spec, chunk_size)
+        plan = CandidatePlan(self._problem, layout, layers, self._analysis.low_rank, reaches)
+        make = functools.partial(ExampleEvaluator, plan)
+        return Scoring(make, layout, spec, layers, None, decorrelate, _on_units(layers, reaches))
+
+    def probe_scores(
+        self, spec: NoiseSpec, probes: int | None, decorrelate: bool
+    ) -> Scoring[ProbeEvaluator]:
+        reaches = self._require_examples()
+        planner = stages.Planner(self._problem, self._batch, self._analysis)
+        size, limit = self._footprint(spec, decorrelate, planner.rest), self._request.memory_budget
+        layout = self._layout(size, spec, None if planner.rest else self.choices.chunk_size or 2)
+        fuses = layout.devices.count == 1 and planning.fuses_stages(
+            self._compiled, self._request, self.choices, self._problem, self._batch
+        )
+        side_by_side = size.directions_within(limit) if limit else None
+        plan = planner.plan(layout, probes, side_by_side, fuses, self._compiled.run_eagerly)
+        if self._is_stateful:  # its state has a row for each example of a whole batch
+            plan = plan._replace(resamples=False)
+        make, on_units = functools.partial(ProbeEvaluator, plan), _on_units(plan.layers, reaches)
+        return Scoring(make, layout, None, plan.layers, plan.stages, decorrelate, on_units)
+
+    def check_fitness(self, scorer: Scorer | None) -> None:
+        self._check_objective(self._objective(scorer))
+
+    def _objective(self, scorer: Scorer | None) -> Objective:
+        if scorer is None:
+            return self._compiled.loss
+        self.check.check_pairing(objective := FitnessObjective(scorer, self._compiled.penalties))
+        return objective
+
+    def _obstacle(self, objective: Objective) -> str | None:
+        """Why there is no score for each example, if there is none."""
+        try:
+            self.check.check_per_example(objective)
+        except NotPerExample as reason:
+            return str(reason)
+        return None
+
+    def _check_objective(self, objective: Objective) -> None:
+        if self._needs_examples and (reason := self._obstacle(objective)):
+            name = type(self._request.strategy_under(self.choices)).__name__
+            raise ValueError(
+                f"`{name}` needs an objective that scores each example by its own prediction "
+                f"alone, but {reason}. Use `OpenES`, which takes any objective: wrap the network "
+                "in a new `ESModel` with `strategy='open_es'`."
+            )
+
+    def _require_examples(self) -> list[tuple[int, ...]]:
+        """Returns the outputs that each weight can change."""
+        self._needs_examples = True
+        self._check_objective(self._problem.objective)
+        return outputs.reaches(self.pure, self._problem.objective, self._batch)
+
+    @property
+    def _factorable(self) -> frozenset[int]:
+        return frozenset(adapter.indices[0] for adapter in self._analysis.low_rank)
+
+    def _footprint(
+        self, spec: NoiseSpec | None, decorrelate: bool, perturbed: list[int] | None = None
+    ) -> budget.Footprint:
+        weights, swarm = self.pure.weights, self._request.swarm
+        means = weights if decorrelate else []  # at the most
+        return budget.footprint(
+            weights,
+            self.pure.buffers + self._compiled.optimizer.variables + means,
+            self._analysis.tracer.activations,
+            swarm.walkers + swarm.memory + 1 if swarm else 0,
+            spec,
+            range(len(weights)) if perturbed is None else perturbed,
+            self._factorable,
+        )
+
+    def _layout(self, size: budget.Footprint, spec: NoiseSpec | None, asked: int | None) -> Layout:
+        """Makes the choices that are still open, within the user's budget."""
+        compiled, request, problem, batch = (
+            self._compiled,
+            self._request,
+            self._problem,
+            self._batch,
+        )
+        jit_compile = planning.uses_xla(compiled, request, self.choices, problem, batch)
+        chunk_size, limit = asked or self.choices.chunk_size, request.memory_budget
+        if not chunk_size and spec:
+            most = 1 if compiled.run_eagerly else planning.directions_at_once(size, limit)
+            chunk_size = planning.chunk_size(problem, batch, spec, most)
+        layout = Layout(int(chunk_size or 2), self._factorable, compiled.devices(jit_compile))
+        if limit:
+            candidates = min(layout.chunk_size, spec.size) if spec else 1
+            size.check(limit, max(candidates // size.signs, 1))
+        self.choices = Choices(self.choices.per_example, layout.chunk_size, jit_compile)
+        if self._needs_examples and request.has_default_sigma:
+            return layout._replace(quantized=(*quantization.quantized(self.pure, batch.x).items(),))
+        return layout
+
+
+def _on_units(
+    layers: Sequence[LayerInfo], reaches: list[tuple[int, ...]]
+) -> dict[tuple[int, ...], tuple[int, ...]]:
+    adapters = (one.adapter for one in layers if one.independent and not one.kind.on_weights)
+    return {one.indices: reaches[one.indices[0]] for one in adapters if one.has_one_matrix}

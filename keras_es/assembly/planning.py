@@ -1,0 +1,125 @@
+"""The automatic choices of XLA, chunk size and a policy's sigma: fixed rules on shapes."""
+
+import math
+
+import keras
+from keras import ops
+
+from keras_es.assembly.budget import Footprint
+from keras_es.assembly.request import Choices, Compiled, Request
+from keras_es.backends import backend
+from keras_es.core import compat, noise
+from keras_es.core.candidates import NoiseSpec
+from keras_es.core.types import Batch, Tensor, Tree
+from keras_es.evaluators.clean import Problem
+from keras_es.network.passes import Scope
+from keras_es.network.tracer import convolves
+from keras_es.objectives.scorer import Scorer
+
+# How many numbers one chunk may hold. On a CPU, a chunk that outgrows the cache only gets slower.
+_CPU_CHUNK = 2**21
+_ACCELERATOR_CHUNK = 2**27
+
+# On a CPU, XLA compiles a step for three times as long as graph mode takes to start. Beyond this
+# many variables, as in a transformer of five blocks, that comes to most of a minute.
+_MOST_XLA_VARIABLES = 100
+
+_POLICY_SHARE = 0.6
+
+
+def prefers_xla(network: keras.Model, request: Request) -> bool:
+    """XLA wins but on a CPU, for convolutions and for networks that it is slow to compile."""
+    if not backend.HAS_GRAPH_MODE:
+        return True
+    return not (_convolves_slowly(network) or _compiles_slowly(network) or request.calls_host)
+
+
+def uses_xla(
+    compiled: Compiled, request: Request, choices: Choices, problem: Problem, batch: Batch
+) -> bool:
+    for settled in (False if compiled.run_eagerly else compiled.jit_compile, choices.jit_compile):
+        if settled is not None:
+            return settled
+    preferred = compiled.supports_xla and prefers_xla(compiled.network, request)
+    return preferred and _can_use_xla(problem, batch, request.reward)
+
+
+def fuses_stages(
+    compiled: Compiled, request: Request, choices: Choices, problem: Problem, batch: Batch
+) -> bool:
+    """In graph mode, XLA is still far faster on a stage of probes that reruns no convolution."""
+    return (
+        compiled.jit_compile is None
+        and compiled.supports_xla  # not after `enable_op_determinism`
+        and not (choices.jit_compile or compiled.run_eagerly or request.calls_host)
+        and not _compiles_slowly(compiled.network)
+        and _can_use_xla(problem, batch, None)
+    )
+
+
+def _can_use_xla(problem: Problem, batch: Batch, reward: Scorer | None) -> bool:
+    """False where a layer, the objective or a metric does what XLA cannot compile once for all."""
+    pure = problem.pure
+
+    def clean_pass(changing: Tree) -> Tree:
+        batch, *state = changing
+        with pure.scope(*state):
+            predictions = pure.run(batch.x, {})
+            rewards = (
+                [] if reward is None else [reward.value(batch.y, predictions, batch.sample_weight)]
+            )
+            metrics = problem.update_metrics(batch, predictions)
+            return problem.objective.total(batch, predictions), rewards, metrics
+
+    weights, buffers = backend.read([pure.weights, pure.buffers])
+    return backend.can_use_xla(clean_pass, (batch, weights, buffers, noise.key_of(0)))
+
+
+def directions_at_once(size: Footprint, memory_budget: int | None) -> int:
+    """A user's budget replaces the default on an accelerator. On a CPU it can only lower it."""
+    accelerated = backend.on_accelerator()
+    default = (_ACCELERATOR_CHUNK if accelerated else _CPU_CHUNK) // size.direction
+    if memory_budget is None:
+        return default
+    allowed = size.directions_within(memory_budget)
+    return allowed if accelerated else min(allowed, default)
+
+
+def chunk_size(problem: Problem, batch: Batch, spec: NoiseSpec, most: int) -> int:
+    """The candidates along up to `most` directions, and at least along one."""
+    signs, directions = len(spec.signs), min(most, spec.directions)
+    several = directions > 1 and not _convolves_slowly(problem.pure.network)
+    return signs * directions if several and _can_vectorize(problem, batch) else signs
+
+
+def policy_sigma(weights: list[keras.Variable]) -> float:
+    """A share of the size that new kernels of these shapes have, by Glorot's rule.
+
+    A policy's return is often flat until it acts quite differently, so the share is large.
+    """
+    shapes = [tuple(weight.shape) for weight in weights if len(weight.shape) > 1]
+    if not shapes:
+        return 0.1
+    variances = [2 * shape[-1] * shape[-2] / (shape[-1] + shape[-2]) for shape in shapes]
+    return float(f"{_POLICY_SHARE * math.sqrt(sum(variances) / sum(map(math.prod, shapes))):.2g}")
+
+
+def _can_vectorize(problem: Problem, batch: Batch) -> bool:
+    def two_candidates(batch: Batch) -> Tree:
+        def score(weights: list[Tensor]) -> Tensor:
+            with Scope.of(dict(zip(map(id, problem.pure.weights), weights, strict=True))):
+                return problem.objective.total(batch, problem.pure.run(batch.x, {}))
+
+        weights = backend.read(problem.pure.weights)
+        return ops.vectorized_map(score, [ops.stack([weight, weight]) for weight in weights])
+
+    return backend.can_vectorize(two_candidates, batch)
+
+
+def _compiles_slowly(network: keras.Model) -> bool:
+    return not backend.on_accelerator() and len(network.weights) > _MOST_XLA_VARIABLES
+
+
+def _convolves_slowly(network: keras.Model) -> bool:
+    """A CPU has no fast convolution under XLA, nor with a kernel for each candidate."""
+    return not backend.on_accelerator() and any(map(convolves, compat.layers_of(network)))

@@ -1,0 +1,66 @@
+"""Where a step's scores come from, and how a strategy asks for the kind that it needs."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Generic, Protocol
+
+from keras_es.assembly.request import Choices
+from keras_es.core.candidates import Layout, NoiseSpec
+from keras_es.core.protocols import CandidateEvaluator, E, Evaluator, MakeEvaluator
+from keras_es.core.types import Batch, Tensor, Tree
+from keras_es.evaluators.candidates import ExampleEvaluator
+from keras_es.evaluators.probes import ProbeEvaluator, Stage
+from keras_es.evaluators.simulation.simulation import Simulation
+from keras_es.network.analysis import LayerInfo
+from keras_es.network.passes import PureNetwork
+from keras_es.objectives.check import ObjectiveCheck
+from keras_es.objectives.scorer import Scorer
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring(Generic[E]):
+    """A source's answer to a strategy. Beside the evaluator, it has what the summary shows."""
+
+    make_evaluator: MakeEvaluator[E]
+    layout: Layout
+    population: NoiseSpec | None = None  # of the whole-model candidates, if there are any
+    layers: Sequence[LayerInfo] = ()
+    stages: Sequence[Stage] | None = None  # of the probes, if there are any
+    decorrelate: bool = False
+    # The layers whose estimates could be decorrelated, and the outputs that each one feeds.
+    on_units: Mapping[tuple[int, ...], tuple[int, ...]] = dataclasses.field(default_factory=dict)
+
+
+class Source(Protocol):
+    pure: PureNetwork
+    choices: Choices  # complete once the strategy has asked for its scores
+    make_plain: MakeEvaluator[Evaluator]  # for the clean network alone
+    make_judge: MakeEvaluator[Evaluator] | None = None  # for the swarm's reward
+    sign: float = 1.0  # a score, times this, is what the logs show
+    check: ObjectiveCheck | None = None
+    has_joint_penalty: bool = False
+    self_assignments: Sequence[str] = ()  # a sentence on each layer that assigns its own weights
+    simulations: Sequence[Simulation] = ()  # the fitness's, then the reward's
+
+    def clean_scores(self) -> Scoring[Evaluator]:
+        """A score for the network itself, and for no candidate."""
+
+    def batch_scores(self, spec: NoiseSpec, chunk_size: int | None) -> Scoring[CandidateEvaluator]:
+        """One score for each candidate."""
+
+    def example_scores(
+        self, spec: NoiseSpec, chunk_size: int | None, decorrelate: bool
+    ) -> Scoring[ExampleEvaluator]:
+        """A score for each candidate and example."""
+
+    def probe_scores(
+        self, spec: NoiseSpec, probes: int | None, decorrelate: bool
+    ) -> Scoring[ProbeEvaluator]:
+        """A score for each probe of a layer and each example. `spec` is for all other weights."""
+
+    def check_fitness(self, scorer: Scorer | None) -> None:
+        """Refuse another fitness at once, if it is known not to give what was asked for."""
+
+
+def no_metrics(batch: Batch, predictions: Tree) -> list[Tensor]:
+    return []

@@ -1,0 +1,67 @@
+"""What the assembly asks of every strategy. `strategies.Strategy` answers it for users' own."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, ClassVar, Generic, Self, TypeAlias
+
+import keras
+from keras import ops
+from keras.optimizers.schedules import LearningRateSchedule
+
+from keras_es.core import checks
+from keras_es.core.protocols import Context, E, Stepper
+from keras_es.core.settings import Default, Settings, argument_names
+from keras_es.core.types import State, Tensor
+
+if TYPE_CHECKING:
+    from keras_es.assembly.request import Request
+    from keras_es.assembly.source import Scoring, Source
+
+Sigma: TypeAlias = float | LearningRateSchedule
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BaseStrategy(Settings, abc.ABC, Generic[E]):
+    """`E` is the kind of evaluator that it works with."""
+
+    _uses_optimizer: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        scheduled = isinstance(self._sigma, LearningRateSchedule)
+        checks.positive(self._sigma_name, float(self._sigma_at(0)) if scheduled else self._sigma)
+
+    @abc.abstractmethod
+    def _scoring(self, source: "Source") -> "Scoring[E]":
+        """Ask the source for the kind of scores that the strategy needs."""
+
+    @abc.abstractmethod
+    def _stepper(self, context: Context[E]) -> Stepper: ...
+
+    @property
+    @abc.abstractmethod
+    def _sigma(self) -> Sigma: ...
+
+    def _conflicts(self, request: "Request") -> Iterator[str]:
+        """Why it cannot serve the request, if that is known before any data is seen."""
+        return iter(())
+
+    def _learnt_scale(self, state: State) -> Tensor:
+        """What the strategy itself has multiplied sigma by, on average."""
+        return 1.0
+
+    def _sigma_at(self, step: Tensor) -> Tensor:
+        sigma = self._sigma
+        value = sigma(ops.cast(step, "int")) if callable(sigma) else float(sigma)
+        return ops.cast(value, keras.config.floatx())
+
+    @property
+    def _sigma_name(self) -> str:
+        return "initial_sigma" if "initial_sigma" in argument_names(type(self)) else "sigma"
+
+    def _with_default_sigma(self) -> Self:
+        """A copy whose sigma counts as one that the user did not give. A file loses that mark."""
+        arguments = {name: getattr(self, name) for name in argument_names(type(self))}
+        if not isinstance(sigma := arguments.get(self._sigma_name), float):
+            return self
+        return type(self)(**arguments | {self._sigma_name: Default(sigma)})

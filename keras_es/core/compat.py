@@ -1,0 +1,380 @@
+"""Every private name of Keras and TensorFlow that this package uses, and what differs by version.
+
+No other module may use one: tests/test_layout.py checks that. To support another release of either,
+this is the file to read against its source.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.callbacks import monitor_callback
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.trainers.compile_utils import (
+    CompileMetrics,
+    MetricsList,
+    is_binary_or_sparse_categorical,
+)
+from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter, can_convert_arrays
+from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+from keras.src.trainers.trainer import model_supports_jit
+from keras.src.utils import file_utils
+from keras.src.utils.io_utils import ask_to_proceed_with_overwrite, print_msg
+
+from keras_es.core.overriding import overriding
+from keras_es.core.types import Logs, Tensor, Tree
+
+__all__ = [
+    "ArrayDataAdapter",
+    "MetricsList",
+    "ask_to_proceed_with_overwrite",
+    "can_convert_arrays",
+    "file_utils",
+    "get_data_adapter",
+    "get_keras_mask",
+    "is_binary_or_sparse_categorical",
+    "model_supports_jit",
+    "print_msg",
+    "set_keras_mask",
+    "train_validation_split",
+]
+
+Scope = contextlib.AbstractContextManager[None]
+Step = Callable[..., Tree]
+
+VALIDATING = "_use_cached_eval_dataset"  # the argument that `fit` passes to `evaluate`
+BACKUP_PATHS = ("_training_metadata_path", "_weights_path")  # of `BackupAndRestore`
+BACKUP_METHOD = "_save_model"
+
+# Keras 3.13 has neither.
+_MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", ())
+_PARTIAL_BATCHES = getattr(data_adapter_utils, "PartialBatchList", None)
+
+
+class Model(keras.Model):
+    """Turns the private hooks of Keras's trainer into the methods that come first here."""
+
+    _distribute_strategy: Any
+
+    def _check_compiled(self, method_name: str | None) -> None:
+        raise NotImplementedError
+
+    def _prefers_xla(self) -> bool:
+        """What `jit_compile="auto"` means, where the layers support XLA."""
+        raise NotImplementedError
+
+    def _make_loop(self, step: Step, stock: Callable[[Step], Step], **options: Any) -> Step:
+        """The function that runs `step` on an iterator's next batches, as `stock(step)` would."""
+        raise NotImplementedError
+
+    def _finish_logs(self, logs: Logs) -> Logs:
+        """The one call that Keras makes between an epoch's last step and its validation."""
+        raise NotImplementedError
+
+    def _listed_logs(self, logs: Logs) -> Logs:
+        """Those that `train_on_batch` and `evaluate` return as a list."""
+        raise NotImplementedError
+
+    @property
+    def _has_data(self) -> bool:
+        """False where a simulator brings its own."""
+        raise NotImplementedError
+
+    @property
+    def _has_unbuilt_fitness(self) -> bool:
+        raise NotImplementedError
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # The network converts and checks its own inputs.
+        self._convert_input_args, self._allow_non_tensor_positional_args = False, True
+
+    def _assert_compile_called(self, method_name: str | None = None) -> None:
+        self._check_compiled(method_name)
+
+    def _resolve_auto_jit_compile(self) -> bool:
+        return bool(model_supports_jit(self)) and self._prefers_xla()
+
+    def _make_function(self, step: Step, **options: Any) -> Step:
+        stock = functools.partial(super()._make_function, **options)
+        return self._make_loop(step, stock, **options)
+
+    def _get_metrics_result_or_logs(self, logs: Logs) -> Logs:
+        return super()._get_metrics_result_or_logs(self._finish_logs(logs))
+
+    def _flatten_metrics_in_order(self, logs: Logs) -> Tree:
+        return super()._flatten_metrics_in_order(self._listed_logs(logs))
+
+    def _maybe_build(self, call_spec: object) -> None:
+        """The network builds itself when it is called, knowing the dtypes as well as the shapes."""
+
+    def _symbolic_build(self, *args: Any, **kwargs: Any) -> None:
+        metrics = self._compile_metrics
+        if self._has_unbuilt_fitness and (metrics is None or metrics.built):
+            metrics = CompileMetrics(None, None)  # so Keras calls `compute_metrics`, to build these
+        if self._has_data:
+            with overriding(self, _compile_metrics=metrics):
+                super()._symbolic_build(*args, **kwargs)
+
+    def _purge_model_variables(self, **kinds: bool) -> None:
+        """On JAX, the variables keep their values during `fit`. Nothing older may replace them."""
+        self._jax_state = None
+
+
+# A model's trainer.
+
+
+def compiled_loss(model: keras.Model) -> keras.Loss | None:
+    return model._compile_loss
+
+
+def has_compiled_metrics(model: keras.Model) -> bool:
+    return model._compile_metrics is not None
+
+
+def loss_tracker(model: keras.Model) -> keras.Metric:
+    return model._loss_tracker
+
+
+def own_metrics(model: keras.Model) -> list[keras.Metric]:
+    return list(model._metrics)
+
+
+def compute_loss(model: keras.Model, *arguments: Tree) -> Tensor:
+    """`model.compute_loss`, whether or not that takes `training`."""
+    return model._compute_loss(*arguments)
+
+
+def lending_loss(lender: keras.Model, model: keras.Model) -> Scope:
+    names = ("_compile_loss", "_losses_override")
+    return overriding(model, **{name: getattr(lender, name) for name in names})
+
+
+def count_losses(compiled: keras.Loss) -> int:
+    return len(compiled._flat_losses)
+
+
+def replacing_losses(compiled: keras.Loss, call: Callable[..., Tensor]) -> Scope:
+    """Each output's loss becomes `call(loss, its weight, y_true, y_pred, sample_weight)`."""
+    parts = compiled._flat_losses
+    parts = [p._replace(loss=functools.partial(call, p.loss, p.loss_weights)) for p in parts]
+    return overriding(compiled, _flat_losses=parts)
+
+
+def set_jit_compile(model: keras.Model, jit_compile: bool) -> None:
+    """Unlike the public setter, this does not count as the user's own choice."""
+    model._jit_compile = jit_compile
+
+
+def with_jit_compile(model: keras.Model, jit_compile: bool) -> Scope:
+    return overriding(model, _jit_compile=jit_compile)
+
+
+def stock_jit_compile(model: keras.Model) -> bool:
+    return bool(keras.Model._resolve_auto_jit_compile(model))
+
+
+def validate_step_by_step(model: keras.Model) -> None:
+    if (iterator := getattr(model, "_eval_epoch_iterator", None)) is not None:
+        iterator.steps_per_execution = 1
+
+
+# On JAX.
+
+
+def jax_state(model: keras.Model) -> Tree:
+    return model._get_jax_state(True, True, True, True)
+
+
+def compiling_jax_steps_with(jit: Callable[..., Step]) -> Scope:
+    """Keras 3.13 compiles a step before `_make_function` sees it."""
+    return overriding(importlib.import_module("keras.src.backend.jax.trainer"), jit=jit)
+
+
+def first_jax_batch(data: Tree, steps_per_execution: int) -> Tree:
+    """The later releases stack the batches of one execution."""
+    if _PARTIAL_BATCHES is None or steps_per_execution == 1:
+        return data
+    if isinstance(data, _PARTIAL_BATCHES):
+        return data[0]
+    return keras.tree.map_structure(lambda stack: stack if stack is None else stack[0], data)
+
+
+# On TensorFlow.
+
+
+def take_tf_strategy(model: Model, network: keras.Model) -> object:
+    """The `tf.distribute` strategy that either was made under. Keras no longer sees it."""
+    strategy = model._distribute_strategy or network._distribute_strategy
+    model._distribute_strategy = None
+    return strategy
+
+
+def with_tf_strategy(optimizer: keras.Optimizer, strategy: object) -> Scope:
+    return overriding(optimizer, _distribution_strategy=strategy)
+
+
+@contextlib.contextmanager
+def without_tf_strategy(graph: Any) -> Iterator[None]:
+    stacks = graph._distribution_strategy_stack, graph._variable_creator_stack
+    try:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+        yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
+
+
+def taking_tf_optionals(model: keras.Model, function: Step) -> Step:
+    return model._autoconvert_optionals(function)
+
+
+def call_tf_function(concrete: Any, leaves: list[Tensor]) -> Tree:
+    """A public call would spend most of its time on checking the arguments again."""
+    return concrete._call_flat(leaves, concrete.captured_inputs)
+
+
+# Layers and variables.
+
+
+def layers_of(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer itself, then those within it at any depth."""
+    return layer._flatten_layers()
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Those that were created as trainable, without the sublayers'."""
+    return layer._trainable_variables
+
+
+def own_buffers(layer: keras.Layer) -> list[keras.Variable]:
+    """The others, in the very list that the layer keeps."""
+    return layer._non_trainable_variables
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    return [*own_weights(layer), *own_buffers(layer)]
+
+
+def added_loss_ids(layer: keras.Layer) -> set[int]:
+    """The very set by which a layer knows its own `add_loss` terms."""
+    return layer._loss_ids
+
+
+def call_network(network: keras.Model, x: Tree, training: bool | None) -> Tree:
+    return network(x, training=training) if network._call_has_training_arg else network(x)
+
+
+def renormalizes(layer: keras.layers.BatchNormalization) -> bool:
+    return bool(getattr(layer, "renorm", False))  # Keras 3.13 cannot
+
+
+def noting_moments(layer: keras.layers.BatchNormalization, noted: list[Tensor]) -> Scope:
+    """Puts the batch's mean and variance in `noted`, if the layer takes them."""
+
+    def moments(x: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+        noted[:] = type(layer)._moments(layer, x, mask)
+        return tuple(noted)
+
+    return overriding(layer, _moments=moments)
+
+
+def stored_value(variable: keras.Variable) -> Tensor:
+    """Whatever a scope says."""
+    return variable._value
+
+
+def storing(variable: keras.Variable, value: Tensor) -> Scope:
+    return overriding(variable, _value=value)
+
+
+class Saveable(KerasSaveable):
+    """Keras calls its `save_own_variables` and `load_own_variables`, and tracks nothing in it."""
+
+    def _obj_type(self) -> str:
+        return "Operation"
+
+
+# Optimizers.
+
+
+class Optimizer(keras.optimizers.Optimizer):
+    """One that updates all weights at once. Keras's public hook sees one variable at a time."""
+
+    def _update(
+        self, gradients: list[Tensor], weights: list[Tensor], places: list[int], rate: Tensor
+    ) -> None:
+        """`places` are those of the weights among the ones that it was built on."""
+        raise NotImplementedError
+
+    def _backend_update_step(
+        self, grads: list[Tensor], trainable_variables: list[Tensor], learning_rate: Tensor
+    ) -> None:
+        places = list(map(self._get_variable_index, trainable_variables))
+        self._update(grads, trainable_variables, places, learning_rate)
+
+
+def unscaled(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """The optimizer without its `LossScaleOptimizer`, if it has one."""
+    is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return optimizer.inner_optimizer if is_scaled else optimizer
+
+
+def updaters(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """The optimizers within it that have the learning rates and update the weights."""
+    optimizer = unscaled(optimizer)
+    return list(optimizer.optimizers) if isinstance(optimizer, _MULTI_OPTIMIZER) else [optimizer]
+
+
+def updated_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return optimizer._trainable_variables if optimizer.built else []
+
+
+def unused_averages(optimizer: keras.Optimizer) -> list[keras.Variable | None]:
+    """The moving average of each of `updated_weights`, if there has been no update yet."""
+    is_unused = optimizer.built and optimizer.use_ema and not optimizer._iterations.numpy()
+    return optimizer._model_variables_moving_average if is_unused else []
+
+
+def scaling_learning_rate(optimizer: keras.Optimizer, factor: Tensor) -> Scope:
+    """A rate cannot be assigned where it is a schedule."""
+    own = optimizer._get_current_learning_rate
+    return overriding(
+        optimizer, _get_current_learning_rate=lambda: keras.ops.multiply(own(), factor)
+    )
+
+
+# Metrics and callbacks.
+
+
+def wrapped_function(metric: object) -> Callable[..., Tensor] | None:
+    """The function that a `MeanMetricWrapper` averages."""
+    return getattr(metric, "_fn", None)
+
+
+def call_wrapped(metric: keras.metrics.MeanMetricWrapper, y_true: Tree, y_pred: Tree) -> Tensor:
+    return metric._fn(y_true, y_pred, **metric._fn_kwargs)
+
+
+def measures_error(score: object) -> bool:
+    """Whether Keras marks a metric as better when it is lower, or keeps it among its losses."""
+    if (direction := getattr(score, "_direction", None)) is not None:
+        return bool(direction == "down")
+    return getattr(wrapped_function(score) or score, "__module__", "") == "keras.src.losses.losses"
+
+
+def mark_as_maximized(metric: keras.Metric) -> None:
+    metric._direction = "up"
+
+
+class MonitorCallback(monitor_callback.MonitorCallback):
+    def _choose_comparison(self) -> None:
+        if self.monitor_op is None:
+            self._set_monitor_op()
+
+    def _improves(self, value: float) -> bool:
+        return bool(self._is_improvement(value, self.best))

@@ -1,0 +1,1 @@
+"""Private: who scores candidates: minibatches, or a simulator with its workers."""

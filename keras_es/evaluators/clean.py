@@ -1,0 +1,93 @@
+"""The pass of the unperturbed network over a minibatch."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import keras
+from keras import ops
+
+from keras_es.core import compat, trees
+from keras_es.core.decorrelation import ROWS, Inputs
+from keras_es.core.protocols import Clean, Evaluator, UpdateMetrics
+from keras_es.core.types import Batch, Key, State, Tensor, Tree
+from keras_es.network.analysis import LayerInfo
+from keras_es.network.passes import PureNetwork, merged
+from keras_es.network.records import LayerRecord
+from keras_es.objectives import penalties
+from keras_es.objectives.objective import Objective
+
+
+class Problem(NamedTuple):
+    """What stays the same from one minibatch to the next."""
+
+    pure: PureNetwork
+    objective: Objective
+    update_metrics: UpdateMetrics
+
+
+class CleanPass(Evaluator):
+    """What all evaluators on a minibatch share. Making one runs the unperturbed network."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        state: State,
+        batch: Batch,
+        key: Key,
+        layers: Sequence[LayerInfo] = (),
+    ) -> None:
+        self.records = [layer.record() for layer in layers]
+        self._problem, self._batch, self._state = problem, batch, state
+        self._scope = functools.partial(problem.pure.scope, buffers=state.buffers, key=key)
+        with self._scope(state.weights) as self._clean_scope:
+            calls = merged(record.calls(record.recording_call) for record in self.records)
+            self._predictions = problem.pure.run(batch.x, calls)
+            self._score = problem.objective.total(batch, self._predictions)
+            self._penalty = penalties.joint_penalty(self._clean_scope, problem.pure.weights)
+        within = compat.layers_of(problem.pure.network)
+        self._added = {layer: set(compat.added_loss_ids(layer)) for layer in within}
+
+    @functools.cached_property
+    def clean(self) -> Clean:
+        # Each later pass makes the layers forget which of this one's `add_loss` terms are theirs.
+        for layer, ids in self._added.items():
+            compat.added_loss_ids(layer).update(ids)
+        with self._clean_scope:
+            metrics = self._problem.update_metrics(self._batch, self._predictions)
+        return Clean(self._score, self._predictions, metrics)
+
+    @property
+    def clean_shared(self) -> Tensor | None:
+        """The terms that belong to no example, as (1,), if there are any."""
+        return None if self._penalty is None else -ops.reshape(self._penalty, (1,))
+
+    def observed(self, state: State) -> State:
+        # One bad example spoils a batch statistic, even where the others can still train.
+        def latest(variable: keras.Variable, old: Tensor) -> Tensor:
+            new = self._clean_scope.state_mapping.get(id(variable))
+            return old if new is None else trees.select(trees.all_finite(new), new, old)
+
+        pure = self._problem.pure
+        return state._replace(
+            weights=list(map(latest, pure.weights, state.weights)),
+            buffers=list(map(latest, pure.buffers, state.buffers)),
+        )
+
+    def separable_slopes(self, sigmas: list[Tensor]) -> list[Tensor]:
+        """The mean estimate for the penalties that candidates leave out: L1 and L2."""
+        variables = self._problem.pure.weights
+        return list(map(penalties.separable_slope, variables, self._state.weights, sigmas))
+
+    def inputs(self, records: Iterable[LayerRecord]) -> list[Inputs]:
+        """Of those among these layers whose estimates can be decorrelated."""
+        chosen = (record for record in records if record.adapter.has_one_matrix)
+        return [Inputs(r.indices, r.adapter.some_inputs(r.x, ROWS)) for r in chosen]
+
+    def _clean_examples(self) -> Tensor:
+        with self._scope(self._state.weights):
+            return self._examples(self._predictions)
+
+    def _examples(self, predictions: Tree) -> Tensor:
+        scores = self._problem.objective.per_example(self._batch, predictions)
+        return ops.cast(scores, keras.config.floatx())

@@ -1,0 +1,78 @@
+"""What passes between a step and the process that runs its simulator. It is all NumPy."""
+
+from typing import NamedTuple, Protocol
+
+import keras
+import numpy as np
+
+from keras_es.core.candidates import Layout, NoiseSpec
+from keras_es.core.types import Key
+from keras_es.evaluators.simulation.observations import Moments, Sums
+
+
+class Noise(NamedTuple):
+    """All that it takes to regenerate the `Candidates` around the weights."""
+
+    indices: list[int]  # where the perturbed weights stand among all of them
+    sigmas: list[np.ndarray]
+    key: Key
+    scales: list[np.ndarray] | None
+    spec: NoiseSpec
+    layout: Layout
+
+
+class Job(NamedTuple):
+    """What a worker is sent once for all of a step's tasks."""
+
+    weights: list[np.ndarray]  # as `network.get_weights()` lists them; empty if unchanged
+    observations: Moments | None
+    noise: Noise | None  # None for the unperturbed network
+
+
+class Task(NamedTuple):
+    """One block of candidates, each of which plays an episode from each seed."""
+
+    position: int  # the population's chunk
+    candidates: int  # the last chunk may be padded with more
+    seeds: list[int]
+    width: int  # the episodes that the policy is compiled for; the last of a series may be fewer
+
+
+class Outcome(NamedTuple):
+    scores: np.ndarray  # (candidates, seeds)
+    behaviors: np.ndarray | None  # (candidates, size)
+    steps: int = 0
+    observations: Sums | None = None
+
+
+def stack_behaviors(behaviors: list[np.ndarray | None]) -> np.ndarray | None:
+    shapes = {None if behavior is None else behavior.shape[-1] for behavior in behaviors}
+    if len(shapes) > 1:
+        raise ValueError(
+            "Every rollout must give a behaviour vector of one length, or none may. Pad it to a "
+            f"fixed length. Received: lengths {sorted(shapes, key=str)}"
+        )
+    given = [behavior for behavior in behaviors if behavior is not None]
+    return np.vstack(given) if given else None
+
+
+class Player(Protocol):
+    """Runs one kind of simulator."""
+
+    block_size: int  # the candidates that a worker takes at once
+    episodes: int  # for each candidate
+    counts_steps: bool
+
+    def check(self, network: keras.Model) -> Moments | None:
+        """Refuse a network that does not fit. Returns the first statistics, if any are kept."""
+
+    def exported(self, network: keras.Model, moments: Moments | None) -> keras.Model:
+        """A model that does to raw inputs what the network does in this simulator."""
+
+    def play(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> Outcome:
+        """`stacks` holds the candidates' versions of those weights that differ from the job's."""
+
+    def warm_up(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> None:
+        """Compile what can be compiled, so that a time limit does not count it."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Private: what may be added to any strategy: the swarm, novelty, sparsity and an adapted sigma."""

@@ -1,0 +1,1 @@
+"""Private: analysing a network, and running it on given weights."""

@@ -1,0 +1,125 @@
+"""Checks an objective on numbers, not on trust."""
+
+from collections.abc import Callable, Iterator
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_es.core.trees import to_tensors
+from keras_es.core.types import Batch, Tensor, Tree
+from keras_es.network.passes import Scope
+from keras_es.network.rows import same_rows
+from keras_es.objectives.function import BroadcastError
+from keras_es.objectives.objective import NotPerExample, Objective
+
+_SIZE = 16
+_Score = Callable[[Batch, Tree], Tensor]
+
+
+class ObjectiveCheck:
+    """A few of a batch's labels, and made-up predictions in the shape of the network's.
+
+    The real predictions will not do: a new network's may all be equal, which would hide a coupling.
+    """
+
+    def __init__(self, batch: Batch, predictions: Tree) -> None:
+        self._rng = np.random.default_rng(0)
+        self._passed: Objective | None = None
+        leaves = keras.tree.flatten([batch.y, batch.sample_weight, predictions])
+        self._has_rows = all(v is None or v.shape[:1] == (batch.size,) for v in leaves)
+        if not self._has_rows:
+            return
+        rows = np.resize(self._rng.permutation(batch.size), _SIZE)
+        y, self._weights, predictions = _map(
+            lambda v: ops.convert_to_numpy(v)[rows], [batch.y, batch.sample_weight, predictions]
+        )
+        self._near = _map(lambda p: self._scramble(p, 0.8), predictions)
+        self._far = _map(lambda p: self._scramble(p, 0.0), predictions)
+        # A ranking score is silent on a batch of one class, so other labels are tried as well.
+        flipped = _map(lambda v: (v == 0).astype(v.dtype), y)
+        self._labels = [y, _blend(np.arange(_SIZE) % 3 == 0, flipped, y)]
+
+    def check_per_example(self, objective: Objective) -> None:
+        """Raise `NotPerExample` unless each example's score depends on its own prediction alone."""
+        if not self._has_rows:
+            raise NotPerExample("the network's outputs do not have one row for each example")
+        try:
+            if objective is not self._passed:
+                self._check_independence(objective)
+            self._passed = objective
+        except NotPerExample:
+            raise
+        except Exception as error:  # it has worked on the real batch
+            raise NotPerExample(f"it fails on a batch of another size ({error})") from error
+
+    def _check_independence(self, objective: Objective) -> None:
+        for y in self._labels:
+            near, far = (self._run(objective.per_example, y, p) for p in (self._near, self._far))
+            if near.shape != (_SIZE,):
+                raise NotPerExample("it does not give one value for each example")
+            for changed in _subsets():
+                mixed = self._run(objective.per_example, y, _blend(changed, self._far, self._near))
+                if not same_rows(near, mixed, ~changed):
+                    raise NotPerExample("an example's value changes with the others' predictions")
+            # The difference leaves out the regularisers.
+            totals = [self._run(objective.total, y, p) for p in (self._near, self._far)]
+            error = abs(totals[0] - totals[1] - np.mean(near - far))
+            if error > 1e-3 * (np.abs(totals).sum() + np.abs([near, far]).mean()):
+                raise NotPerExample("the batch's value is not the mean of its examples' values")
+
+    def check_pairing(self, objective: Objective) -> None:
+        """Refuse a fitness in which (N, 1) and (N,) broadcast, even if it then takes a mean.
+
+        Such a score ignores which prediction goes with which label, until the labels are reshaped.
+        """
+        if not self._has_rows:
+            return
+        y = self._labels[1]
+        if not isinstance(y, np.ndarray) or y.size != _SIZE:
+            return
+        if self._minds_order(objective, y) is not False:
+            return
+        if self._minds_order(objective, y[:, None] if y.ndim == 1 else y.ravel()):
+            raise BroadcastError(f"Received: labels of shape {('N', *y.shape[1:])}")
+
+    def _minds_order(self, objective: Objective, y: np.ndarray) -> bool | None:
+        """None where the objective fails, as it may on labels or a batch of another shape."""
+
+        def total(shift: int) -> np.ndarray:
+            return self._run(objective.total, y, _map(lambda p: np.roll(p, shift, 0), self._far))
+
+        try:
+            plain = total(0)
+            return not all(np.isclose(total(s), plain, 1e-5, 1e-7) for s in range(1, _SIZE))
+        except BroadcastError:
+            return False
+        except Exception:
+            return None
+
+    def _run(self, score: _Score, y: Tree, predictions: Tree) -> np.ndarray:
+        y, weights, predictions = to_tensors([y, self._weights, predictions])
+        with Scope():
+            return ops.convert_to_numpy(score(Batch(None, y, weights), predictions))
+
+    def _scramble(self, values: np.ndarray, most_kept: float) -> np.ndarray:
+        if not keras.backend.is_float_dtype(values.dtype):
+            return self._rng.integers(0, 2, values.shape).astype(values.dtype)
+        kept = self._rng.uniform(0, most_kept, values.shape)  # probabilities stay in (0, 1)
+        mixed = kept * np.nan_to_num(values) + (1 - kept) * self._rng.uniform(size=values.shape)
+        return mixed.astype(values.dtype)
+
+
+def _subsets() -> Iterator[np.ndarray]:
+    """Masks such that, for any two examples, some mask has the first and not the second."""
+    for bit in range((_SIZE - 1).bit_length()):
+        chosen = (np.arange(_SIZE) >> bit) % 2 == 1
+        yield from (chosen, ~chosen)
+
+
+def _map(function: Callable[..., np.ndarray], *trees: Tree) -> Tree:
+    return keras.tree.map_structure(lambda *v: None if v[0] is None else function(*v), *trees)
+
+
+def _blend(rows: np.ndarray, chosen: Tree, others: Tree) -> Tree:
+    return _map(lambda a, b: np.where(rows, a.T, b.T).T, chosen, others)

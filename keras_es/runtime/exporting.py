@@ -1,0 +1,62 @@
+"""Plain Keras models made from what a run remembers: one walker, or a whole policy."""
+
+import keras
+import numpy as np
+
+from keras_es.assembly.request import Request
+from keras_es.core import checks, trees
+from keras_es.evaluators.simulation.observations import Moments
+from keras_es.evaluators.simulation.policy import Compiling
+from keras_es.evaluators.simulation.runner import Runner
+from keras_es.features.sparsity import Cut
+from keras_es.network.config import copy_network
+from keras_es.network.passes import PureNetwork
+from keras_es.runtime.extras import Extras
+
+
+def walker(network: keras.Model, request: Request, extras: Extras, index: int) -> keras.Model:
+    if (rewards := extras.array("swarm.rewards")) is None:
+        raise ValueError("There are no walkers yet. Give the model a `swarm`, and `fit` it first.")
+    elite = len(rewards) - 1
+    if checks.integer("index", index, minimum=0) > elite:
+        raise ValueError(
+            f"The walkers that move are 0 to {elite - 1}, and {elite} is the elite. "
+            f"Received: index={index}"
+        )
+    pure = PureNetwork(network)
+    weights, buffers = (
+        extras.arrays(f"swarm.shown.{kind}")
+        if index == elite
+        else [stack[index] for stack in extras.arrays(f"swarm.walkers.{kind}")]
+        for kind in ("weights", "buffers")
+    )
+    if request.sparsity:
+        weights = Cut(request.sparsity, pure.weights)(weights)
+    if request.simulates:
+        weights = pure.constrain(trees.to_tensors(weights))
+    values = dict(zip(map(id, pure.weights + pure.buffers), weights + buffers, strict=True))
+    copy = copy_network(network)
+    copy.set_weights([values[id(variable)] for variable in network.weights])
+    return copy
+
+
+def policy(network: keras.Model, request: Request, extras: Extras) -> keras.Model:
+    if request.scorer is None or request.scorer.simulator is None:
+        raise ValueError(
+            "`export_policy` is for a model whose `fitness` is a `Gym` or a `BlackBox`. If the "
+            "model's file could not hold it, set `model.fitness`; on data, use `model.network`."
+        )
+    player = Runner(network, request.scorer.simulator, Compiling(True, False)).player
+    player.check(network)
+    held = [extras.array(f"observations.{field}") for field in Moments._fields]
+    moments = None if held[0] is None else Moments(*map(np.asarray, held))
+    return player.exported(_as_played(network), moments)
+
+
+def _as_played(network: keras.Model) -> keras.Model:
+    """A copy with the weights that a simulator is given: those within their constraints."""
+    copy = copy_network(network)
+    for own, copied in zip(network.weights, copy.weights, strict=True):
+        if own.trainable and own.constraint is not None:
+            copied.assign(own.constraint(copied.value))
+    return copy

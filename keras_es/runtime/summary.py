@@ -1,0 +1,68 @@
+"""The lines that `ESModel.summary` adds to the network's own."""
+
+from collections.abc import Callable
+
+import keras
+
+from keras_es.assembly.source import Scoring
+from keras_es.core import compat
+from keras_es.runtime.run import Run
+
+# From a layer and the positions of its own trainable weights to how it is perturbed.
+_Describe = Callable[[keras.Layer, set[int]], str]
+
+
+def describe(run: Run) -> list[str]:
+    network, request, training = run.network, run.request, run.training
+    features = filter(None, (request.swarm, request.novelty, request.sparsity))
+    lines = [f"Strategy: {run.strategy}", *(f"With: {feature}" for feature in features)]
+    if training is None:
+        return [*lines, "The first batch confirms it, and settles how each layer is perturbed."]
+    if (scoring := training.scoring).population:
+        lines.append(f"Candidates scored at once: {scoring.layout.chunk_size}")
+    if training.adapts_sigma:
+        lines.append(
+            "Sigma is adapted where it does not suit the scores, until a callback sets it."
+        )
+    how = _whole_model(run) if scoring.stages is None else _in_stages(scoring)
+    positions = {id(weight): index for index, weight in enumerate(training.variables.weights)}
+    layers = [layer for layer in compat.layers_of(network) if compat.own_variables(layer)]
+    order = {id(variable): index for index, variable in enumerate(network.variables)}
+    for layer in sorted(layers, key=lambda layer: order[id(layer.variables[0])]):
+        own = {positions[id(v)] for v in compat.own_weights(layer) if id(v) in positions}
+        text = how(layer, own) if own else "not trainable, so not perturbed"
+        if own & dict(scoring.layout.quantized).keys():
+            text += "; its weights act in steps, so their noise is larger, and Gaussian"
+        for indices, obstacle in training.obstacles.items():
+            if own.issuperset(indices):
+                text += f"; not decorrelated, since {obstacle}" if obstacle else "; decorrelated"
+        lines.append(f"  {layer.name} ({type(layer).__name__}): {text}")
+    return lines
+
+
+def _whole_model(run: Run) -> _Describe:
+    scoring, obstacles = run.prepared.scoring, run.prepared.obstacles
+    rank = scoring.population and scoring.population.rank
+    credits = {
+        info.adapter.layer: "per example"
+        for info in scoring.layers
+        if info.exact or obstacles.get(info.adapter.indices, True) is None
+    }
+    otherwise = "per episode" if run.request.simulates else "per batch"
+
+    def how(layer: keras.Layer, own: set[int]) -> str:
+        noise = f"rank-{rank}" if rank and own & scoring.layout.factorable else "full-rank"
+        return f"{noise} noise, credited {credits.get(layer, otherwise)}"
+
+    return how
+
+
+def _in_stages(scoring: Scoring) -> _Describe:
+    texts = {}
+    for number, stage in enumerate(scoring.stages or (), 1):
+        for info in (scoring.layers[place] for place in stage.layers):
+            where = "weights" if info.kind.on_weights else "units"
+            text = f"stage {number}, {stage.probes} probe(s) per example on its {where}"
+            texts[info.adapter.layer] = text
+    otherwise = "cannot be probed, so perturbed in the whole-variable stage"
+    return lambda layer, _: texts.get(layer, otherwise)

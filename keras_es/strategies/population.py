@@ -1,0 +1,160 @@
+"""What a `Strategy` asks for, and what it is told."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_es.core import checks, noise
+from keras_es.core.candidates import Candidates
+from keras_es.core.directions import Direction
+from keras_es.core.shaping import (
+    SHAPERS,
+    Shaper,
+    clipped_z_score,
+    demote_non_finite,
+    places,
+    z_score,
+)
+from keras_es.core.types import Tensor
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to draw a step's candidates. Candidate i has the weights `weights + sigma * noise_i`.
+
+    Only `scales` may change from one step to the next.
+
+    Args:
+        mirrored: Whether the candidates come in pairs, so that candidate `2k + 1` has minus the
+            noise of candidate `2k`. Defaults to `False`.
+        distribution: `"gaussian"` (the default) or `"rademacher"`, which is +1 or -1.
+        rank: If set, the noise on Dense kernels has this rank. Defaults to `None`, full rank.
+        scales: The standard deviation of the noise: a list that has, for each trainable variable,
+            a tensor of its shape or one number. Defaults to `None`, which means 1.
+    """
+
+    mirrored: bool = False
+    distribution: str = "gaussian"
+    rank: int | None = None
+    scales: Sequence[Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        checks.choice("mirrored", self.mirrored, (True, False))
+        checks.choice("distribution", self.distribution, noise.DISTRIBUTIONS)
+        checks.rank(self.rank, "rank")
+        if self.rank and self.scales is not None:
+            raise ValueError("Noise with `scales` has no low `rank`. Leave one of them out.")
+
+
+class Population(Protocol):
+    """A step's candidates, once they have been scored. `Strategy.tell` is given one.
+
+    It holds no noise. That is drawn again from the seeds, a chunk at a time.
+    """
+
+    @property
+    def size(self) -> int:
+        """The number of candidates."""
+
+    @property
+    def sigma(self) -> Tensor:
+        """This step's sigma, after any schedule, callback or swarm has changed it."""
+
+    @property
+    def scores(self) -> Tensor:
+        """A vector with each candidate's score, where higher is better.
+
+        A NaN or an infinity has been replaced by a score below all others. Rely only on the
+        differences between scores: a simulator's are all shifted, to keep their digits.
+        """
+
+    def shaped(self, shaping: str | None = "centered_rank", weight_penalty: float = 0.0) -> Tensor:
+        """The scores as utilities, which sum to zero. The arguments are those of `OpenES`."""
+
+    def by_rank(self, values: Sequence[float] | np.ndarray) -> Tensor:
+        """Gives `values[0]` to the best candidate, `values[1]` to the next, and so on.
+
+        Candidates with equal scores share the mean of their values.
+        """
+
+    def combine_noise(self, coefficients: Tensor, squared: bool = False) -> list[Tensor]:
+        """`sum_i coefficients[i] * noise_i`, for each trainable variable.
+
+        The noise includes the `scales`, but not sigma. If `squared`, each entry of it is squared.
+        """
+
+
+class ScoredPopulation:
+    """A `Population`. `bonus` is a second vector of scores, with its share in the blend."""
+
+    def __init__(
+        self,
+        candidates: Candidates,
+        sigma: Tensor,
+        scores: Tensor,
+        bonus: tuple[Tensor, float] | None = None,
+    ) -> None:
+        self.size, self.sigma = candidates.spec.size, sigma
+        self._candidates, self._raw, self._bonus = candidates, scores, bonus
+
+    @property
+    def scores(self) -> Tensor:
+        return demote_non_finite(self._blended(z_score))
+
+    def shaped(self, shaping: str | None = "centered_rank", weight_penalty: float = 0.0) -> Tensor:
+        checks.choice("shaping", shaping, SHAPERS)
+        # The blend would bury the scores under a failed run's mark before the shaper clips it.
+        shaper = SHAPERS[shaping]
+        scores = self._blended(shaper if shaper is clipped_z_score else z_score)
+        if weight_penalty:
+            scores -= float(weight_penalty) * self._mean_squares()
+        return shaper(demote_non_finite(scores))
+
+    def by_rank(self, values: Sequence[float] | np.ndarray) -> Tensor:
+        self._check_shape("by_rank", np.shape(values))
+        sums = ops.array(np.r_[0, np.cumsum(values, dtype="float64")], self._raw.dtype)
+        below, above = places(self.scores)
+        shared = ops.take(sums, self.size - below) - ops.take(sums, above)
+        return shared / ops.cast(self.size - below - above, shared.dtype)
+
+    def combine_noise(self, coefficients: Tensor, squared: bool = False) -> list[Tensor]:
+        coefficients = ops.cast(coefficients, self._raw.dtype)
+        self._check_shape("combine_noise", tuple(coefficients.shape))
+        signs = self._candidates.spec.signs
+        table = ops.reshape(coefficients, (-1, len(signs)))
+        signed = table if squared else table * ops.array(signs, table.dtype)
+        return self._candidates.combine(ops.sum(signed, 1), squared)
+
+    def _check_shape(self, method: str, shape: tuple[int, ...]) -> None:
+        if shape != (self.size,):
+            raise ValueError(
+                f"`{method}` takes one number for each of the {self.size} candidates. "
+                f"Received: shape {shape}"
+            )
+
+    def _blended(self, shaper: Shaper) -> Tensor:
+        if self._bonus is None:
+            return self._raw
+        bonus, weight = self._bonus
+        parts = shaper(demote_non_finite(self._raw)), z_score(demote_non_finite(bonus))
+        blend = (1 - weight) * parts[0] + weight * parts[1]
+        return ops.where(ops.isfinite(self._raw), blend, np.nan)
+
+    def _mean_squares(self) -> Tensor:
+        """Of each candidate's weights."""
+        candidates, signs = self._candidates, self._candidates.spec.signs
+
+        def total(direction: Direction, sign: float) -> Tensor:
+            parts = zip(direction, candidates.weights, candidates.sigmas, strict=True)
+            return sum(
+                ops.cast(drawn.squared_norm(weight, sign * sigma), keras.config.floatx())
+                for drawn, weight, sigma in parts
+            )
+
+        totals = candidates.map(lambda direction: ops.stack([total(direction, s) for s in signs]))
+        return ops.ravel(totals) / sum(math.prod(weight.shape) for weight in candidates.weights)
