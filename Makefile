@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-jax lint bench
+.PHONY: demo test test-jax lint bench docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --strategy open_es --out runs/open_es
@@ -14,11 +14,16 @@ test: $(VENV)/.examples $(VENV)/.test
 test-jax: $(VENV)/.examples $(VENV)/.test $(VENV)/.jax
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist loadfile
 
-# docs/benchmarks.md says how to make the two files. ARGS may name runs, or be --quick.
+# docs/results.md says how to make the two files. ARGS may name runs, or be --quick.
 MNIST ?= mnist.npz
 CIFAR10 ?= cifar10.npz
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/bench.py $(MNIST) $(CIFAR10) $(ARGS)
+
+# Writes the parts of the manual that are generated. It measures nothing.
+docs: $(VENV)/.plot
+	$(BIN)/python docs/make_reference.py
+	$(BIN)/python benchmarks/report.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

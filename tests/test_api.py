@@ -44,10 +44,11 @@ def test_every_public_name_and_signature_is_as_promised():
     assert list(surface()) == (ROOT / "tests/api.txt").read_text().splitlines()
 
 
-def test_the_manual_lists_every_public_name():
-    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    names = {line.partition("(")[0].rpartition(".")[2] for line in surface()}
-    assert not {name for name in names if not re.search(rf"[`.]{name}\b", page)}
+def test_the_reference_lists_every_public_name():
+    """A member that a class inherits stands under its base."""
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"^#{3,4} (?:\w+\.)?(\w+)$", page, re.MULTILINE))
+    assert not {line.partition("(")[0].rpartition(".")[2] for line in surface()} - listed
 
 
 if __name__ == "__main__":
