@@ -4,7 +4,7 @@
 
 A run is named `contender/network/seed`, and a NAME may hold wildcards, as in `layerwise/*/0`. Each
 result is saved as it comes and is not measured again, so the same command resumes. Delete an entry
-of the results file to measure it anew. The table and the plot are written at the end.
+of the results file to measure it anew. The tables and the plot are written at the end.
 """
 
 import argparse
@@ -160,7 +160,7 @@ def main() -> None:
         )
     for path in (args.mnist, args.cifar10):
         if not Path(path).is_file():
-            parser.error(f"there is no file {path}. docs/benchmarks.md says how to make it.")
+            parser.error(f"there is no file {path}. docs/results.md says how to make it.")
     out = args.out or Path(__file__).parents[1] / ("runs/quick" if args.quick else "docs")
     bench = Bench({"mnist": args.mnist, "cifar10": args.cifar10}, out / "bench.json", args.quick)
     for run in runs:

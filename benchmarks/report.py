@@ -1,11 +1,18 @@
-"""The tables and the plot of bench.py's results."""
+"""The tables and the plot of bench.py's results.
+
+    python benchmarks/report.py
+
+This measures nothing: it writes the tables of docs/results.md from docs/bench.json.
+"""
 
 import itertools
+import json
 import math
 import statistics
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from contenders import CONTENDERS, NETWORKS
@@ -15,7 +22,18 @@ Run = dict[str, Any]
 Cell = Callable[[list[Run], str], str]  # from a contender's runs on a network, and that network
 OURS, PEERS = ("layerwise", "per_example_es", "open_es"), ("evosax_open_es", "evosax_pgpe", "pygad")
 LEARNERS = ("backprop", *OURS, *PEERS)
-_GOALS = {"mlp": 0.98, "sign": 0.97, "cnn": 0.9822, "lenet": 0.52}
+# duels.py measures the time to a goal on `mlp`, with runs of the length that it takes.
+_GOALS = {"sign": 0.97, "cnn": 0.9822, "lenet": 0.52}
+_START = "<!-- benchmarks/report.py writes the tables from here on. -->"
+_END = "<!-- The written tables end here. -->"
+
+
+class Table(NamedTuple):
+    title: str
+    caption: str
+    contenders: tuple[str, ...]
+    cell: Cell
+    networks: tuple[str, ...] = tuple(NETWORKS)
 
 
 def ticks_to(accuracy: float, runs: list[Run]) -> float:
@@ -43,31 +61,61 @@ class Report:
         return [run for name, run in self._results.items() if name.startswith(prefix)]
 
     def text(self) -> str:
-        goals = ", ".join(f"`{network}` {goal:.2%}" for network, goal in _GOALS.items())
-        tables: list[tuple[str, tuple[str, ...], Cell]] = [
-            ("Test accuracy at T, in %: the mean, and each seed", LEARNERS, self._final),
-            ("Test accuracy at T/2, in %", LEARNERS, self._halfway),
-            ("How much sooner than T the best peer's accuracy at T is reached", OURS, self._sooner),
-            (f"Time to a goal, as a share of T: {goals}", LEARNERS[:3], self._to_goal),
-            (
-                "Candidates times examples, each second",
+        lines = [f"T is {self._t:,.0f} ticks, or {self._t * self._tick:.0f} s at the median tick."]
+        for title, caption, contenders, cell, networks in self._tables():
+            lines += [f"\n#### {title}\n", textwrap.fill(caption, 100), ""]
+            lines += [_row("", *(f"`{n}`" for n in networks)), _row(*["---"] * (len(networks) + 1))]
+            for contender in contenders:
+                cells = (cell(r, n) if (r := self.runs(contender, n)) else "" for n in networks)
+                lines.append(_row(CONTENDERS[contender].label, *cells))
+        return "\n".join(lines) + "\n"
+
+    def _tables(self) -> list[Table]:
+        goals = ", ".join(f"{goal:.2%} on `{network}`" for network, goal in _GOALS.items())
+        return [
+            Table(
+                "Accuracy at T",
+                "Each cell has the mean test accuracy in %, and then that of each seed.",
+                LEARNERS,
+                self._final,
+            ),
+            Table(
+                "Accuracy at T/2",
+                "Each cell has the mean test accuracy in %, halfway through the same runs.",
+                LEARNERS,
+                self._halfway,
+            ),
+            Table(
+                "Time to match the best peer",
+                "Each cell says how much sooner than T a strategy reaches the accuracy that the "
+                "best peer has at T.",
+                OURS,
+                self._sooner,
+            ),
+            Table(
+                "Time to a goal",
+                f"These are the goals: {goals}. Each time is a share of T, and is read from the "
+                "curves of the same runs. A run whose learning rate was planned to end sooner "
+                "would get there sooner.",
+                LEARNERS[:3],
+                self._to_goal,
+                tuple(_GOALS),
+            ),
+            Table(
+                "Evaluations in a second",
+                "An evaluation is one candidate on one example. The rate can exceed that of plain "
+                "inference, because under low-rank noise the candidates share one product with "
+                "the clean kernel.",
                 ("inference", *LEARNERS[2:]),
                 self._throughput,
             ),
-            ("Seconds until the first step has ended, at the median tick", LEARNERS, self._wait),
+            Table(
+                "Wait for the first step",
+                "Each cell has the seconds until the first step has ended, at the median tick.",
+                LEARNERS,
+                self._wait,
+            ),
         ]
-        lines = [
-            "# Benchmark tables\n",
-            "`make bench` writes this page. [benchmarks.md](benchmarks.md) has the method.\n",
-            f"T is {self._t:,.0f} ticks, or {self._t * self._tick:.0f} s at the median tick.",
-        ]
-        for title, contenders, cell in tables:
-            lines += [f"\n## {title}\n", _row("", *(f"`{n}`" for n in NETWORKS))]
-            lines.append(_row(*["---"] * (len(NETWORKS) + 1)))
-            for contender in contenders:
-                cells = (cell(r, n) if (r := self.runs(contender, n)) else "" for n in NETWORKS)
-                lines.append(_row(CONTENDERS[contender].label, *cells))
-        return "\n".join(lines) + "\n"
 
     def figure(self) -> Figure:
         figure = Figure(figsize=(12, 3.6), layout="constrained")
@@ -125,8 +173,27 @@ def _row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def with_tables(page: str, results: dict[str, Any]) -> str:
+    """The page, with the tables of these results between its two marks."""
+    before, _, rest = page.partition(_START)
+    _, end, after = rest.partition(_END)
+    if not end:
+        raise ValueError(f"results.md needs the line {_START} and, below it, the line {_END}")
+    return f"{before}{_START}\n\n{Report(results).text()}\n{_END}{after}"
+
+
+def _write_tables(results: dict[str, Any], path: Path) -> None:
+    """A page that does not exist yet gets the tables alone."""
+    page = path.read_text(encoding="utf-8") if path.exists() else f"{_START}\n{_END}\n"
+    path.write_text(with_tables(page, results), encoding="utf-8")
+
+
 def write(results: dict[str, Any], folder: Path) -> None:
-    report = Report(results)
-    (folder / "bench.md").write_text(report.text(), encoding="utf-8")
-    report.figure().savefig(folder / "bench.png", dpi=100)
-    print(f"Wrote bench.md and bench.png to {folder}")
+    _write_tables(results, folder / "results.md")
+    Report(results).figure().savefig(folder / "bench.png", dpi=100)
+    print(f"Wrote the tables of results.md, and bench.png, to {folder}")
+
+
+if __name__ == "__main__":
+    docs = Path(__file__).parents[1] / "docs"
+    _write_tables(json.loads((docs / "bench.json").read_text()), docs / "results.md")
