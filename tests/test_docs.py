@@ -1,7 +1,9 @@
 """The code in the README and the manual trains as it says, and their links lead somewhere."""
 
 import functools
+import json
 import re
+import runpy
 from unittest import mock
 
 import keras
@@ -16,19 +18,75 @@ PAGES = {
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 
+PROGRAMS = ["README.md", "docs/tutorial.md"]
+# The first has tests of its own, and the code of the second is signatures.
+NOT_RUN = ["docs/own_strategy.md", "docs/reference.md"]
+
 
 def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
 
 
+GUIDES = [page for page in PAGES if code_of(page) and page not in PROGRAMS + NOT_RUN]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def paste(page, names):
+    for number, block in enumerate(code_of(page)):
+        exec(compile(block, f"{page}, block {number}", "exec"), names)
+    return names
+
+
+def promised_accuracy(page):
+    (percent,) = re.findall(r"(?:to\s+over|accuracy\s+above)\s+(\d+)%", PAGES[page])
+    return int(percent) / 100
+
+
+def saved_accuracy(path, x, y):
+    """Of a saved network with one hidden layer of signs, by plain NumPy."""
+    network = keras.saving.load_model(path)
+    assert type(network) is keras.Sequential
+    hidden, hidden_bias, head, head_bias = network.get_weights()
+    return np.mean((np.sign(x @ hidden + hidden_bias) @ head + head_bias).argmax(1) == y)
+
+
+def test_the_readmes_program_learns_as_pasted():
+    names = paste("README.md", {})
+    promised = promised_accuracy("README.md")
+    logged = names["model"].history.history["accuracy"]
+    assert logged[0] < 0.65 and logged[-1] > promised
+    x = np.random.default_rng(1).normal(size=(2000, 8))
+    assert saved_accuracy("network.keras", x, x[:, 0] * x[:, 1] > 0) > promised
+
+
+def test_the_tutorials_program_learns_as_pasted(tmp_path, capsys):
+    names = paste("docs/tutorial.md", {})
+    accuracy = saved_accuracy("digits.keras", names["x_test"], names["y_test"])
+    assert accuracy > promised_accuracy("docs/tutorial.md")
+    # The last layer could learn much by itself. The hidden one's bias starts at zero.
+    assert np.all(names["network"].get_layer("hidden").get_weights()[1])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"Test accuracy: {accuracy:.1%}" in printed
+    assert "PerExampleES" in printed and printed.count("credited per example") == 2
+    described = re.findall(
+        r"`(\w+)`", PAGES["docs/tutorial.md"].split("\n- ", 1)[1].split("\n\n")[0]
+    )
+    assert set(described) == set(names["history"].history)
+    assert (tmp_path / "curves.png").stat().st_size
+
+
 def make_network():
-    """Its outputs start equal, so that the few steps of a page show in its accuracy."""
+    """Its outputs start equal, so that the few steps of a guide show in its accuracy."""
     head = keras.layers.Dense(3, "softmax", kernel_initializer="zeros")
     return keras.Sequential([keras.Input((4,)), keras.layers.Dense(5, "tanh"), head])
 
 
 def run(page):
-    """Runs the blocks of a page in order, given the names that the pages leave to their reader.
+    """Runs the blocks of a guide in order, given the names that the guides leave to their reader.
 
     Returns the names, and the models that were compiled.
     """
@@ -38,13 +96,12 @@ def run(page):
     names["model"] = compiled(
         names["network"], loss="sparse_categorical_crossentropy", fitness="accuracy"
     )
-    # On TensorFlow, XLA takes seconds for each model. Only the README's program waits for it.
-    options = {"jit_compile": False} if BACKEND == "tensorflow" and page != "README.md" else {}
+    # On TensorFlow, XLA takes seconds for each model. Only the two programs wait for it.
+    options = {"jit_compile": False} if BACKEND == "tensorflow" else {}
     compile_model = functools.partial(keras_es.ESModel.compile, **options)
     with mock.patch.object(keras_es.ESModel, "compile", autospec=True) as calls:
         calls.side_effect = compile_model
-        for number, block in enumerate(code_of(page)):
-            exec(compile(block, f"{page}, block {number}", "exec"), names)
+        paste(page, names)
     return names, [call.args[0] for call in calls.call_args_list]
 
 
@@ -58,9 +115,8 @@ def score(model, x=None, y=None):
     return np.log(probabilities[np.arange(len(y)), y]).mean()
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)))
+@pytest.mark.parametrize("page", GUIDES)
 def test_every_fit_learns_and_every_file_is_written(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
     fit, scores = keras_es.ESModel.fit, []
 
     def scored_fit(model, *data, **options):
@@ -88,12 +144,28 @@ def test_every_fit_learns_and_every_file_is_written(page, tmp_path, monkeypatch)
 
 
 def test_the_published_methods_have_the_populations_and_distances_of_their_programs():
-    *searches, seeds_only, hybrid = run("docs/methods.md")[1]
+    *searches, seeds_only, hybrid = run("docs/estimators.md")[1]
     assert [model.strategy.population_size for model in searches] == [100, 500, 50, 100]
     assert [model.strategy.mirrored for model in searches] == [False, True, False, True]
     assert {model.strategy.distribution for model in searches} == {"gaussian"}
     assert (seeds_only.swarm.distance, hybrid.swarm.distance) == ("weights", "wasserstein")
     assert hybrid.strategy.sigma == 1
+
+
+def test_the_reference_is_up_to_date():
+    text = runpy.run_path(str(ROOT / "docs/make_reference.py"))["text"]
+    assert PAGES["docs/reference.md"] == text(), "Run `make docs`."
+
+
+def test_the_benchmarks_tables_are_those_of_its_results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    with_tables = runpy.run_path(str(ROOT / "benchmarks/report.py"))["with_tables"]
+    page, results = PAGES["docs/results.md"], json.loads((ROOT / "docs/bench.json").read_text())
+    assert page == with_tables(page, results), "Run `make docs`."
+
+
+def test_the_readme_links_to_every_page():
+    assert {"README.md", *re.findall(r"\]\((docs/\w+\.md)\)", PAGES["README.md"])} == set(PAGES)
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
