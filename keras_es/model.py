@@ -153,7 +153,7 @@ class ESModel(Trainer):
 
     @property
     def weights(self) -> list[keras.Variable]:
-        """The network's, and the run's. What `get_weights` gave before `fit` still fits after."""
+        """The network's weights, then the state of the training run, such as its seed and step."""
         optional = set(map(id, self._run.extras.optional)) if "_run" in vars(self) else ()
         return [weight for weight in super().weights if id(weight) not in optional]
 
@@ -173,7 +173,7 @@ class ESModel(Trainer):
         return call_network(self.network, inputs, training)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """As `keras.Model.compile`. `jit_compile="auto"` picks the faster of XLA and graph mode."""
+        """As `keras.Model.compile`. `jit_compile="auto"` follows a fixed rule on the network."""
         given = inspect.signature(super().compile).bind(*args, **kwargs).arguments
         if not self.strategy._uses_optimizer:
             given["optimizer"] = "sgd"  # Keras's trainer needs one, and this one has no slots

@@ -23,8 +23,9 @@ class ClipUp(compat.Optimizer):
 
     Args:
         learning_rate: The length of a step: a number or a schedule. Defaults to `0.05`.
-        momentum: Defaults to `0.9`.
-        max_speed: Defaults to `None`: twice the learning rate, as the paper advises.
+        momentum: The share of the last step that is kept. Defaults to `0.9`.
+        max_speed: The greatest length of a step. Defaults to `None`: twice the learning rate, as
+            the paper advises.
         **kwargs: The arguments that all Keras optimizers take.
     """
 

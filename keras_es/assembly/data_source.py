@@ -54,11 +54,13 @@ class DataSource(Source):
             self.choices = choices._replace(per_example=self._obstacle(objective) is None)
 
     def clean_scores(self) -> Scoring[Evaluator]:
-        return Scoring(self.make_plain, self._layout(self._footprint(None, False), None, None))
+        return Scoring(
+            self.make_plain, self._settled_layout(self._footprint(None, False), None, None)
+        )
 
     def batch_scores(self, spec: NoiseSpec, chunk_size: int | None) -> Scoring[CandidateEvaluator]:
         layers = self._analysis.for_candidates(per_example=False)
-        layout = self._layout(self._footprint(spec, False), spec, chunk_size)
+        layout = self._settled_layout(self._footprint(spec, False), spec, chunk_size)
         plan = CandidatePlan(self._problem, layout, layers, self._analysis.low_rank)
         return Scoring(functools.partial(BatchEvaluator, plan), layout, spec, layers)
 
@@ -67,7 +69,7 @@ class DataSource(Source):
     ) -> Scoring[ExampleEvaluator]:
         reaches = self._require_examples()
         layers = self._analysis.for_candidates(per_example=True)
-        layout = self._layout(self._footprint(spec, decorrelate), spec, chunk_size)
+        layout = self._settled_layout(self._footprint(spec, decorrelate), spec, chunk_size)
         plan = CandidatePlan(self._problem, layout, layers, self._analysis.low_rank, reaches)
         make = functools.partial(ExampleEvaluator, plan)
         return Scoring(make, layout, spec, layers, None, decorrelate, _on_units(layers, reaches))
@@ -78,7 +80,9 @@ class DataSource(Source):
         reaches = self._require_examples()
         planner = stages.Planner(self._problem, self._batch, self._analysis)
         size, limit = self._footprint(spec, decorrelate, planner.rest), self._request.memory_budget
-        layout = self._layout(size, spec, None if planner.rest else self.choices.chunk_size or 2)
+        layout = self._settled_layout(
+            size, spec, None if planner.rest else self.choices.chunk_size or 2
+        )
         fuses = layout.devices.count == 1 and planning.fuses_stages(
             self._compiled, self._request, self.choices, self._problem, self._batch
         )
@@ -140,7 +144,9 @@ class DataSource(Source):
             self._factorable,
         )
 
-    def _layout(self, size: budget.Footprint, spec: NoiseSpec | None, asked: int | None) -> Layout:
+    def _settled_layout(
+        self, size: budget.Footprint, spec: NoiseSpec | None, asked: int | None
+    ) -> Layout:
         """Makes the choices that are still open, within the user's budget."""
         compiled, request, problem, batch = (
             self._compiled,

@@ -32,20 +32,22 @@ class SimulatorSource(Source):
         descent.build(compiled.optimizer, pure.weights)
         self.choices = Choices(sigma=planning.policy_sigma(pure.weights))
         matrices = frozenset(i for i, weight in enumerate(pure.weights) if len(weight.shape) == 2)
-        self._layout = Layout(self.simulations[0].player.block_size, matrices, bind=bind)
+        self._block_layout = Layout(self.simulations[0].player.block_size, matrices, bind=bind)
         self._update_metrics = compiled.update_metrics
-        self.make_plain = self._maker(self._layout)
+        self.make_plain = self._maker(self._block_layout)
         for simulation in self.simulations[1:]:
             judge = functools.partial(
-                SimulatorEvaluator, simulation, pure, self._layout, no_metrics
+                SimulatorEvaluator, simulation, pure, self._block_layout, no_metrics
             )
             self.make_judge = judge
 
     def clean_scores(self) -> Scoring[Evaluator]:
-        return Scoring(self.make_plain, self._layout)
+        return Scoring(self.make_plain, self._block_layout)
 
     def batch_scores(self, spec: NoiseSpec, chunk_size: int | None) -> Scoring[CandidateEvaluator]:
-        layout = self._layout._replace(chunk_size=int(chunk_size or self._layout.chunk_size))
+        layout = self._block_layout._replace(
+            chunk_size=int(chunk_size or self._block_layout.chunk_size)
+        )
         return Scoring(self._maker(layout), layout, spec)
 
     def example_scores(self, *args: object, **kwargs: object) -> NoReturn:

@@ -35,6 +35,7 @@ class SwarmLineage(keras.callbacks.Callback):
 
     @property
     def history(self) -> dict[str, np.ndarray]:
+        """The record so far, as an array for each name."""
         return {name: np.array(rows) for name, rows in self._rows.items()}
 
     def on_train_begin(self, logs: Logs = None) -> None:

@@ -83,7 +83,7 @@ class Candidates:
         self.key = key
         self._factored = layout.factorable if spec.rank else frozenset()
         most = max(1, layout.chunk_size // len(spec.signs))
-        self._layout, devices = layout, layout.devices.count
+        self.layout, devices = layout, layout.devices.count
         turns = math.ceil(spec.directions / (most * devices))
         self.width = math.ceil(spec.directions / (turns * devices))  # of a chunk
         self.chunks = math.ceil(spec.directions / self.width)
@@ -113,7 +113,7 @@ class Candidates:
 
     def combine(self, coefficients: Tensor, squared: bool = False) -> list[Tensor]:
         """sum_p coefficients[p] * E_p for each weight, or the same over the squares of E_p."""
-        combined = self._layout.bind(_combined, self.spec, self._layout, squared)
+        combined = self.layout.bind(_combined, self.spec, self.layout, squared)
         return combined(self.weights, self.sigmas, self.key, self.scales, coefficients)
 
     def _combine(self, coefficients: Tensor, squared: bool) -> list[Tensor]:
@@ -149,7 +149,7 @@ class Candidates:
             )
 
         add = functools.partial(keras.tree.map_structure, ops.add)
-        return functools.reduce(add, self._layout.devices.deal(self.chunks, through))
+        return functools.reduce(add, self.layout.devices.deal(self.chunks, through))
 
     def _chunk(self, position: int | Tensor) -> Chunk:
         position = ops.convert_to_tensor(position, "int32")
@@ -162,7 +162,7 @@ class Candidates:
         keys = noise.fold_in(self.key, indices)
         drawn = iter(noise.draw(keys, shapes, self.spec.distribution))
         gaussian = {}
-        if quantized := {i: tuple(self.weights[i].shape) for i, _ in self._layout.quantized}:
+        if quantized := {i: tuple(self.weights[i].shape) for i, _ in self.layout.quantized}:
             own = noise.draw(noise.fold_in(keys, 0), list(quantized.values()), "gaussian")
             gaussian = dict(zip(quantized, own, strict=True))
         directions: Direction = []

@@ -1,4 +1,4 @@
-"""The variables that hold, between steps, whatever strategies and steppers remember.
+"""The variables that hold, between steps, whatever strategies and steppers keep.
 
 They are weights of the model, so callbacks that copy or restore its weights cover them. Those that
 a run can do without are not, just as an optimizer's slots are not.

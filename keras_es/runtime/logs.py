@@ -35,7 +35,7 @@ class MeanLog(keras.metrics.Metric):
 
 
 class PopulationLog(MeanLog):
-    """The population's mean, best and spread, averaged over an epoch's examples as the loss is."""
+    """The population's mean, best and deviation, averaged over an epoch's examples as the loss is."""
 
     KEYS = ("population_mean", "population_best", "population_std")
 
@@ -51,8 +51,8 @@ class PopulationLog(MeanLog):
             count = ops.sum(ops.cast(finite, self.dtype))
             mean = ops.sum(ops.where(finite, scores, 0.0)) / count
             best = ops.max(ops.where(finite, scores, -float("inf")))
-            spread = ops.sqrt(ops.sum(ops.where(finite, ops.square(scores - mean), 0.0)) / count)
-            figures = zip(self.KEYS, (sign * mean, sign * best, spread), strict=True)
+            std = ops.sqrt(ops.sum(ops.where(finite, ops.square(scores - mean), 0.0)) / count)
+            figures = zip(self.KEYS, (sign * mean, sign * best, std), strict=True)
             super().update_state({key: (value, batch_size) for key, value in figures})
             flat = ops.all(scores == best)
             # No candidate's mean is finite, yet some of the examples had something to teach.

@@ -1,4 +1,4 @@
-"""Augmented random search (Mania et al. 2018, arXiv 1803.07055)."""
+"""A strategy that follows only its best pairs of candidates."""
 
 import dataclasses
 
@@ -15,8 +15,9 @@ from keras_es.strategies.population import Population, Sampling
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ARS(Strategy):
-    """Mirrored Gaussian candidates `theta +- sigma * delta_k`, of which only the best pairs count.
+    """Augmented random search (Mania et al. 2018, arXiv 1803.07055).
 
+    Of the mirrored Gaussian candidates `theta +- sigma * delta_k`, only the best pairs count.
     Pairs are ranked by their higher score. With the best b of them, and the standard deviation
     `s` of their 2b scores `r`, the estimate is `-1 / (b s) * sum_k (r_k+ - r_k-) * delta_k`.
     The paper's optimizer is `SGD`, and its V2 is the `normalize` of `fitness.Gym`.

@@ -36,9 +36,10 @@ _PROBE_STREAM, _REST_STREAM, _SHARED_STREAM, _ROW_STREAM = range(4)
 class Layerwise(BaseStrategy[ProbeEvaluator]):
     """A strategy for convolutions and deep networks. It has no population of models.
 
-    A probe perturbs one layer, differently for each example, and reruns only what follows it. With
-    P mirrored probes `+-s * eps_pi`, B examples and `d_pi` half the difference in example i's
-    loss, the credit is `c_i = sum_p d_pi * eps_pi / (P B s)`.
+    A probe perturbs one layer, differently for each example, and reruns only what follows it. A
+    stage is a group of consecutive layers that are probed together. Take P mirrored probes
+    `+-s * eps_pi`, where `s` is sigma times the layer's own scale, and B examples. With `d_pi` half
+    the difference in example i's loss, its credit is `c_i = sum_p d_pi * eps_pi / (P B s)`.
 
     - For Dense, EinsumDense and Embedding, `eps` is on the units, and the estimate is
       `sum_i x_i^T c_i`. That is node perturbation.

@@ -44,9 +44,10 @@ class PerExampleES(BaseStrategy[ExampleEvaluator]):
     Every other variable gets `1 / (P sigma_layer) * sum_p mean_i(d_pi) * E_p`. Each example's
     score must depend on its own prediction alone.
 
-    Where decorrelation acts, a convolution is credited per example too, as if each patch were an
-    `x_i`. That learns faster, but is exact only where the patches are orthogonal. And where these
-    layers have fewer units than there are pairs, least squares tells the units' effects apart.
+    Where decorrelation acts, two more things happen. A convolution is credited per example too,
+    with each patch of its input in the place of `x_i`. That learns faster, but is exact only where
+    the patches are orthogonal. And in a network with fewer units than there are pairs, a least
+    squares fit tells each unit's effect from those of the others.
 
     Args:
         population_size: The number of candidates in a step; even. Defaults to `128`.

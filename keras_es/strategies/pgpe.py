@@ -1,4 +1,4 @@
-"""Parameter-exploring policy gradients, as in Toklu et al. 2020 (arXiv 2008.02387)."""
+"""A strategy that learns a sigma for each weight from mirrored candidates."""
 
 import dataclasses
 from typing import ClassVar
@@ -19,8 +19,9 @@ _MOST_CHANGE = 0.2  # of a sigma in one step
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PGPE(Strategy):
-    """Mirrored Gaussian candidates `theta +- delta_i`, with a sigma for each weight that is learnt.
+    """Parameter-exploring policy gradients, as in Toklu et al. 2020 (arXiv 2008.02387).
 
+    The candidates `theta +- delta_i` are Gaussian, with a sigma for each weight that is learnt.
     With n pairs and their shaped scores `u_i+` and `u_i-`, whose mean is 0:
 
         estimate = -1/n * sum_i delta_i * (u_i+ - u_i-) / 2
@@ -32,7 +33,7 @@ class PGPE(Strategy):
         population_size: The number of candidates in a step; even. Defaults to `128`.
         initial_sigma: Each weight's first standard deviation. A Keras `LearningRateSchedule`
             goes on scaling what has been learnt. Defaults to `0.02`.
-        sigma_learning_rate: Defaults to `0.1`.
+        sigma_learning_rate: How fast the sigmas are learnt. Defaults to `0.1`.
         shaping: As in `OpenES`. Defaults to `"centered_rank"`.
         chunk_size: As in `OpenES`. Defaults to `None`.
     """

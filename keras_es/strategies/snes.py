@@ -1,4 +1,4 @@
-"""Separable natural evolution strategies (Wierstra et al. 2011, arXiv 1106.4487)."""
+"""A strategy that learns a sigma for each weight along the natural gradient."""
 
 import dataclasses
 import math
@@ -19,8 +19,9 @@ from keras_es.strategies.population import Population, Sampling
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SNES(Strategy):
-    """Gaussian candidates `theta + sigma * s_k`, with a sigma for each weight that is learnt.
+    """Separable natural evolution strategies (Wierstra et al. 2011, arXiv 1106.4487).
 
+    The candidates `theta + sigma * s_k` are Gaussian, with a sigma for each weight that is learnt.
     The candidate of rank k, from the best, has the utility `max(0, ln(N/2 + 1) - ln k)`, scaled
     to a sum of 1, less `1/N`. Then
 
@@ -33,7 +34,8 @@ class SNES(Strategy):
         population_size: The number of candidates in a step. Defaults to `128`.
         initial_sigma: Each weight's first standard deviation. A Keras `LearningRateSchedule`
             goes on scaling what has been learnt. Defaults to `0.02`.
-        sigma_learning_rate: Defaults to `None`: `(3 + ln d) / (5 sqrt(d))` for d weights.
+        sigma_learning_rate: How fast the sigmas are learnt. Defaults to `None`:
+            `(3 + ln d) / (5 sqrt(d))` for d weights.
         chunk_size: As in `OpenES`. Defaults to `None`.
     """
 

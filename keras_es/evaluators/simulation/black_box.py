@@ -43,7 +43,7 @@ class BlackBoxPlayer:
     block_size, episodes, counts_steps = 4, 1, False
 
     def __init__(self, black_box: BlackBox, policies: Policies) -> None:
-        self._fn, self._policies = black_box.fn, policies
+        self._function, self._policies = black_box.fn, policies
 
     def check(self, network: keras.Model) -> None:
         if not network.built:
@@ -61,7 +61,7 @@ class BlackBoxPlayer:
             weights = [stacks[i][row] if i in stacks else w for i, w in enumerate(job.weights)]
             for seed in task.seeds:
                 policy = Policy(self._policies, weights, job.observations, seed)
-                results.append(_parsed(self._fn(policy, seed)))
+                results.append(_parsed(self._function(policy, seed)))
         scores, behaviors = zip(*results, strict=True)
         shape = (task.candidates, len(task.seeds))
         stacked = stack_behaviors(list(behaviors))

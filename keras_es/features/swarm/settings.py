@@ -27,7 +27,9 @@ class Swarm(Settings):
 
     In a step, every walker moves by the model's strategy, and all are then scored on the same
     data. One more walker, the elite, does not move: it is the best so far, and `model.network`
-    holds it.
+    holds it. Now and then each walker picks another at random, and may become a copy of it if that
+    one has the higher virtual reward: its reward times its distance from others, both rescaled.
+    That is the fractal rule.
 
     Args:
         walkers: The number of walkers that move, from 2 to 100,000. Defaults to `8`.
