@@ -35,7 +35,7 @@ class MeanLog(keras.metrics.Metric):
 
 
 class PopulationLog(MeanLog):
-    """The population's mean, best and deviation, averaged over an epoch's examples as the loss is."""
+    """The population's mean, best and std, averaged over an epoch's examples as the loss is."""
 
     KEYS = ("population_mean", "population_best", "population_std")
 
