@@ -407,7 +407,7 @@ class ESModel(Trainer):
 
     def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
         self.__dict__["_is_loading"] = True  # Keras's next call is `dir`
-        saving.load_state(self._run.progress, self._run.extras, store)
+        self._run.load(store)
 
     def __dir__(self) -> list[str]:
         # Keras loads the network under `layers`. After a failure it would try its other names,

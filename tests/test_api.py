@@ -48,6 +48,7 @@ def test_the_reference_lists_every_public_name():
     """A member that a class inherits stands under its base."""
     page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"^#{3,4} (?:\w+\.)?(\w+)$", page, re.MULTILINE))
+    listed |= set(re.findall(r"class\s+attribute\s+`(\w+)`", page))
     assert not {line.partition("(")[0].rpartition(".")[2] for line in surface()} - listed
 
 

@@ -32,7 +32,7 @@ def test_ctrl_c_while_a_candidate_is_traced_leaves_the_layers_as_they_were(make_
 
         def call(self, x):
             patch = getattr(vars(network.layers[0]).get("call"), "__qualname__", "")
-            if self.armed and ("candidate_calls" in patch or "clean_call" in patch):
+            if self.armed and ("candidate_call" in patch or "clean_call" in patch):
                 raise KeyboardInterrupt
             return x
 

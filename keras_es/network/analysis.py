@@ -113,14 +113,14 @@ class Analysis:
     def _recorded(self, info: LayerInfo) -> Perturbation:
         record, call = info.record(), self.tracer.calls[info.adapter.layer][0]
         with Scope():
-            record.recording_call(call.inputs, **call.options)
+            record.recording_call(info.adapter.record(call.inputs), **call.options)
         return record
 
     def _agrees(self, info: LayerInfo) -> bool:
         """Whether the record reruns the layer as it runs itself, clean and perturbed."""
         record, layer = info._replace(followers=Followers()).record(), info.adapter.layer
         inputs, options = self.tracer.calls[layer][0]
-        x = trees.finite_part(ops.convert_to_tensor(inputs, sparse=False))
+        x = trees.finite_part(info.adapter.record(inputs))
         with Scope():
             return (
                 near(record.recording_call(x, **options), layer.call(x, **options))

@@ -5,7 +5,7 @@ A `Run` is a plain object, so Keras neither tracks nor saves what it holds.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import keras
@@ -29,7 +29,7 @@ from keras_es.objectives.scorer import FitnessLog
 from keras_es.runtime.extras import Extras
 from keras_es.runtime.logs import Alarm, MeanLog, PopulationLog
 from keras_es.runtime.progress import Progress
-from keras_es.runtime.saving import LOST
+from keras_es.runtime.saving import LOST, load_state
 from keras_es.runtime.training_data import TrainingData
 
 TRAINING_LOGS = (
@@ -96,6 +96,10 @@ class Run:
         self.given, self.request, self._alarm = given, request, Alarm()
         self._fitness_log = request.scorer and FitnessLog(request.scorer)
         self._swarm_log = swarm and MeanLog(MEAN_LOGS)
+
+    def load(self, store: MutableMapping[str, Any]) -> None:
+        load_state(self.progress, self.extras, store)
+        self._sigma_changes.clear()  # they were meant for the sigma that the file replaces
 
     def is_prepared(self) -> bool:
         weights = list(map(id, self.network.trainable_variables))

@@ -89,6 +89,7 @@ def test_weights_that_a_step_has_taken_past_the_threshold_are_not_saved(tmp_path
 def test_the_threshold_scores_the_data_as_fit_reads_it():
     x, y = np.arange(8.0)[:, None], np.arange(8) % 2
     data = TrainingData({"x": ((x[[i]], y[[i]]) for i in range(8)), "steps_per_epoch": 2})
+    data.keep()
     assert len([next(data.x) for _ in range(5)]) == 5
     assert [batch[0].item() for batch in data.for_evaluate()["x"]] == [3, 4]
     assert next(data.x)[0].item() == 5

@@ -3,7 +3,6 @@ import pytest
 from keras import ops
 from scipy import stats
 
-from keras_es.backends import backend
 from keras_es.core import noise
 from keras_es.core.types import Key
 from tests import reference
@@ -24,9 +23,8 @@ def streams(parent, count, shapes, distribution):
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_compiled_noise_equals_python_integers(distribution, jit_compile):
     shapes = [(3, 20), (), (70,)]
-    draw = backend.compile_function(
-        compiled(jit_compile=jit_compile),
-        lambda k: noise.draw(noise.fold_in(k, ops.arange(2)), shapes, distribution),
+    draw = compiled(jit_compile=jit_compile)._compile_function(
+        lambda k: noise.draw(noise.fold_in(k, ops.arange(2)), shapes, distribution)
     )
     drawn = numbers(draw(key(0xDEADBEEF, 0xFFFFFFFF)))
     for row in range(2):

@@ -113,13 +113,24 @@ def test_the_network_comes_out_of_a_checkpoint_as_plain_keras(other_process):
     assert_close([np.load(folder / "plain.npy")], numbers([network(np.ones((1, 4)))]), 1e-6)
 
 
+def test_loading_drops_a_change_of_sigma_that_no_step_has_used(saved):
+    model, wanted = make("gym"), make("gym")
+    model._run.change_sigma(lambda sigma: 100.0)
+    for one in (model, wanted):
+        one.load_weights(saved / "run.weights.h5")
+        one.train_on_batch()
+    assert_identical(state(model), state(wanted))
+
+
 def test_backup_and_restore_resumes_after_sigkill(other_process, tmp_path, monkeypatch):
     first, model = make("open_es"), make("open_es", seed=123)
     first.optimizer.build(first.trainable_variables)
     first.save_weights(tmp_path / "first.weights.h5")
     backup = keras.callbacks.BackupAndRestore(other_process[0] / "backup", double_checkpoint=True)
+    dumps = json.dumps
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(json, "dumps", lambda _: 1 / 0)  # between the weights and the epoch's number
+        # It fails between the weights and the epoch's number.
+        patch.setattr(json, "dumps", lambda v, **more: 1 / 0 if "epoch" in v else dumps(v, **more))
         train(model, 4, [backup])
     assert train(model, 4, [backup]).epoch == [2, 3]
     restored, model._initial_epoch = state(model), None
@@ -197,7 +208,7 @@ def test_a_file_of_other_settings_is_reported_and_its_network_goes_on(saved):
     model = keras_es.ESModel(make("gym").network, fitness=Gym("Pendulum-v1", max_steps=2))
     model.compile(keras_es.optimizers.ClipUp())
     model.load_weights(saved / "run.weights.h5")
-    with pytest.warns(UserWarning, match="novelty and spreads state does not fit"):
+    with pytest.warns(UserWarning, match="novelty and strategy state does not fit"):
         model.train_on_batch()
 
 

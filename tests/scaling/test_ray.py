@@ -112,5 +112,5 @@ def test_what_is_missing_is_named(monkeypatch):
     with pytest.raises(ValueError, match='needs `engine="ray"`'):
         Gym(Drift, address="auto")
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ImportError, match=r"keras-es\[ray\]"):
+    with pytest.raises(ImportError, match="pip install ray"):
         weights_after(Gym(Drift, engine="ray"))

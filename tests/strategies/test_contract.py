@@ -11,7 +11,7 @@ import pytest
 from keras import ops
 
 from keras_es.schedules import StepDecay
-from keras_es.strategies import ARS, PGPE, Layerwise, OpenES, PerExampleES
+from keras_es.strategies import ARS, PGPE, Layerwise, OpenES, PerExampleES, SepCMA
 from tests import reference
 from tests.helpers import (
     Descent,
@@ -95,10 +95,13 @@ def test_one_seed_gives_the_same_weights_and_another_gives_others(make_strategy)
 @every_strategy
 def test_the_defaults_converge(make_strategy, population_size):
     x, y = class_data(256)
+    optimizer = keras.optimizers.Adam(0.01)
+    if make_strategy is SepCMA:  # it sizes its own steps, and needs many candidates under noise
+        optimizer, population_size = keras.optimizers.SGD(1.0), max(population_size, 128)
     model = compiled(
         small_network(head="softmax"),
         sized(make_strategy, population_size=population_size),
-        optimizer=keras.optimizers.Adam(0.01),
+        optimizer=optimizer,
         loss="sparse_categorical_crossentropy",
         metrics=["accuracy"],
     )

@@ -20,7 +20,7 @@ from tests.helpers import (
     regression_data,
     small_network,
 )
-from tests.test_saving import arrays
+from tests.runtime.test_saving import arrays
 
 FIXTURE = resumable.FIXTURES / "v1.chain"
 

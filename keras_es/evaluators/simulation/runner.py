@@ -22,7 +22,7 @@ class Runner:
     def __init__(
         self, network: keras.Model, simulator: BlackBox | Gym, compiling: Compiling
     ) -> None:
-        self._weights, policies = network.weights, Policies(network, compiling)
+        self._network, policies = network, Policies(network, compiling)
         self.player: Player = (
             GymPlayer(simulator, policies)
             if isinstance(simulator, Gym)
@@ -44,7 +44,7 @@ class Runner:
         with keras.device("cpu:0"):  # as in a worker, so that both round alike
             stacks = dict(zip(noise.indices, generate(*trees.to_tensors(arguments)), strict=True))
             for index, stack in stacks.items():
-                if (constraint := self._weights[index].constraint) is not None:
+                if (constraint := self._network.weights[index].constraint) is not None:
                     stacks[index] = ops.stack([constraint(row) for row in ops.unstack(stack)])
         return trees.to_numpy(stacks)
 

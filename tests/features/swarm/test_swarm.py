@@ -29,7 +29,7 @@ def whole(model, index):
     paths = [name.removeprefix("swarm.walkers.") for name in memory.variables if "walkers" in name]
     if index < model.swarm.walkers:
         return [memory.array(f"swarm.walkers.{path}")[index] for path in paths]
-    names = (p.removeprefix("memory.") if "memory" in p else f"swarm.shown.{p}" for p in paths)
+    names = (p.removeprefix("extras.") if "extras" in p else f"swarm.shown.{p}" for p in paths)
     return list(map(memory.array, names))
 
 
