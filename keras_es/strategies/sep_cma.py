@@ -20,7 +20,8 @@ class SepCMA(Strategy):
     Candidates are `theta + sigma * y_k`, with `y_k` drawn from `N(0, C)`. The better half get
     weights `w_k` that fall with the logarithm of their rank, and the estimate is
     `-sigma * sum_k w_k * y_k`. Two evolution paths, which are running sums of those steps, adapt
-    C and sigma. With `SGD(1.0)` a step is the paper's.
+    C and sigma. With `SGD(1.0)` a step is the paper's. It is for a score that stays the same from
+    step to step, as on a simulator or a whole data set: small batches mislead its sigma.
 
     Args:
         population_size: The number of candidates in a step. The paper has `4 + 3 ln d` for d

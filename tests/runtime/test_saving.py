@@ -130,7 +130,9 @@ def test_backup_and_restore_resumes_after_sigkill(other_process, tmp_path, monke
     dumps = json.dumps
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         # It fails between the weights and the epoch's number.
-        patch.setattr(json, "dumps", lambda v, **more: 1 / 0 if "epoch" in v else dumps(v, **more))
+        patch.setattr(
+            json, "dumps", lambda v, **more: 1 / 0 if "'epoch'" in str(v) else dumps(v, **more)
+        )
         train(model, 4, [backup])
     assert train(model, 4, [backup]).epoch == [2, 3]
     restored, model._initial_epoch = state(model), None

@@ -95,9 +95,9 @@ def test_one_seed_gives_the_same_weights_and_another_gives_others(make_strategy)
 @every_strategy
 def test_the_defaults_converge(make_strategy, population_size):
     x, y = class_data(256)
-    optimizer = keras.optimizers.Adam(0.01)
-    if make_strategy is SepCMA:  # it sizes its own steps, and needs many candidates under noise
-        optimizer, population_size = keras.optimizers.SGD(1.0), max(population_size, 128)
+    optimizer, batch_size = keras.optimizers.Adam(0.01), 32
+    if make_strategy is SepCMA:  # it sizes its own steps, and is for a score that stays the same
+        optimizer, batch_size = keras.optimizers.SGD(1.0), len(x)
     model = compiled(
         small_network(head="softmax"),
         sized(make_strategy, population_size=population_size),
@@ -105,7 +105,8 @@ def test_the_defaults_converge(make_strategy, population_size):
         loss="sparse_categorical_crossentropy",
         metrics=["accuracy"],
     )
-    history = model.fit(np.tile(x, (10, 1)), np.tile(y, 10), epochs=8, verbose=0).history
+    data = np.tile(x, (10, 1)), np.tile(y, 10)
+    history = model.fit(*data, batch_size, epochs=8, verbose=0, shuffle=batch_size < len(x)).history
     assert history["accuracy"][-1] > 0.93
 
 
