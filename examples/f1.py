@@ -56,7 +56,7 @@ def compare(seed: int, epochs: int) -> dict[str, float]:
     }
 
     network.set_weights(start)
-    # F1 belongs to a whole batch, so "auto" picks OpenES, and a batch must hold many positives.
+    # F1 belongs to a whole batch, so a batch must hold many positives.
     model = keras_es.ESModel(network, fitness=keras.metrics.F1Score(threshold=0.5))
     model.compile(optimizer=keras.optimizers.Adam(0.01))
     model.fit(x, y, batch_size=1024, epochs=epochs, verbose=0)

@@ -53,8 +53,8 @@ class ESModel(Trainer):
     Args:
         network: Any `keras.Model`.
         strategy: An object from `keras_es.strategies`, one of your own, or a name such as
-            `"layerwise"`. Defaults to `"auto"`: `PerExampleES` where each example's score depends
-            on its own prediction alone, else `OpenES`.
+            `"layerwise"`. Defaults to `"auto"`: `PerExampleES` wherever examples can be credited
+            apart, else `OpenES`.
         fitness: A score to maximise in place of the loss: a `keras.ops` function
             `(y_true, y_pred)`, a Keras metric or its name, or a wrapper from `keras_es.fitness`.
             Defaults to `None`, which minimises the compiled loss.
@@ -373,6 +373,7 @@ class ESModel(Trainer):
             "network": network_config(self.network),
             "strategy": serialize_keras_object(run.request.strategy or "auto"),
             "default_sigma": run.request.has_default_sigma,
+            "default_population": run.strategy._has_default_population,
             "novelty": serialize_keras_object(run.request.novelty),
             "sparsity": serialize_keras_object(run.request.sparsity),
             **{name: saving.to_config(given) for name, given in run.given.items()},
@@ -403,7 +404,7 @@ class ESModel(Trainer):
         self._build_optimizer()
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        saving.save_state(self._run.progress, self._run.extras, store)
+        saving.save_state(self._run.progress, self._run.extras, self._run.choices, store)
 
     def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
         self.__dict__["_is_loading"] = True  # Keras's next call is `dir`

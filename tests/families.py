@@ -84,6 +84,27 @@ def masked_rnn():
     )
 
 
+def kinds_of_cell():
+    return chain(
+        floats(3, 2),
+        layers.SimpleRNN(2, return_sequences=True, go_backwards=True),
+        layers.GRU(2, reset_after=False),
+    )
+
+
+def causal_tokens():
+    """With a target for each position, as `floats(3, 2)` has."""
+    inputs = keras.Input((3, 2))
+    x = layers.Dense(2, "tanh")(inputs)
+    x = x + layers.MultiHeadAttention(1, 2)(x, x, use_causal_mask=True)
+    return keras.Model(inputs, layers.Dense(2)(x)), floats(3, 2)
+
+
+def batch_norm_after_the_first():
+    norm = layers.BatchNormalization(scale=False, center=False)
+    return chain(floats(3), layers.Dense(4), norm, layers.Activation("tanh"), layers.Dense(2))
+
+
 class Cell(layers.Layer):
     state_size = 2
 
@@ -177,6 +198,8 @@ FAMILIES = [
     normalisations,
     attention,
     masked_rnn,
+    kinds_of_cell,
+    batch_norm_after_the_first,
     dense_inside_loops,
     shared_layer_and_skip,
     tied_and_subclassed,

@@ -147,7 +147,7 @@ def test_summary_says_how_each_layer_is_perturbed():
     lines = []
     model.summary(print_fn=lines.append)
     assert "Trainable params" in lines[0]
-    assert lines[1].startswith("Strategy: PerExampleES(population_size=128")
+    assert lines[1].startswith("Strategy: PerExampleES(population_size=32")
     assert lines[-3:] == [
         "  conv (Conv1D): full-rank noise, credited per example; decorrelated",
         "  frozen (Dense): not trainable, so not perturbed",

@@ -1,7 +1,10 @@
 """Scores from minibatches. Making the source analyses the network on the first."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
+
+import keras
 
 from keras_es.assembly import assignments, budget, descent, planning, refusals, stages
 from keras_es.assembly.request import Choices, Compiled, Request
@@ -15,7 +18,8 @@ from keras_es.evaluators.probes import ProbeEvaluator
 from keras_es.network import quantization
 from keras_es.network.analysis import Analysis, LayerInfo
 from keras_es.network.passes import PureNetwork, Scope
-from keras_es.objectives import outputs, penalties
+from keras_es.network.tokens import Reach
+from keras_es.objectives import outputs, penalties, shares
 from keras_es.objectives.check import ObjectiveCheck
 from keras_es.objectives.objective import NotPerExample, Objective
 from keras_es.objectives.scorer import FitnessObjective, Scorer
@@ -31,7 +35,7 @@ class DataSource(Source):
         self._compiled, self._request, self._batch = compiled, request, batch
         self.choices = choices
         self.pure = pure = PureNetwork(compiled.network)
-        self._analysis = Analysis(pure, batch)
+        self._analysis = Analysis(pure, batch, choices.first_rules)
         tracer = self._analysis.tracer
         self.self_assignments = assignments.of_own_weights(tracer)
         self._is_stateful = assignments.add_unlisted_state(pure, tracer, request)
@@ -46,12 +50,21 @@ class DataSource(Source):
         self.check = ObjectiveCheck(batch, tracer.predictions)
         objective = self._objective(request.scorer)
         self._problem, self.sign = Problem(pure, objective, compiled.update_metrics), objective.sign
+        self._local = objective, batch  # what scores a candidate
+        self._credited: dict[Objective, Objective] = {}
         self.make_plain = functools.partial(CleanPass, self._problem)
         if request.reward:
             self.check.check_pairing(reward := FitnessObjective(request.reward))
             self.make_judge = functools.partial(CleanPass, Problem(pure, reward, no_metrics))
         if request.strategy is None and choices.per_example is None:
-            self.choices = choices._replace(per_example=self._obstacle(objective) is None)
+            try:
+                self._creditable(objective, request.scorer)
+            except NotPerExample as reason:
+                self.remarks = [f"Examples cannot be credited apart, since {reason}."]
+            self.choices = choices._replace(per_example=not self.remarks)
+        if choices.population_size is None:
+            size = planning.population_size(pure.network, tracer.predictions)
+            self.choices = self.choices._replace(population_size=size)
 
     def clean_scores(self) -> Scoring[Evaluator]:
         return Scoring(
@@ -59,7 +72,7 @@ class DataSource(Source):
         )
 
     def batch_scores(self, spec: NoiseSpec, chunk_size: int | None) -> Scoring[CandidateEvaluator]:
-        layers = self._analysis.for_candidates(per_example=False)
+        layers = self._analysis.for_whole_batches()
         layout = self._settled_layout(self._footprint(spec, False), spec, chunk_size)
         plan = CandidatePlan(self._problem, layout, layers, self._analysis.low_rank)
         return Scoring(functools.partial(BatchEvaluator, plan), layout, spec, layers)
@@ -67,18 +80,30 @@ class DataSource(Source):
     def example_scores(
         self, spec: NoiseSpec, chunk_size: int | None, decorrelate: bool
     ) -> Scoring[ExampleEvaluator]:
-        reaches = self._require_examples()
-        layers = self._analysis.for_candidates(per_example=True)
+        reaches, analysis = self._require_examples(), self._analysis
+        layers = analysis.for_candidates(self._tokens)
         layout = self._settled_layout(self._footprint(spec, decorrelate), spec, chunk_size)
-        plan = CandidatePlan(self._problem, layout, layers, self._analysis.low_rank, reaches)
-        make = functools.partial(ExampleEvaluator, plan)
-        return Scoring(make, layout, spec, layers, None, decorrelate, _on_units(layers, reaches))
+
+        def scoring(
+            layers: list[LayerInfo], obstacles: dict[keras.Layer, str]
+        ) -> Scoring[ExampleEvaluator]:
+            problem = self._problem._replace(by_token=any(i.reach is not Reach.ALL for i in layers))
+            plan = CandidatePlan(problem, layout, layers, analysis.low_rank, reaches)
+            make, on_units = functools.partial(ExampleEvaluator, plan), _on_units(layers, reaches)
+            return Scoring(
+                make, layout, spec, layers, None, decorrelate, on_units, obstacles, None, True
+            )
+
+        found = scoring(layers, analysis.obstacles)
+        if (unbiased := analysis.with_own_statistics(layers)) is not None:
+            return dataclasses.replace(found, unbiased=scoring(*unbiased))
+        return found
 
     def probe_scores(
         self, spec: NoiseSpec, probes: int | None, decorrelate: bool
     ) -> Scoring[ProbeEvaluator]:
         reaches = self._require_examples()
-        planner = stages.Planner(self._problem, self._batch, self._analysis)
+        planner = stages.Planner(self._problem, self._local, self._analysis, self._tokens)
         size, limit = self._footprint(spec, decorrelate, planner.rest), self._request.memory_budget
         layout = self._settled_layout(
             size, spec, None if planner.rest else self.choices.chunk_size or 2
@@ -91,10 +116,15 @@ class DataSource(Source):
         if self._is_stateful:  # its state has a row for each example of a whole batch
             plan = plan._replace(resamples=False)
         make, on_units = functools.partial(ProbeEvaluator, plan), _on_units(plan.layers, reaches)
-        return Scoring(make, layout, None, plan.layers, plan.stages, decorrelate, on_units)
+        obstacles = self._analysis.obstacles
+        return Scoring(
+            make, layout, None, plan.layers, plan.stages, decorrelate, on_units, obstacles
+        )
 
     def check_fitness(self, scorer: Scorer | None) -> None:
-        self._check_objective(self._objective(scorer))
+        objective = self._objective(scorer)
+        if self._needs_examples:
+            self._required(objective, scorer)
 
     def _objective(self, scorer: Scorer | None) -> Objective:
         if scorer is None:
@@ -102,28 +132,51 @@ class DataSource(Source):
         self.check.check_pairing(objective := FitnessObjective(scorer, self._compiled.penalties))
         return objective
 
-    def _obstacle(self, objective: Objective) -> str | None:
-        """Why there is no score for each example, if there is none."""
-        try:
-            self.check.check_per_example(objective)
-        except NotPerExample as reason:
-            return str(reason)
-        return None
+    def _creditable(self, objective: Objective, scorer: Scorer | None) -> Objective:
+        """One that gives a score for each example; or raise `NotPerExample`."""
+        if objective not in self._credited:
+            try:
+                self.check.check_per_example(objective)
+                self._credited[objective] = objective
+            except NotPerExample:
+                with self._analysis.trials.scrambled(3.0):
+                    scrambled = self.pure.run(self._batch.x, {})
+                self._credited[objective] = shares.shared(
+                    objective,
+                    self.pure,
+                    self._batch,
+                    self._analysis.tracer.predictions,
+                    scrambled,
+                    scorer is not None and scorer.on_host,
+                )
+        return self._credited[objective]
 
-    def _check_objective(self, objective: Objective) -> None:
-        if self._needs_examples and (reason := self._obstacle(objective)):
+    def _required(self, objective: Objective, scorer: Scorer | None) -> Objective:
+        try:
+            return self._creditable(objective, scorer)
+        except NotPerExample as reason:
             name = type(self._request.strategy_under(self.choices)).__name__
             raise ValueError(
-                f"`{name}` needs an objective that scores each example by its own prediction "
-                f"alone, but {reason}. Use `OpenES`, which takes any objective: wrap the network "
-                "in a new `ESModel` with `strategy='open_es'`."
-            )
+                f"`{name}` needs a score for each example, and cannot find one, since {reason}. "
+                "Use `OpenES`, which takes any objective: wrap the network in a new `ESModel` with "
+                "`strategy='open_es'`."
+            ) from None
 
     def _require_examples(self) -> list[tuple[int, ...]]:
         """Returns the outputs that each weight can change."""
-        self._needs_examples = True
-        self._check_objective(self._problem.objective)
-        return outputs.reaches(self.pure, self._problem.objective, self._batch)
+        self._needs_examples, own = True, self._problem.objective
+        objective = self._required(own, self._request.scorer)
+        self._problem = self._problem._replace(objective=objective)
+        predictions = self._analysis.tracer.predictions
+        self._local = objective.sketch(self._batch, predictions)
+        check = self.check if objective is own else ObjectiveCheck(self._local[1], predictions)
+        self._tokens = None if self.choices.first_rules else check.tokens(self._local[0])
+        if objective is not own:
+            self.remarks = [
+                "The score is of the whole batch, so each example's share in it is found by "
+                "perturbing the outputs."
+            ]
+        return outputs.reaches(self.pure, objective, self._batch)
 
     @property
     def _factorable(self) -> frozenset[int]:
@@ -158,12 +211,14 @@ class DataSource(Source):
         chunk_size, limit = asked or self.choices.chunk_size, request.memory_budget
         if not chunk_size and spec:
             most = 1 if compiled.run_eagerly else planning.directions_at_once(size, limit)
-            chunk_size = planning.chunk_size(problem, batch, spec, most)
+            chunk_size = planning.chunk_size(
+                problem._replace(objective=self._local[0]), self._local[1], spec, most
+            )
         layout = Layout(int(chunk_size or 2), self._factorable, compiled.devices(jit_compile))
         if limit:
             candidates = min(layout.chunk_size, spec.size) if spec else 1
             size.check(limit, max(candidates // size.signs, 1))
-        self.choices = Choices(self.choices.per_example, layout.chunk_size, jit_compile)
+        self.choices = self.choices._replace(chunk_size=layout.chunk_size, jit_compile=jit_compile)
         if self._needs_examples and request.has_default_sigma:
             return layout._replace(quantized=(*quantization.quantized(self.pure, batch.x).items(),))
         return layout

@@ -8,7 +8,7 @@ from keras import ops
 from keras_es.assembly.budget import Footprint
 from keras_es.assembly.request import Choices, Compiled, Request
 from keras_es.backends import backend
-from keras_es.core import compat, noise
+from keras_es.core import compat, noise, regression
 from keras_es.core.candidates import NoiseSpec
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.evaluators.clean import Problem
@@ -24,6 +24,7 @@ _ACCELERATOR_CHUNK = 2**27
 # many variables, as in a transformer of five blocks, that comes to most of a minute.
 _MOST_XLA_VARIABLES = 100
 
+_POPULATIONS = (32, 64, 128)
 _POLICY_SHARE = 0.6
 
 
@@ -73,6 +74,18 @@ def _can_use_xla(problem: Problem, batch: Batch, reward: Scorer | None) -> bool:
 
     weights, buffers = backend.read([pure.weights, pure.buffers])
     return backend.can_use_xla(clean_pass, (batch, weights, buffers, noise.key_of(0)))
+
+
+def population_size(network: keras.Model, predictions: Tree) -> int:
+    """Where candidates run one pair at a time through convolutions, few serve best for their time.
+
+    There are still enough to fit the last layer, if the usual number could.
+    """
+    if not _convolves_slowly(network):
+        return _POPULATIONS[-1]
+    units = math.prod(keras.tree.flatten(predictions)[0].shape[1:])
+    enough = (size for size in _POPULATIONS if regression.applies_to_outputs(units, size // 2))
+    return next(enough, _POPULATIONS[0])
 
 
 def directions_at_once(size: Footprint, memory_budget: int | None) -> int:

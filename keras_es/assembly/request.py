@@ -24,6 +24,12 @@ class Choices(NamedTuple):
     chunk_size: int | None = None
     jit_compile: bool | None = None
     sigma: float | None = None  # on a simulator; it follows from the shapes, so is not saved
+    population_size: int | None = None  # where the user gave none, and the strategy has a rule
+    first_rules: bool = False  # a run of the first release goes on under the rules that it had
+
+    def on_any_platform(self) -> "Choices":
+        """Without those that were made for speed."""
+        return self._replace(chunk_size=None, jit_compile=None, sigma=None)
 
 
 class Request(NamedTuple):
@@ -51,7 +57,10 @@ class Request(NamedTuple):
         return self.strategy is None or isinstance(self.strategy._sigma, Default)
 
     def strategy_under(self, choices: Choices) -> BaseStrategy:
-        return self.strategy or self.automatic(self.simulates, choices)
+        strategy = self.strategy or self.automatic(self.simulates, choices)
+        if choices.population_size and strategy._has_default_population and not choices.first_rules:
+            return strategy._with_default_population(choices.population_size)
+        return strategy
 
 
 class Compiled(NamedTuple):

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Generic, Protocol
 
+import keras
+
 from keras_es.assembly.request import Choices
 from keras_es.core.candidates import Layout, NoiseSpec
 from keras_es.core.protocols import CandidateEvaluator, E, Evaluator, MakeEvaluator
@@ -29,6 +31,10 @@ class Scoring(Generic[E]):
     decorrelate: bool = False
     # The layers whose estimates could be decorrelated, and the outputs that each one feeds.
     on_units: Mapping[tuple[int, ...], tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    obstacles: Mapping[keras.Layer, str] = dataclasses.field(default_factory=dict)  # to credit
+    # Where that estimate leaves some of the gradient out: the scoring whose estimate does not.
+    unbiased: "Scoring[E] | None" = None
+    credits_examples: bool = False
 
 
 class Source(Protocol):
@@ -39,6 +45,7 @@ class Source(Protocol):
     sign: float = 1.0  # a score, times this, is what the logs show
     check: ObjectiveCheck | None = None
     has_joint_penalty: bool = False
+    remarks: Sequence[str] = ()  # sentences on how the objective is credited
     self_assignments: Sequence[str] = ()  # a sentence on each layer that assigns its own weights
     simulations: Sequence[Simulation] = ()  # the fitness's, then the reward's
 

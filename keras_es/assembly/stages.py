@@ -12,11 +12,12 @@ from keras_es.core.candidates import Layout
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.evaluators.clean import Problem
 from keras_es.evaluators.probes import ProbePlan, Stage
-from keras_es.network.adapters.base import LayerAdapter
-from keras_es.network.analysis import Analysis
+from keras_es.network.analysis import Analysis, LayerInfo
 from keras_es.network.passes import Scope
 from keras_es.network.perturbations import Perturbation
+from keras_es.network.tokens import Reach
 from keras_es.network.tracer import convolves
+from keras_es.objectives.objective import Objective
 
 # Each stage of `Layerwise` traces and runs all that follows it, so deep networks share stages.
 _MOST_STAGES = 6
@@ -41,9 +42,18 @@ class _Cost(NamedTuple):
 
 
 class Planner:
-    def __init__(self, problem: Problem, batch: Batch, analysis: Analysis) -> None:
-        self._problem, self._batch, self._analysis = problem, batch, analysis
-        self._records, self._tracer = analysis.for_probes(), analysis.tracer
+    def __init__(
+        self,
+        problem: Problem,
+        local: tuple[Objective, Batch],
+        analysis: Analysis,
+        tokens: int | None,
+    ) -> None:
+        """`local` is what scores a probe."""
+        (self._objective, self._batch), self._analysis = local, analysis
+        self._records, self._tracer = analysis.for_probes(tokens), analysis.tracer
+        by_token = any(info.reach is not Reach.ALL for info in self._records)
+        self._problem = problem._replace(by_token=by_token)
         probed = {index for record in self._records.values() for index in record.indices}
         self.rest = sorted(set(range(len(problem.pure.weights))) - probed)
 
@@ -55,7 +65,7 @@ class Planner:
         `asked` is the user's number of probes, and `most` how many fit in memory side by side.
         """
         tracer, records = self._tracer, list(self._records.values())
-        count, costs = len(records), list(map(self._cost, records))
+        count, costs = len(records), list(map(self._cost, self._records, records))
         edges = [*np.linspace(0, count - 1, min(count, _MOST_STAGES)).round().astype(int), count]
         spans = [range(*pair) for pair in itertools.pairwise(edges)]
         groups = [costs[span.start : span.stop] for span in spans]
@@ -68,7 +78,7 @@ class Planner:
             blur = max(0.0, 1 - probes / sum(layer.dimensions for layer in group))
             convolving = group[0].precedes_convolution or records[span.start].on_weights
             stages.append(Stage(span, probes, blur, fuses and not convolving))
-        several = [records[stage.layers.start].adapter for stage in stages if stage.probes > 1]
+        several = [records[stage.layers.start] for stage in stages if stage.probes > 1]
         fit = most is None or all(stage.probes <= most for stage in stages)
         vectorized = fit and not run_eagerly and bool(several) and self._can_vectorize(several[0])
         # The last layer tells each example's importance, if all of the score passes through it. A
@@ -77,20 +87,25 @@ class Planner:
             ops.is_tensor(tracer.predictions)
             and any(stage.blur for stage in stages[:-1])
             and not any(record.has_statistics for record in records)
-            and not self._analysis.couples_examples()
+            and not self._analysis.trials.couples_examples()
         )
         start = min((tracer.first_read.get(index, math.inf) for index in self.rest), default=0)
-        before = sum(tracer.work_until[record.adapter.layer] <= start for record in records)
+        before = sum(tracer.start_of(record.adapter) < start for record in records)
         layers = list(self._records)
         return ProbePlan(
             self._problem, layout, layers, stages, self.rest, before, vectorized, resamples
         )
 
-    def _cost(self, record: Perturbation) -> _Cost:
+    def _cost(self, info: LayerInfo, record: Perturbation) -> _Cost:
         tracer, layer = self._tracer, record.adapter.layer
-        dimensions, end = math.prod(record.noise_shape[1:]), tracer.work_until[layer]
-        after = tracer.work - tracer.work_until[record.followers.pool or layer]
-        own = tracer.work_of[layer] if record.on_weights else 0
+        dimensions = math.prod(record.noise_shape[2 if info.reach is Reach.OWN else 1 :])
+        if record.adapter.is_repeated:  # a probe reruns the layer itself
+            end = tracer.start_of(record.adapter)
+            after, own = tracer.work - end, 0.0
+        else:
+            end = tracer.work_until[layer]
+            after = tracer.work - tracer.work_until[record.followers.pool or layer]
+            own = tracer.work_of[layer] if record.on_weights else 0
         return _Cost(
             dimensions,
             record.adapter.weights_reached(dimensions),
@@ -99,16 +114,13 @@ class Planner:
             any(work > end and convolves(other) for other, work in tracer.work_until.items()),
         )
 
-    def _can_vectorize(self, adapter: LayerAdapter) -> bool:
+    def _can_vectorize(self, record: Perturbation) -> bool:
         def two_probes(batch: Batch) -> Tree:
-            def score(factor: Tensor) -> Tensor:
-                def call(inputs: Tensor, **options: Tree) -> Tensor:
-                    z = adapter.pre_activation(inputs, **options)
-                    return adapter.activate(ops.cast(factor, z.dtype) * z)
-
+            def score(size: Tensor) -> Tensor:
+                calls = record.probing(size * ops.ones_like(record.target, size.dtype), False, {})
                 with Scope():
-                    predictions = self._problem.pure.run(batch.x, {adapter.layer: call})
-                    return self._problem.objective.per_example(batch, predictions)
+                    predictions = self._problem.pure.run(batch.x, calls)
+                    return self._objective.per_example(batch, predictions)
 
             return ops.vectorized_map(score, ops.ones((2,)))
 
@@ -126,7 +138,7 @@ def _share_probes(groups: list[list[_Cost]], budget: float) -> list[int]:
     total, counts = np.dot(shares, costs), []
     for group, share in zip(groups, shares, strict=True):
         exact = 1 << (sum(layer.dimensions for layer in group) - 1).bit_length()
-        wanted = 1 << max(round(math.log2(budget * share / total)), 0)
+        wanted = 1 << round(math.log2(max(budget * share / total, 1)))
         most = exact if exact <= _MOST_EXACT_PROBES else _MOST_PROBES
         counts.append(exact if exact <= _FEW_UNITS else min(wanted, most))
     return counts

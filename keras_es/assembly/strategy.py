@@ -1,9 +1,10 @@
 """What the assembly asks of every strategy. `strategies.Strategy` answers it for users' own."""
 
 import abc
+import copy
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar, Generic, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeAlias
 
 import keras
 from keras import ops
@@ -11,7 +12,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from keras_es.core import checks
 from keras_es.core.protocols import Context, E, Stepper
-from keras_es.core.settings import Default, Settings, argument_names
+from keras_es.core.settings import Default, DefaultCount, Settings, argument_names
 from keras_es.core.types import State, Tensor
 
 if TYPE_CHECKING:
@@ -59,9 +60,23 @@ class BaseStrategy(Settings, abc.ABC, Generic[E]):
     def _sigma_name(self) -> str:
         return "initial_sigma" if "initial_sigma" in argument_names(type(self)) else "sigma"
 
+    @property
+    def _has_default_population(self) -> bool:
+        """Whether a rule may choose the population."""
+        return isinstance(self._arguments.get("population_size"), DefaultCount)
+
+    def _with_default_population(self, size: int | None = None) -> Self:
+        """A copy whose population counts as one that the user did not give."""
+        size, new = DefaultCount(size or self._arguments["population_size"]), copy.copy(self)
+        object.__setattr__(new, "population_size", size)  # the checks could not run in a trace
+        return new
+
     def _with_default_sigma(self) -> Self:
-        """A copy whose sigma counts as one that the user did not give. A file loses that mark."""
-        arguments = {name: getattr(self, name) for name in argument_names(type(self))}
-        if not isinstance(sigma := arguments.get(self._sigma_name), float):
+        """The same for sigma. A file loses these marks."""
+        if not isinstance(sigma := self._arguments.get(self._sigma_name), float):
             return self
-        return type(self)(**arguments | {self._sigma_name: Default(sigma)})
+        return type(self)(**self._arguments | {self._sigma_name: Default(sigma)})
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name, None) for name in argument_names(type(self))}

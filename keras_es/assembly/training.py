@@ -61,6 +61,10 @@ def assemble(
     slots = list(optimizer.variables) if strategy._uses_optimizer else []
     variables = State(pure.weights, pure.buffers, slots, {})
     obstacles = decorrelating.settle(optimizer, request, source, scoring)
+    if (unbiased := scoring.unbiased) and all(
+        obstacle for layer, obstacle in obstacles.items() if layer not in unbiased.on_units
+    ):
+        scoring = unbiased
 
     @functools.cache
     def behavior() -> Tree:
@@ -78,6 +82,7 @@ def assemble(
         backend.exact_matmul,
         bonus,
         is_new,
+        unbiased.make_evaluator if unbiased else None,
     )
     stepper = strategy._stepper(context)
     if request.sparsity:

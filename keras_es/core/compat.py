@@ -269,6 +269,16 @@ def call_network(network: keras.Model, x: Tree, training: bool | None) -> Tree:
     return network(x, training=training) if network._call_has_training_arg else network(x)
 
 
+def call_cell(cell: keras.Layer, x: Tree, states: Tree, training: bool | None) -> Tree:
+    return cell(x, states, training=training) if cell._call_has_training_arg else cell(x, states)
+
+
+def run_rnn(step: Step, sequences: Tree, states: Tree, **options: Tree) -> Tree:
+    """The loop inside an `RNN`. It gives the last output, all outputs and the last states."""
+    loop = importlib.import_module(f"keras.src.backend.{keras.backend.backend()}.rnn").rnn
+    return loop(step, sequences, states, **options)
+
+
 def renormalizes(layer: keras.layers.BatchNormalization) -> bool:
     return bool(getattr(layer, "renorm", False))  # Keras 3.13 cannot
 

@@ -5,7 +5,7 @@ inputs, which decorrelation damps. An optimizer such as Adam divides by the esti
 included, so it travels at its full rate only if that direction is kept and the noise is not.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 import keras
@@ -23,6 +23,9 @@ _AVERAGED = (0.2, 0.35)  # and over this one the running mean replaces the plain
 # Adam remembers sizes for a thousand steps, so the plain estimate takes half the size of the
 # decorrelated one. A much smaller size would stall it now, and a larger one after it has arrived.
 _SCALE = 0.5
+# An estimate from many positions is so noisy that it would slow Adam severalfold at any distance.
+# This share of it is always replaced by its running mean.
+AVERAGED_SHARE = 0.75
 
 Layer: TypeAlias = tuple[int, ...]  # the positions of its weights
 
@@ -32,6 +35,11 @@ def first_means(weights: list[Tensor], layers: Collection[Layer]) -> Tree:
         "means": [[ops.zeros_like(weights[index]) for index in layer] for layer in layers],
         "squares": ops.zeros((2, len(layers))),  # of the plain estimates, and of the damped ones
     }
+
+
+def averaged(parts: Sequence[Tensor], means: list[Tensor], share: float) -> list[Tensor]:
+    """A noisy estimate, with a share of it replaced by its running mean."""
+    return [part + share * (mean - part) for part, mean in zip(parts, means, strict=True)]
 
 
 def followed(
@@ -59,14 +67,14 @@ def followed(
     agreements = ops.divide_no_nan(ops.stack(list(map(_squared_norm, means))), squares[0])
     alike = ops.array([[a == b for a in layers.values()] for b in layers.values()], "bool")
     most = ops.max(ops.where(alike, agreements[None], 0.0), 1)
-    undamped, averaged = (
+    undamped, replaced = (
         ops.clip((most - a) / (b - a), 0.0, 1.0) for a, b in (_UNDAMPED, _AVERAGED)
     )
     # Damping only shrinks the estimate from one example, so that one keeps its size.
     left = ops.sqrt(ops.divide_no_nan(squares[1], squares[0]))
     far = undamped * ops.maximum(_SCALE * left, LEAST_LEFT)
-    averaged *= ops.array([layer in noisy for layer in layers], averaged.dtype)
-    shares = ops.stack([1 - undamped, far * (1 - averaged), far * averaged], 1)
+    replaced *= ops.array([layer in noisy for layer in layers], replaced.dtype)
+    shares = ops.stack([1 - undamped, far * (1 - replaced), far * replaced], 1)
     gradients = list(damped)
     for layer, own, share in zip(layers, means, ops.unstack(shares), strict=True):
         for index, mean in zip(layer, own, strict=True):

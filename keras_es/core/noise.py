@@ -75,6 +75,11 @@ def uniform(key: Key, shape: tuple[int, ...]) -> Tensor:
     return ops.reshape(_cells(_words(_as_vector(key), math.prod(shape))), shape)
 
 
+def uniform_each(keys: Key) -> Tensor:
+    """One such number for each key of a vector."""
+    return _cells(_words(keys, 1))[:, 0]
+
+
 def _as_vector(key: Key) -> Key:
     return Key(*(ops.reshape(word, (1,)) for word in key))
 

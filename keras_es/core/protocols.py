@@ -72,6 +72,7 @@ class Estimate(NamedTuple):
     passes: Tensor | None = None  # how often each example was scored, if not once for each score
     inputs: Sequence[Inputs] = ()  # of the layers whose estimate a step may decorrelate
     clean: Tensor | None = None  # the network's own score, if sigma may be lowered by it
+    has_slopes: Tensor = True  # False where no sigma would have told the candidates apart
 
 
 # Given an entry's name and its first value: the value that an earlier run left, or else that one.
@@ -88,6 +89,7 @@ class Report(NamedTuple):
     means: Mapping[str, tuple[Tensor, Tensor]] = _NOTHING  # (value, weight) for an epoch's mean
     latest: Mapping[str, Tensor] = _NOTHING
     clean: Tensor | None = None  # as in `Estimate`
+    has_slopes: Tensor = True  # likewise
 
 
 Estimator: TypeAlias = Callable[[State, Batch, StepInfo], list[Tensor]]
@@ -157,3 +159,4 @@ class Context(NamedTuple, Generic[E]):
     matmul: Matmul = ops.matmul  # one that keeps all of its arguments' digits
     bonus: Bonus | None = None
     is_new: bool = False  # whether the run has made no step yet
+    make_unbiased: MakeEvaluator[E] | None = None  # for `estimate_gradient`, where that differs

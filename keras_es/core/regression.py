@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from keras import ops
 
+from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor
 
 _MOST_UNITS = 48  # beyond this, the sums cost more than the candidates' passes
 _MOST_UNITS_PER_PAIR = 0.75
+_MOST_OUTPUTS = 32
 _LEAST_PAIRS = 16  # fewer could not tell a good fit from a lucky one
 _RIDGE = 1e-4
 _ITERATIONS = 16
@@ -27,6 +29,11 @@ class Sums(NamedTuple):
 
 def applies(units: int, pairs: int) -> bool:
     return pairs >= _LEAST_PAIRS and 0 < units <= min(_MOST_UNITS, _MOST_UNITS_PER_PAIR * pairs)
+
+
+def applies_to_outputs(units: int, pairs: int) -> bool:
+    """For a fit on the last layer's units, which leaves next to nothing unexplained."""
+    return units <= _MOST_OUTPUTS and pairs >= 1.25 * units + 3
 
 
 def zeros(examples: Tensor, units: int, outputs: int) -> Sums:
@@ -47,15 +54,27 @@ def own_credit(total: Sums, pairs: int) -> Tensor:
     A fit amplifies what it leaves unexplained, so where that is much, `cross` stays as it is.
     """
     units = total.gram.shape[-1]
-    lengths = ops.sqrt(ops.sum(total.gram * ops.eye(units), -1, keepdims=True))
-    inverse, size = ops.divide_no_nan(1.0, lengths), ops.sqrt(total.energy)
-    correlations = total.gram * inverse * ops.transpose(inverse, (0, 2, 1))
-    target = ops.divide_no_nan(total.cross * inverse, size)
-    slopes = _solved(correlations + _RIDGE * ops.eye(units), target)
+    slopes, target, lengths, size = _standardized_fit(total)
     # The variance of a fitted slope, over that of a plain one.
     variance = (1 - ops.sum(slopes * target, 1, keepdims=True)) / (1 - units / pairs) ** 2
     fitted = total.cross + ops.clip(2 - 2 * variance, 0.0, 1.0) * (slopes - target) * lengths * size
     return ops.where(ops.isfinite(fitted), fitted, total.cross)
+
+
+def fitted_slopes(total: Sums) -> Tensor:
+    """The gains' slope along each unit, as (examples, units, outputs)."""
+    slopes, _, lengths, size = _standardized_fit(total)
+    return finite_part(ops.divide_no_nan(slopes * size, lengths))
+
+
+def _standardized_fit(total: Sums) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The slopes and the correlations with the gains; and the norms of movements and of gains."""
+    identity = ops.eye(total.gram.shape[-1])
+    lengths = ops.sqrt(ops.sum(total.gram * identity, -1, keepdims=True))
+    inverse, size = ops.divide_no_nan(1.0, lengths), ops.sqrt(total.energy)
+    correlations = total.gram * inverse * ops.transpose(inverse, (0, 2, 1))
+    target = ops.divide_no_nan(total.cross * inverse, size)
+    return _solved(correlations + _RIDGE * identity, target), target, lengths, size
 
 
 def _solved(matrices: Tensor, targets: Tensor) -> Tensor:

@@ -11,6 +11,10 @@ class Default(float):
     """The default of an argument, which can be told from the same number given by the user."""
 
 
+class DefaultCount(int):
+    """The same for an integer."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """Arguments are read-only: a compiled step would not notice a change."""

@@ -8,7 +8,16 @@ from keras import ops
 
 from keras_es.core import momentum, noise, trees
 from keras_es.core.decorrelation import decorrelated
-from keras_es.core.protocols import Context, E, Estimate, Estimator, Report, Restore, Stepper
+from keras_es.core.protocols import (
+    Context,
+    E,
+    Estimate,
+    Estimator,
+    MakeEvaluator,
+    Report,
+    Restore,
+    Stepper,
+)
 from keras_es.core.types import Batch, Key, State, StepInfo, Tensor, Tree
 
 EVALUATOR_STREAM, STRATEGY_STREAM = 0, 1
@@ -29,7 +38,8 @@ class OptimizerStepper(Stepper, Generic[E]):
 
     @property
     def estimator(self) -> Estimator:
-        return lambda *arguments: self._estimated(*arguments)[0].gradients
+        make = self._context.make_unbiased or self._context.make_evaluator
+        return lambda *arguments: self._estimated(make, *arguments)[0].gradients
 
     def init(self, state: State, restore: Restore) -> State:
         first = self._first_extras(state.weights)
@@ -37,14 +47,16 @@ class OptimizerStepper(Stepper, Generic[E]):
             first["momentum"] = momentum.first_means(state.weights, layers)
         return state.with_extras(**{name: restore(name, part) for name, part in first.items()})
 
-    def _estimated(self, state: State, batch: Batch, info: StepInfo) -> tuple[Estimate, E]:
+    def _estimated(
+        self, make: MakeEvaluator[E], state: State, batch: Batch, info: StepInfo
+    ) -> tuple[Estimate, E]:
         key = noise.fold_in(info.key, EVALUATOR_STREAM)
-        evaluator = self._context.make_evaluator(state, batch, key)
+        evaluator = make(state, batch, key)
         key = noise.fold_in(info.key, STRATEGY_STREAM)
         return self._estimate(state, evaluator, key, info.sigma), evaluator
 
     def step(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
-        estimate, evaluator = self._estimated(state, batch, info)
+        estimate, evaluator = self._estimated(self._context.make_evaluator, state, batch, info)
         metrics = evaluator.clean.metrics
         gradients, extras = self._for_optimizer(state, estimate)
         if info.gain is not None and self._divides_by_sigma:
@@ -53,7 +65,14 @@ class OptimizerStepper(Stepper, Generic[E]):
         applied = ops.logical_and(estimate.informed, trees.all_finite([moved.weights, moved.slots]))
         moved = moved.with_extras(**estimate.extras, **extras)
         passes = np.uint32(estimate.scores.shape[0]) if estimate.passes is None else estimate.passes
-        report = Report(metrics, estimate.scores, applied, passes, clean=estimate.clean)
+        report = Report(
+            metrics,
+            estimate.scores,
+            applied,
+            passes,
+            clean=estimate.clean,
+            has_slopes=estimate.has_slopes,
+        )
         return trees.select(applied, moved, state), report
 
     def _for_optimizer(self, state: State, estimate: Estimate) -> tuple[list[Tensor], Tree]:
@@ -65,6 +84,11 @@ class OptimizerStepper(Stepper, Generic[E]):
         plain = dict(enumerate(gradients))
         for layer in layers:
             plain.update(zip(layer.indices, layer.stand_in, strict=False))
+        means = dict(zip(places, state.extras["momentum"]["means"], strict=True))
+        for place, layer in enumerate(layers):
+            if layer.averaged:
+                steadier = momentum.averaged(layer.stand_in, means[layer.indices], layer.averaged)
+                layers[place] = layer._replace(stand_in=steadier)
         damped = decorrelated(gradients, layers, self._context.matmul)
         noisy = [layer.indices for layer in layers if not layer.fitted]
         gradients, held = momentum.followed(plain, damped, state.extras["momentum"], places, noisy)

@@ -12,9 +12,11 @@ from keras_es.core.candidates import Candidates, Layout
 from keras_es.core.directions import Direction, Full, LowRank
 from keras_es.core.protocols import Scores
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
-from keras_es.evaluators.clean import CleanPass, Problem
+from keras_es.evaluators.clean import CleanPass, ExampleScores, Problem
 from keras_es.network.adapters.base import LayerAdapter
+from keras_es.network.adapters.normalization import BatchNormalizationPerturbation
 from keras_es.network.analysis import LayerInfo
+from keras_es.network.credits import Credit
 from keras_es.network.passes import Scope
 from keras_es.network.records import LayerRecord
 from keras_es.objectives import penalties
@@ -31,31 +33,20 @@ class CandidatePlan(NamedTuple):
 class Trial(NamedTuple):
     """What the candidates along one direction gave."""
 
-    examples: Tensor  # (signs, outputs, batch): each output's part in each example's score
+    parts: Tensor  # (signs, parts, batch): each output's or token's part in an example's score
     shared: list[Tensor]  # empty, or one (signs,): the terms that belong to no example
-    # sigma x E at each projected layer, for the clean x; then how far each mapped one really moved.
-    # They are zero where the layer's output stays put.
-    movements: list[Tensor]
+    movements: list[Tensor]  # for each of the credits
+    outputs: list[Tensor]  # empty, or half the difference at the units of the last layer
 
 
-class BatchEvaluator(CleanPass):
-    """A `CandidateEvaluator`. Every candidate builds on the clean pass."""
+class _Candidates(CleanPass):
+    """Every candidate builds on the clean pass."""
 
-    def __init__(self, plan: CandidatePlan, state: State, batch: Batch, key: Key) -> None:
-        super().__init__(plan.problem, state, batch, key, plan.layers)
-        self.layout, self._plan = plan.layout, plan
-        self._first = self._records_where(lambda layer: layer.shared_input)
+    _plan: CandidatePlan
 
-    def scores(self, candidates: Candidates) -> Scores:
-        def along(direction: Direction) -> Tensor:
-            movements, scores = _movements(candidates, direction, self._first), []
-            for sign in candidates.spec.signs:
-                with self._candidate(candidates, direction, sign, movements, {}) as (_, outputs):
-                    scores.append(self._problem.objective.total(self._batch, outputs))
-            return ops.stack(scores)
-
-        scores = ops.ravel(candidates.map(along))
-        return Scores(scores, scores)
+    @property
+    def _first(self) -> list[LayerRecord]:
+        return self._records_where(lambda layer: layer.shared_input)
 
     def _records_where(self, holds: Callable[[LayerInfo], bool]) -> list[LayerRecord]:
         return [r for r, layer in zip(self.records, self._plan.layers, strict=True) if holds(layer)]
@@ -83,46 +74,72 @@ class BatchEvaluator(CleanPass):
             if isinstance(noise := direction[index := adapter.indices[0]], LowRank):
                 kernel = candidates.weights[index]
                 calls[adapter.layer] = adapter.low_rank_call(kernel, noise, steps[index])
-        for record in (*self._first, *seen):
+        for record in (*self._first, *self._records_where(lambda layer: layer.held), *seen):
             call = record.candidate_call(movements.get(record), sign, seen.get(record, []))
             calls |= record.calls(call)
         with self._scope(weights) as scope:
             yield scope, self._problem.pure.run(self._batch.x, calls)
 
 
-class ExampleEvaluator(BatchEvaluator):
-    """For a score that is a mean over examples, plus terms that belong to none.
-
-    Row i of a `projected` layer acts on example i alone. The same holds of the `mapped` ones, which
-    are convolutions, but their `project` is not exact.
-    """
+class BatchEvaluator(_Candidates):
+    """A `CandidateEvaluator`."""
 
     def __init__(self, plan: CandidatePlan, state: State, batch: Batch, key: Key) -> None:
-        super().__init__(plan, state, batch, key)
-        self.projected = self._records_where(lambda layer: layer.exact)
-        self.mapped = self._records_where(lambda layer: layer.independent and not layer.exact)
-        self._moving = self._records_where(lambda layer: layer.exact or layer.shared_input)
-        self.clean_examples, self.reaches = self._clean_examples(), plan.reaches
+        super().__init__(plan.problem, state, batch, key, plan.layers)
+        self._plan, self.layout = plan, plan.layout
 
-    def trial(self, candidates: Candidates, direction: Direction) -> Trial:
-        """Run the candidates along one direction."""
-        movements = _movements(candidates, direction, self._moving)
-        examples, shared, seen = [], [], {record: list[Tensor]() for record in self.mapped}
+    def scores(self, candidates: Candidates) -> Scores:
+        def along(direction: Direction) -> Tensor:
+            movements, scores = _movements(candidates, direction, self._first), []
+            for sign in candidates.spec.signs:
+                with self._candidate(candidates, direction, sign, movements, {}) as (_, outputs):
+                    scores.append(self._problem.objective.total(self._batch, outputs))
+            return ops.stack(scores)
+
+        scores = ops.ravel(candidates.map(along))
+        return Scores(scores, scores)
+
+
+class ExampleEvaluator(_Candidates, ExampleScores):
+    """For a score that is a mean over examples, plus terms that belong to none."""
+
+    def __init__(self, plan: CandidatePlan, state: State, batch: Batch, key: Key) -> None:
+        super().__init__(plan.problem, state, batch, key, plan.layers)
+        self._plan, self.layout = plan, plan.layout
+        self.reaches, self.by_token = plan.reaches, plan.problem.by_token
+        self.sized = self._records_where(lambda layer: not layer.held)  # by their inputs
+        records = {record.adapter.layer: record for record in self.records}
+        norms = {k: r for k, r in records.items() if isinstance(r, BatchNormalizationPerturbation)}
+        self.credits = [
+            info.credit(records[info.adapter.layer], info.reach, norms.get(info.norm))
+            for info in plan.layers
+            if info.credit
+        ]
+        last = self._records_where(lambda layer: layer.is_last)
+        self.last = next((credit for credit in self.credits if credit.record in last), None)
+
+    def trial(self, candidates: Candidates, last: Credit | None, direction: Direction) -> Trial:
+        """Run the candidates along one direction. `last` is the last layer's credit, if wanted."""
+        movements = _movements(candidates, direction, self._first)
+        seen = {credit.watched: list[Tensor]() for credit in self.credits if credit.watched}
+        ends = [seen.setdefault(last.record, [])] if last else []
+        parts, shared = [], []
         for sign in candidates.spec.signs:
             with self._candidate(candidates, direction, sign, movements, seen) as (scope, outputs):
-                examples.append(self._examples(outputs))
+                parts.append(self._parts(outputs))
                 shared.append(penalties.joint_penalty(scope, self._problem.pure.weights))
-        return Trial(
-            ops.stack(examples),
-            [] if shared[0] is None else [-ops.stack(shared)],
-            [record.active_movement(movements[record]) for record in self.projected]
-            + [record.active_difference(*pair) for record, pair in seen.items()],
-        )
 
-    def _examples(self, predictions: Tree) -> Tensor:
-        """As (outputs, batch)."""
-        scores = self._problem.objective.per_output(self._batch, predictions)
-        return ops.stack([ops.cast(part, keras.config.floatx()) for part in scores])
+        def movement(credit: Credit) -> Tensor:
+            sigma, watched = candidates.sigmas[credit.indices[0]], credit.watched
+            own = seen[watched] if watched else []
+            return credit.movement(direction, sigma, movements.get(credit.record), own)
+
+        return Trial(
+            ops.stack(parts),
+            [] if shared[0] is None else [-ops.stack(shared)],
+            list(map(movement, self.credits)),
+            [ops.cast(plus - minus, keras.config.floatx()) / 2 for plus, minus in ends],
+        )
 
 
 def _movements(

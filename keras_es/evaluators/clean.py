@@ -24,6 +24,7 @@ class Problem(NamedTuple):
     pure: PureNetwork
     objective: Objective
     update_metrics: UpdateMetrics
+    by_token: bool = False  # whether each of an example's positions is scored apart
 
 
 class CleanPass(Evaluator):
@@ -38,13 +39,15 @@ class CleanPass(Evaluator):
         layers: Sequence[LayerInfo] = (),
     ) -> None:
         self.records = [layer.record() for layer in layers]
-        self._problem, self._batch, self._state = problem, batch, state
+        self._problem, self._batch, self._state, self._key = problem, batch, state, key
         self._scope = functools.partial(problem.pure.scope, buffers=state.buffers, key=key)
         with self._scope(state.weights) as self._clean_scope:
-            calls = merged(record.calls(record.recording_call) for record in self.records)
+            calls = merged(record.recording() for record in self.records)
             self._predictions = problem.pure.run(batch.x, calls)
             self._score = problem.objective.total(batch, self._predictions)
             self._penalty = penalties.joint_penalty(self._clean_scope, problem.pure.weights)
+        for record in self.records:
+            record.finish()
         within = compat.layers_of(problem.pure.network)
         self._added = {layer: set(compat.added_loss_ids(layer)) for layer in within}
 
@@ -84,10 +87,26 @@ class CleanPass(Evaluator):
         chosen = (record for record in records if record.adapter.has_one_matrix)
         return [Inputs(r.indices, r.adapter.some_inputs(r.x, ROWS)) for r in chosen]
 
-    def _clean_examples(self) -> Tensor:
-        with self._scope(self._state.weights):
-            return self._examples(self._predictions)
 
-    def _examples(self, predictions: Tree) -> Tensor:
-        scores = self._problem.objective.per_example(self._batch, predictions)
-        return ops.cast(scores, keras.config.floatx())
+class ExampleScores(CleanPass):
+    """A clean pass, and a score for each example of it and of the passes near it."""
+
+    def __init__(
+        self, problem: Problem, state: State, batch: Batch, key: Key, layers: Sequence[LayerInfo]
+    ) -> None:
+        super().__init__(problem, state, batch, key, layers)
+        with self._scope(state.weights):
+            self._local, self._local_batch = problem.objective.around(batch, self._predictions, key)
+            self.clean_parts = self._parts(self._predictions)
+
+    @property
+    def has_slopes(self) -> Tensor:
+        """False where no change of the outputs could change the scores."""
+        return self._local.has_slopes(self._local_batch)
+
+    def _parts(self, predictions: Tree) -> Tensor:
+        """As (parts, examples): the scores of an example's tokens, or else of its outputs."""
+        local, batch, dtype = self._local, self._local_batch, keras.config.floatx()
+        if self._problem.by_token:
+            return ops.transpose(ops.cast(local.per_token(batch, predictions), dtype))
+        return ops.stack([ops.cast(part, dtype) for part in local.per_output(batch, predictions)])

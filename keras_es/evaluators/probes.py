@@ -12,7 +12,7 @@ from keras_es.core.candidates import Layout
 from keras_es.core.compat import get_keras_mask, set_keras_mask
 from keras_es.core.trees import finite_part
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
-from keras_es.evaluators.clean import CleanPass, Problem
+from keras_es.evaluators.clean import ExampleScores, Problem
 from keras_es.network.analysis import LayerInfo
 from keras_es.network.passes import merged
 from keras_es.network.perturbations import Perturbation
@@ -39,15 +39,16 @@ class ProbePlan(NamedTuple):
     resamples: bool  # whether the stages before the last probe only some examples
 
 
-class ProbeEvaluator(CleanPass):
+class ProbeEvaluator(ExampleScores):
     def __init__(self, plan: ProbePlan, state: State, batch: Batch, key: Key) -> None:
         super().__init__(plan.problem, state, batch, key, plan.layers)
-        self.plan, self._weights, self._key = plan, state.weights, key
-        self.clean_examples = self._clean_examples()
+        self.plan, self._weights = plan, state.weights
+        self.clean_examples = ops.sum(self.clean_parts, 0)
 
     def on_rows(self, rows: Tensor) -> tuple[Self, Tensor]:
         """An evaluator on these examples alone; and what restores the scale of their scores."""
-        chosen = type(self)(self.plan, self._state, trees.take(self._batch, rows), self._key)
+        plan = self.plan._replace(problem=self._problem._replace(objective=self._local))
+        chosen = type(self)(plan, self._state, trees.take(self._local_batch, rows), self._key)
         # A mean under a mask or under weights divides by a sum that differs between the batches.
         predictions, mask = trees.take([self._predictions, get_keras_mask(self._predictions)], rows)
         set_keras_mask(predictions, mask)
@@ -70,15 +71,17 @@ class ProbeEvaluator(CleanPass):
         return keras.tree.map_structure(lambda *rows: ops.concatenate(rows), *parts)
 
     def probed(self, movements: Mapping[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
-        """Each example's score with these layers moved; and its part in later statistics."""
+        """The parts of each example's score with these layers moved; and the example's part in
+        later statistics.
+        """
         first, notes = min(movements), dict[Perturbation, Tensor]()
         calls = self._clean_calls(first) | merged(
-            record.calls(record.probe_call(movements.get(place), place == first, notes))
+            record.probing(movements.get(place), place == first, notes)
             for place, record in enumerate(self.records[first:], first)
         )
         with self._scope(self._weights):
-            examples = self._examples(self._problem.pure.run(self._batch.x, calls))
-        return examples, {self.records.index(record): note for record, note in notes.items()}
+            parts = self._parts(self._problem.pure.run(self._batch.x, calls))
+        return parts, {self.records.index(record): note for record, note in notes.items()}
 
     def examples_with(self, weights: Mapping[int, Tensor]) -> Tensor:
         """Each example's score, with other values for some of the `rest`."""
@@ -92,5 +95,8 @@ class ProbeEvaluator(CleanPass):
             self._problem.pure.run(self._batch.x, {})
             return -ops.reshape(penalties.joint_penalty(scope, self._problem.pure.weights), (1,))
 
+    def _examples(self, predictions: Tree) -> Tensor:
+        return ops.sum(self._parts(predictions), 0)
+
     def _clean_calls(self, count: int) -> dict[keras.Layer, Callable[..., Tensor]]:
-        return merged(record.calls(record.clean_call) for record in self.records[:count])
+        return merged(record.replaying() for record in self.records[:count])

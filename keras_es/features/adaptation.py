@@ -42,7 +42,7 @@ class AdaptingStepper(Wrapper):
             new = ops.where(swamped, old * _DECLINE, new)
         if scores.shape[0] > 1:
             flat = ops.all(ops.logical_and(scores == scores[0], ops.isfinite(scores)))
-            new = ops.where(flat, old * _GROWTH, new)
+            new = ops.where(ops.logical_and(flat, report.has_slopes), old * _GROWTH, new)
         adapts = ops.logical_and(held["active"] > 0, report.applied)
         new = ops.where(adapts, ops.clip(new, _LEAST, _MOST), old)
         return state.with_extras(adaptation={**held, "factor": new}), report

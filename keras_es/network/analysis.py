@@ -1,114 +1,220 @@
 """Finds out what may be done with a network's layers, by running it eagerly on one real batch."""
 
+import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import keras
-import numpy as np
-from keras import layers, ops
+from keras import ops
 
-from keras_es.core import noise, trees
-from keras_es.core.types import Batch, Tensor, Tree
-from keras_es.network.adapters.base import LayerAdapter, is_elementwise
+from keras_es.core import trees, whitening
+from keras_es.core.types import Batch
+from keras_es.network.adapters import FAMILIES, FIRST_FAMILIES
+from keras_es.network.adapters.normalization import (
+    BatchNormalizationAdapter,
+    BatchNormalizationPerturbation,
+)
+from keras_es.network.credits import Credit, PatchCredit, WhitenedCredit
 from keras_es.network.followers import Followers
+from keras_es.network.layer_info import LayerInfo
 from keras_es.network.passes import PureNetwork, Scope, merged
-from keras_es.network.perturbations import NodePerturbation, Perturbation
-from keras_es.network.rows import near, nudge, rows_stay_apart, same_rows
+from keras_es.network.perturbations import Perturbation, RepeatedPerturbation
+from keras_es.network.readers import Readers
+from keras_es.network.rows import near
+from keras_es.network.tokens import Reach
 from keras_es.network.tracer import Tracer
+from keras_es.network.trials import Trials
 
-_ACTIVATIONS = (layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU)
-
-
-class LayerInfo(NamedTuple):
-    """Of an adapted layer that is called once, and whose weights nothing else reads."""
-
-    adapter: LayerAdapter
-    shared_input: bool  # no trainable weight acts before it, so all candidates feed it alike
-    independent: bool = False  # it has been seen that its row i acts on prediction i alone
-    exact: bool = False  # and its adapter's `project` is exact for its input
-    followers: Followers = Followers()
-    elementwise: bool = False
-    kind: type[Perturbation] = NodePerturbation
-
-    def record(self) -> Perturbation:
-        return self.kind(self.adapter, self.followers, self.elementwise)
+_NO_ROWS = "its rows are not the examples"
+_MIXED = "its output reaches the predictions of other examples"
 
 
 class Analysis:
-    def __init__(self, pure: PureNetwork, batch: Batch) -> None:
-        self._pure, self._batch = pure, batch
+    def __init__(self, pure: PureNetwork, batch: Batch, first_rules: bool = False) -> None:
+        """Under `first_rules`, it finds only what the first release did."""
+        self._pure, self._batch, self._first_rules = pure, batch, first_rules
         self.tracer = tracer = Tracer(pure, batch.x)
-        adapters = tracer.adapters()
-        self.low_rank = [adapter for adapter in adapters if adapter.takes_low_rank]
-        self._sole = [LayerInfo(one, one.layer in tracer.early) for one in tracer.sole(adapters)]
+        self.trials, self._readers = Trials(pure, batch, tracer), Readers(pure, batch, tracer)
+        self._adapters = tracer.adapters(FIRST_FAMILIES if first_rules else FAMILIES)
+        self.low_rank = [adapter for adapter in self._adapters if adapter.takes_low_rank]
+        self._sole = [LayerInfo(a, a.layer in tracer.early) for a in tracer.sole(self._adapters)]
+        # Why a layer is not credited per example, where its kind could be.
+        self.obstacles = dict.fromkeys(
+            (a.layer for a in self._adapters if not tracer.alone_reads(a)),
+            "something else reads its weights too",
+        )
 
-    def for_candidates(self, per_example: bool) -> list[LayerInfo]:
+    def for_whole_batches(self) -> list[LayerInfo]:
+        """The layers whose product with the noise a mirrored pair of candidates can share."""
+        return [i for i in self._sole if i.shared_input and i.adapter.is_followed_by_candidates]
+
+    def for_candidates(self, tokens: int | None) -> list[LayerInfo]:
         """The layers that whole-model candidates follow, in the order of their calls.
 
-        Those before a BatchNorm are not independent. Credit per example would miss what flows
-        through the batch's statistics there, and the weights would drift along that error.
+        `tokens` is how many scores an example has, if it has one for each of its positions.
         """
-        found = [info for info in self._sole if info.adapter.is_followed_by_candidates]
-        inputs = {info: self.tracer.calls[info.adapter.layer][0].inputs for info in found}
-        tried = [i for i, x in inputs.items() if per_example and x.shape[0] == self._batch.size]
-        exact = [info for info in tried if info.adapter.can_project(inputs[info])]
-        rough = [info for info in tried if info.adapter.projects_roughly]
-        records = {info: self._recorded(info) for info in exact + rough}
+        found = {info: r for info, r in self._records().items() if self._is_followed(info, r)}
+        held = {info: r for info, r in found.items() if info.held}
+        kinds = {info: self._credit(info, r) for info, r in found.items() if not info.held}
+        tried = [info for info, kind in kinds.items() if kind]
 
         def apart(*chosen: LayerInfo) -> bool:
-            moved = [records[info] for info in chosen]
-            return self._stay_apart(moved, moved)
+            moved = [found[info] for info in chosen]
+            return self.trials.stay_apart([*held.values(), *moved], moved)
 
-        if not apart(*records):
-            exact, rough = list(filter(apart, exact)), [*itertools.takewhile(apart, rough[::-1])]
-        followers = self._followers([info.adapter for info in rough])
-        for place, info in enumerate(found):
-            if info in exact + rough:
-                found[place] = info._replace(
-                    independent=True,
-                    exact=info in exact,
-                    followers=followers.get(info.adapter, Followers()),
-                    elementwise=info.adapter.is_elementwise,
-                )
-        return found
+        credited = tried
+        if not apart(*tried):
+            rough = [info for info in tried if kinds[info] is PatchCredit]
+            credited = [info for info in tried if info not in rough and apart(info)]
+            credited += itertools.takewhile(apart, rough[::-1])
+            self.obstacles |= {info.adapter.layer: _MIXED for info in tried if info not in credited}
+        first = min((self.tracer.start_of(info.adapter) for info in credited), default=math.inf)
+        if all(self.tracer.start_of(info.adapter) <= first for info in held):
+            held = {}
+        norms = self._readers.norms(
+            [i.adapter for i in credited if kinds[i] is not WhitenedCredit], held
+        )
+        reaches = self.trials.reaches(
+            {i: found[i] for i in found if i in credited}, None if held else tokens
+        )
+        ends = [info.adapter for info in credited if kinds[info] is PatchCredit]
+        ends = [*(a for a in ends if a not in norms), *(info.adapter for info in norms.values())]
+        followers = self._readers.followers(
+            [adapter for adapter in ends if not adapter.is_repeated]
+        )
 
-    def for_probes(self) -> dict[LayerInfo, Perturbation]:
+        last = [i for i in found if i in credited and ops.ndim(found[i].z) == 2][-1:]
+        last = [
+            i for i in last if not self._first_rules and self.trials.screens_off(i.adapter.layer)
+        ]
+
+        def settled(info: LayerInfo) -> LayerInfo:
+            adapter, kind, reach = info.adapter, kinds.get(info), reaches.get(info, Reach.ALL)
+            if info not in credited and not info.held:
+                return info
+            if kind is WhitenedCredit and reach is Reach.OWN:
+                kind = Credit
+            elif kind is not WhitenedCredit:
+                reach = Reach.ALL
+            norm = norms[adapter].adapter.layer if adapter in norms else None
+            return info._replace(
+                independent=not info.held,
+                credit=kind,
+                followers=followers.get(adapter, Followers()),
+                elementwise=info.held or adapter.is_elementwise,
+                reach=reach,
+                norm=norm,
+                is_last=info in last,
+            )
+
+        return [settled(info) for info in found if info in held or not info.held]
+
+    def with_own_statistics(
+        self, found: list[LayerInfo]
+    ) -> tuple[list[LayerInfo], dict[keras.Layer, str]] | None:
+        """The layers and obstacles for candidates that take their own batch statistics.
+
+        None where holding them leaves nothing out: where only a credited layer that feeds one
+        BatchNorm directly comes before it.
+        """
+        start_of, held = self.tracer.start_of, [info.adapter for info in found if info.held]
+        last = max(map(start_of, held), default=-math.inf)
+        direct = [i.adapter for i in found if i.norm and i.credit is Credit and len(held) == 1]
+        covered = {index for adapter in direct for index in adapter.indices}
+        if covered >= {index for index, work in self.tracer.first_read.items() if work < last}:
+            return None
+        before = [info for info in found if not info.held and start_of(info.adapter) < last]
+        plain = {i: LayerInfo(i.adapter, i.shared_input, kind=i.kind) for i in before}
+        reason = "it comes before a BatchNorm and is not decorrelated"
+        obstacles = {info.adapter.layer: reason for info in before} | self.obstacles
+        return [plain.get(info, info) for info in found if not info.held], obstacles
+
+    def for_probes(self, tokens: int | None) -> dict[LayerInfo, Perturbation]:
         """The layers that can be perturbed for each example apart, with their records here."""
-        followers, found = self._followers([info.adapter for info in self._sole]), {}
+        followers, found = self._readers.followers([info.adapter for info in self._sole]), {}
         for adapter, shared_input, *_ in self._sole:
             own = followers.get(adapter, Followers())
             kind = adapter.perturbation(
                 math.prod(own.pooled(self.tracer.outputs[adapter.layer]).shape[1:])
             )
             elementwise = not kind.on_weights and adapter.is_elementwise
-            info = LayerInfo(adapter, shared_input, True, False, own, elementwise, kind)
-            if (record := self._recorded(info)).z.shape[0] == self._batch.size and self._agrees(
-                info
-            ):
+            info = LayerInfo(adapter, shared_input, True, None, own, elementwise, kind)
+            record = self._recorded(info)
+            if record.z.shape[0] != self._batch.size:
+                self.obstacles[adapter.layer] = _NO_ROWS
+            elif not self._agrees(info):
+                self.obstacles[adapter.layer] = "its probes do not act as its weights do"
+            else:
                 found[info] = record
+        for info, record in self._repeated.items():
+            found[info._replace(independent=True, elementwise=info.adapter.is_elementwise)] = record
+        found = self._in_order(found)
         # Dropping a BatchNorm couples the layers before it, so look again until none is dropped.
-        while not self._stay_apart(records := list(found.values()), records):
-            kept = {info: r for info, r in found.items() if self._stay_apart(records, [r])}
-            found = kept if len(kept) < len(found) else {}
+        while not self.trials.stay_apart(records := list(found.values()), records):
+            kept = {info: r for info, r in found.items() if self.trials.stay_apart(records, [r])}
+            kept = kept if len(kept) < len(found) else {}
+            self.obstacles |= {info.adapter.layer: _MIXED for info in found if info not in kept}
+            found = kept
+        on_units = {info: record for info, record in found.items() if not record.on_weights}
+        is_mixed = any(record.has_statistics for record in found.values())
+        reaches = self.trials.reaches(on_units, None if is_mixed else tokens)
+        return {info._replace(reach=reaches.get(info, Reach.ALL)): r for info, r in found.items()}
+
+    def _records(self) -> dict[LayerInfo, Perturbation]:
+        """Of the layers that candidates might follow."""
+        infos = [info for info in self._sole if info.adapter.is_followed_by_candidates]
+        infos += [
+            info._replace(shared_input=False, kind=BatchNormalizationPerturbation, held=True)
+            for info in self._sole
+            if isinstance(info.adapter, BatchNormalizationAdapter) and not self._first_rules
+        ]
+        return self._in_order({info: self._recorded(info) for info in infos} | self._repeated)
+
+    def _is_followed(self, info: LayerInfo, record: Perturbation) -> bool:
+        return record.has_statistics if info.held else info.adapter.is_followed_by_candidates
+
+    def _in_order(self, found: dict[LayerInfo, Perturbation]) -> dict[LayerInfo, Perturbation]:
+        return dict(sorted(found.items(), key=lambda item: self.tracer.start_of(item[0].adapter)))
+
+    def _credit(self, info: LayerInfo, record: Perturbation) -> type[Credit] | None:
+        adapter, x = info.adapter, record.x
+        if x.shape[0] != self._batch.size:
+            self.obstacles[adapter.layer] = _NO_ROWS
+        elif adapter.can_project(x):
+            return Credit
+        elif adapter.projects_roughly:
+            return PatchCredit
+        elif adapter.has_rows and not self._first_rules:
+            if adapter.rows(x).shape[1] <= whitening.MOST_ROWS:
+                return WhitenedCredit
+            self.obstacles[adapter.layer] = f"an example feeds it over {whitening.MOST_ROWS} rows"
+        return None
+
+    @functools.cached_property
+    def _repeated(self) -> dict[LayerInfo, Perturbation]:
+        """The layers that are called many times, and that can be rerun as they run themselves."""
+
+        def recorded(*infos: LayerInfo) -> dict[LayerInfo, Perturbation]:
+            records = {info: info.record() for info in infos}
+            with contextlib.suppress(Exception):  # calls of unlike shapes do not stack
+                with Scope():
+                    self._pure.run(self._batch.x, merged(r.recording() for r in records.values()))
+                for record in records.values():
+                    record.finish()
+                calls = merged(r.probing(ops.zeros_like(r.z), False, {}) for r in records.values())
+                return records if self.trials.predicts_as_ever(calls) else {}
+            return {}
+
+        adapters = [] if self._first_rules else self.tracer.repeated(self._adapters)
+        infos = [LayerInfo(adapter, False, kind=RepeatedPerturbation) for adapter in adapters]
+        found = recorded(*infos) if infos else {}
+        for info in () if found or len(infos) == 1 else infos:
+            found |= recorded(info)
+        found = {info: r for info, r in found.items() if r.z.shape[0] == self._batch.size}
+        unlike = "its calls are not all on the same examples, in one shape"
+        self.obstacles |= {info.adapter.layer: unlike for info in infos if info not in found}
         return found
-
-    def couples_examples(self) -> bool:
-        """Whether an example's prediction depends on the rest of its batch."""
-        x, size = self._batch.x, int(self._batch.size)
-        if any(leaf is None or leaf.shape[:1] != (size,) for leaf in keras.tree.flatten(x)):
-            return True
-
-        def predict(rows: np.ndarray) -> Tree:
-            others = np.where(rows, np.roll(np.arange(size), 1), np.arange(size))
-            with Scope():
-                return self._pure.run(trees.take(x, others), {})
-
-        try:
-            return not rows_stay_apart(predict, size)
-        except Exception:  # sparse and ragged inputs cannot be indexed like this
-            return True
 
     def _recorded(self, info: LayerInfo) -> Perturbation:
         record, call = info.record(), self.tracer.calls[info.adapter.layer][0]
@@ -127,58 +233,3 @@ class Analysis:
                 and near(record.probe_call(None, False, {})(x, **options), record.clean_call())
                 and record.agrees(x, options)
             )
-
-    def _stay_apart(self, records: Sequence[Perturbation], moved: Sequence[Perturbation]) -> bool:
-        """Whether moving some examples at `moved` leaves the others' predictions alone."""
-
-        def predict(rows: np.ndarray) -> Tree:
-            moves = {record: nudge(record.target, rows) for record in moved}
-            calls = merged(r.calls(r.probe_call(moves.get(r), False, {})) for r in records)
-            with Scope():
-                return self._pure.run(self._batch.x, calls)
-
-        return not moved or rows_stay_apart(predict, int(self._batch.size))
-
-    def _followers(self, adapters: list[LayerAdapter]) -> dict[LayerAdapter, Followers]:
-        found = {a: f for a in adapters if (f := self._following(a)) != Followers()}
-        if not found or self._are_sole_readers(found):
-            return found
-        return {a: f for a, f in found.items() if self._are_sole_readers({a: f})}
-
-    def _following(self, adapter: LayerAdapter) -> Followers:
-        activations, layer = list[keras.Layer](), adapter.layer
-        reader = self.tracer.reader_of(layer)
-        while type(reader) in _ACTIVATIONS:
-            activations.append(reader)
-            reader = self.tracer.reader_of(reader)
-        followers = Followers(tuple(activations))
-
-        def activate(z: Tensor) -> Tensor:
-            return followers.activate(adapter.activate(z))
-
-        if not is_elementwise(activate, self.tracer.outputs[layer].shape[-1], layer.compute_dtype):
-            return Followers()
-        if not Followers.can_pool(reader) or any(
-            part.activity_regularizer for part in (layer, *activations)
-        ):
-            return followers
-        wide = np.sinh(np.linspace(-8, 8, 1001, dtype="float32"))[:, None] / 10
-        with Scope():
-            rises = np.all(np.diff(ops.convert_to_numpy(activate(ops.array(wide))), axis=0) > -1e-6)
-        return followers._replace(pool=reader) if rises else followers
-
-    def _are_sole_readers(self, found: dict[LayerAdapter, Followers]) -> bool:
-        """Whether the predictions ignore all but the output of each layer's last follower."""
-
-        def predict(spoilt: bool) -> Tree:
-            values: dict[keras.Layer, Tensor] = {}
-            for adapter, (activations, pool) in found.items():
-                *inner, last = filter(None, (adapter.layer, *activations, pool))
-                values |= {layer: self.tracer.outputs[layer] for layer in (*inner, last)}
-                for layer in inner if spoilt else ():
-                    values[layer] += nudge(values[layer], np.ones(values[layer].shape[0], bool))
-            calls = {layer: lambda *_, v=value, **__: v for layer, value in values.items()}
-            with Scope(self._pure.random_state(noise.key_of(0))):
-                return self._pure.run(self._batch.x, calls)
-
-        return same_rows(predict(False), predict(True), np.ones(0, bool))

@@ -12,6 +12,7 @@ from keras_es.core import compat, noise
 from keras_es.core.compat import call_network
 from keras_es.core.overriding import overriding
 from keras_es.core.types import Key, Tensor, Tree
+from keras_es.network import loops
 
 # Replacements for the `call` of some layers.
 Calls: TypeAlias = Mapping[keras.Layer, Callable[..., Tensor]]
@@ -94,6 +95,7 @@ class PureNetwork:
         with contextlib.ExitStack() as stack:
             for layer, call in calls.items():
                 stack.enter_context(overriding(layer, call=call))
+            stack.enter_context(loops.threaded(calls.values(), Scope))
             return call_network(self.network, x, training=True)
 
 

@@ -9,13 +9,16 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import scales
+from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor, Tree
-from keras_es.network.passes import Scope
+from keras_es.network.loops import Uses
+from keras_es.network.passes import Calls, Scope
 from keras_es.network.records import LayerRecord
 from keras_es.network.rows import near
 
 if TYPE_CHECKING:
     from keras_es.network.adapters.base import NodeAdapter, WeightAdapter
+    from keras_es.network.adapters.repeated import RepeatedAdapter
 
 # A kernel's noise moves every place in a feature map, so each may move less than a unit does.
 _KERNEL_SHARE = 0.2
@@ -53,6 +56,11 @@ class Perturbation(LayerRecord, abc.ABC):
     def statistics_slopes(self, slopes: Tensor) -> Tensor:
         """How the score falls as the statistics rise, given its slopes along the noise."""
         raise NotImplementedError
+
+    def probing(
+        self, movement: Tensor | None, is_first: bool, notes: dict["Perturbation", Tensor]
+    ) -> Calls:
+        return self.calls(self.probe_call(movement, is_first, notes))
 
     @property
     def target(self) -> Tensor:
@@ -123,6 +131,33 @@ class NodePerturbation(Perturbation):
         change = self._real_change(x, options, noises)
         pairs = zip(self.to_weights(change), noises, strict=True)
         return near(sum(ops.sum(slope * e) for slope, e in pairs), ops.sum(ops.square(change)))
+
+
+class RepeatedPerturbation(NodePerturbation):
+    """The same for a layer that is called many times, with other noise for each call."""
+
+    adapter: "RepeatedAdapter"
+
+    def recording(self) -> Calls:
+        self._uses = Uses(self.adapter.call_through, self.adapter.loop)
+        self.kernel = self.adapter.variables[0].value
+        return self.calls(self._uses)
+
+    def finish(self) -> None:
+        seen = zip(*self._uses.seen, strict=True)
+        x, z, *notes = (ops.concatenate(list(parts), 1) for parts in seen)
+        self.notes = finite_part(notes[0]) if notes else None
+        self.x, self.z, self.pooled = finite_part(x), z, z
+
+    def replaying(self) -> Calls:
+        return {}  # its later calls may follow a layer that has moved
+
+    def probing(
+        self, movement: Tensor | None, is_first: bool, notes: dict[Perturbation, Tensor]
+    ) -> Calls:
+        if movement is None:
+            return {}
+        return self.calls(Uses(self.adapter.call_through, self.adapter.loop, movement))
 
 
 class WeightPerturbation(Perturbation):

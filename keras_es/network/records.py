@@ -23,6 +23,7 @@ class LayerRecord:
     kernel: Tensor
     z: Tensor  # the pre-activation
     pooled: Tensor  # `z`, if nothing pools it
+    notes: Tensor | None = None  # for the adapter's `filtered`
 
     def __init__(self, adapter: "LayerAdapter", followers: Followers, elementwise: bool) -> None:
         """`elementwise` says that each unit's activation depends on that unit alone."""
@@ -33,10 +34,22 @@ class LayerRecord:
         """What a pass needs in order to run `call` in the layer's place."""
         return {self.adapter.layer: call, **self.followers.calls}
 
+    def recording(self) -> Calls:
+        """For the clean pass. Call `finish` after it."""
+        return self.calls(self.recording_call)
+
+    def finish(self) -> None:
+        pass
+
+    def replaying(self) -> Calls:
+        """For a pass in which nothing before the layer has moved."""
+        return self.calls(self.clean_call)
+
     def recording_call(self, inputs: Tensor, *args: Tree, **options: Tree) -> Tensor:
         self.x = finite_part(self.adapter.record(inputs))
         self.z = self.adapter.pre_activation(inputs, **options)
-        self.kernel, self.pooled = self.adapter.variables[0].value, self.followers.pooled(self.z)
+        self.kernel = next((v.value for v in self.adapter.variables), ops.ones(()))
+        self.pooled = self.followers.pooled(self.z)
         return self.clean_call()
 
     def clean_call(self, *args: Tree, **options: Tree) -> Tensor:
@@ -51,11 +64,7 @@ class LayerRecord:
         """
 
         def call(inputs: Tensor, *args: Tree, **options: Tree) -> Tensor:
-            z = (
-                self.adapter.pre_activation(inputs)
-                if movement is None
-                else self._moved(movement, sign)
-            )
+            z = self._candidate(inputs) if movement is None else self._moved(movement, sign)
             seen.append(self.followers.pooled(z))
             return self.adapter.activate(seen[-1])
 
@@ -68,9 +77,6 @@ class LayerRecord:
     def extent(self) -> Extent:
         return self.adapter.extent(self.x, self.pooled, self.kernel)
 
-    def blank_credit(self) -> Tensor:
-        return ops.zeros_like(self.pooled, self.adapter.layer.variable_dtype)
-
     def active_movement(self, movement: Tensor) -> Tensor:
         """A movement of the clean pre-activation, zeroed where the output stays put."""
         return self._where_active(movement, self._moved(movement, 1), self._moved(movement, -1))
@@ -80,9 +86,8 @@ class LayerRecord:
         half = ops.cast(plus - minus, self.adapter.layer.variable_dtype) / 2
         return self._where_active(half, plus, minus)
 
-    def project(self, credit: Tensor) -> list[Tensor]:
-        """sum_i x_i^T credit_i / |x_i|^2, for each of `indices`."""
-        return self.adapter.project(self.x, self.followers.unpooled(credit, self.z, self.pooled))
+    def _candidate(self, inputs: Tensor) -> Tensor:
+        return self.adapter.pre_activation(inputs)
 
     def _moved(self, movement: Tensor, sign: float) -> Tensor:
         movement = ops.cast(movement, self.z.dtype)

@@ -33,7 +33,8 @@ def rows_stay_apart(predict: Callable[[np.ndarray], Tree], size: int) -> bool:
     return all(same_rows(plain, predict(rows), ~rows) for rows in (even, first_half))
 
 
-def nudge(z: Tensor, rows: np.ndarray) -> Tensor:
+def nudge(z: Tensor, rows: np.ndarray, axis: int = 0) -> Tensor:
     """A large random movement of the chosen rows of a pre-activation."""
-    noise = np.random.default_rng(0).standard_normal(z.shape, "float32").T * rows
-    return ops.cast(noise.T, z.dtype) * (1 + ops.abs(z))
+    noise = np.random.default_rng(0).standard_normal(z.shape, "float32")
+    noise *= rows.reshape(-1, *[1] * (noise.ndim - axis - 1))
+    return ops.cast(noise, z.dtype) * (1 + ops.abs(z))

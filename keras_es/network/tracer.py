@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -12,8 +12,8 @@ from keras import ops
 from keras_es.core import compat
 from keras_es.core.overriding import overriding
 from keras_es.core.types import Tensor, Tree
-from keras_es.network.adapters import FAMILIES
 from keras_es.network.adapters.base import LayerAdapter
+from keras_es.network.adapters.repeated import RepeatedAdapter
 from keras_es.network.passes import PureNetwork, Scope, is_seed
 
 # A processor does about this many multiplications of a matrix product while it moves one number.
@@ -38,6 +38,7 @@ class Tracer:
         self.first_read: dict[int, float] = {}  # the work done before a weight, by its position
         self.early: set[keras.Layer] = set()  # called before any trainable variable was read
         self._readers: dict[int, set[keras.Layer | None]] = collections.defaultdict(set)
+        self._callers: dict[keras.Layer, set[keras.Layer | None]] = collections.defaultdict(set)
         self._open: list[keras.Layer | None] = [None]
         # The variables that the pass assigned, by their `id`, each with the layer that did.
         self.assigned: dict[int, tuple[keras.Variable, keras.Layer]] = {}
@@ -50,11 +51,16 @@ class Tracer:
 
         with overriding(scope, add_update=note_update), scope:
             self.predictions = pure.run(x, {layer: self._traced(layer) for layer in self.layers})
+        self._loops: dict[keras.Layer, list[keras.Layer]] = collections.defaultdict(list)
+        for rnn in (one for one in self.layers if isinstance(one, keras.layers.RNN)):
+            for layer in compat.layers_of(rnn.cell) if self.calls[rnn] else ():
+                self._loops[layer].append(rnn)
 
-    def adapters(self) -> list[LayerAdapter]:
+    def adapters(self, families: Sequence[type[LayerAdapter]]) -> list[LayerAdapter]:
         """For the layers of a known family that do not assign their own weights."""
-        served = ((f, layer) for layer in self.layers for f in FAMILIES)
-        found = (f(layer, self.positions) for f, layer in served if f.serves(layer, self.positions))
+        served = ([f for f in families if f.serves(layer, self.positions)] for layer in self.layers)
+        pairs = zip(served, self.layers, strict=True)
+        found = (kinds[0](layer, self.positions) for kinds, layer in pairs if kinds)
         return [one for one in found if self.assigned.keys().isdisjoint(map(id, one.variables))]
 
     def sole(self, adapters: list[LayerAdapter]) -> list[LayerAdapter]:
@@ -62,6 +68,30 @@ class Tracer:
         return sorted(
             filter(self._is_sole, adapters), key=lambda adapter: self.work_until[adapter.layer]
         )
+
+    def repeated(self, adapters: list[LayerAdapter]) -> list[RepeatedAdapter]:
+        """Of those that ran several times, or in one RNN's loop, and alone read their weights."""
+        found = []
+        for adapter in adapters:
+            layer = adapter.layer
+            loops = self._loops[layer]
+            if adapter.variables and self.alone_reads(adapter) and not self._is_sole(adapter):
+                is_plain = len(loops) == 1 and _has_stock_loop(loops[0])
+                if is_plain and self._callers[layer] <= set(compat.layers_of(loops[0])):
+                    found.append(RepeatedAdapter.of(adapter, loops[0]))
+                elif not loops and all(_is_concrete(call.inputs) for call in self.calls[layer]):
+                    found.append(RepeatedAdapter.of(adapter, None))
+        return list(filter(None, found))
+
+    def alone_reads(self, adapter: LayerAdapter) -> bool:
+        """Whether its weights are read, and by itself alone. An RNN may read them for its cell."""
+        own = {adapter.layer, *(self._loops[adapter.layer] if adapter.is_recurrent else ())}
+        return all(set() < self._readers[id(v)] <= own for v in adapter.variables)
+
+    def start_of(self, adapter: LayerAdapter) -> float:
+        """The work that is done before the layer first acts."""
+        reads = [self.first_read[index] for index in adapter.indices]
+        return min(reads) if reads else self.work_until[adapter.layer] - self.work_of[adapter.layer]
 
     def reader_of(self, layer: keras.Layer) -> keras.Layer | None:
         """A layer that ran once, on this one's very output; or None."""
@@ -72,14 +102,8 @@ class Tracer:
 
     def _is_sole(self, adapter: LayerAdapter) -> bool:
         calls = self.calls[adapter.layer]
-        if len(calls) != 1 or any(
-            self._readers[id(v)] != {adapter.layer} for v in adapter.variables
-        ):
-            return False
-        # Neither backend lets a value out of a traced loop, and each says so in its own way.
-        with contextlib.suppress(TypeError, NotImplementedError, ValueError):
-            return bool(ops.convert_to_numpy(calls[0].inputs).dtype != object)
-        return False
+        is_once = len(calls) == 1 and not (self._loops[adapter.layer] or adapter.is_recurrent)
+        return self.alone_reads(adapter) and is_once and _is_concrete(calls[0].inputs)
 
     def _note_read(self, variable: keras.Variable) -> None:
         if id(variable) in self.positions:
@@ -96,6 +120,7 @@ class Tracer:
             if not self._readers:
                 self.early.add(layer)
             before = self.work
+            self._callers[layer].add(self._open[-1])
             self._open.append(layer)
             outputs = original(*args, **kwargs)
             self._open.pop()
@@ -108,6 +133,17 @@ class Tracer:
             return outputs
 
         return call
+
+
+def _is_concrete(x: Tensor) -> bool:
+    # Neither backend lets a value out of a traced loop, and each says so in its own way.
+    with contextlib.suppress(TypeError, NotImplementedError, ValueError):
+        return bool(ops.convert_to_numpy(x).dtype != object)
+    return False
+
+
+def _has_stock_loop(rnn: keras.Layer) -> bool:
+    return bool(type(rnn).inner_loop.__module__.startswith("keras."))
 
 
 def convolves(layer: keras.Layer) -> bool:

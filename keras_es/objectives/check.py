@@ -10,6 +10,7 @@ from keras_es.core.trees import to_tensors
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.network.passes import Scope
 from keras_es.network.rows import same_rows
+from keras_es.network.tokens import Reach
 from keras_es.objectives.function import BroadcastError
 from keras_es.objectives.objective import NotPerExample, Objective
 
@@ -52,6 +53,25 @@ class ObjectiveCheck:
             raise
         except Exception as error:  # it has worked on the real batch
             raise NotPerExample(f"it fails on a batch of another size ({error})") from error
+
+    def tokens(self, objective: Objective) -> int | None:
+        """How many an example has, if each has a score that depends on its own prediction alone."""
+        if not self._has_rows or keras.tree.is_nested(self._near) or self._near.ndim < 3:
+            return None
+        length = self._near.shape[1]
+
+        def scores(positions: np.ndarray) -> np.ndarray:
+            chosen = positions.reshape(-1, *[1] * (self._near.ndim - 2))
+            mixed = np.where(chosen, self._far, self._near)
+            values = self._run(objective.per_token, self._labels[0], mixed)
+            if values.shape != (_SIZE, length):
+                raise NotPerExample
+            return values
+
+        try:
+            return length if length > 2 and Reach.OWN.holds(scores, length) else None
+        except Exception:  # whatever it is, the examples can still be credited
+            return None
 
     def _check_independence(self, objective: Objective) -> None:
         for y in self._labels:

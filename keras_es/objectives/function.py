@@ -44,6 +44,9 @@ class FunctionScorer(Scorer):
             raise NotPerExample("the fitness gives one number for the whole batch")
         return values
 
+    def per_token(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
+        return self._weighted(y_true, y_pred, sample_weight, axes=2)[0]
+
     def mean_and_weight(
         self, y_true: Tree, y_pred: Tree, sample_weight: Tree
     ) -> tuple[Tensor, Tensor]:
@@ -60,14 +63,16 @@ class FunctionScorer(Scorer):
     def result(self) -> Tensor:
         return self.sign * ops.divide_no_nan(self.total, self.weight)
 
-    def _weighted(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> tuple[Tensor, Tensor]:
+    def _weighted(
+        self, y_true: Tree, y_pred: Tree, sample_weight: Tree, axes: int = 1
+    ) -> tuple[Tensor, Tensor]:
         arguments = keras.tree.map_structure(self._standard, [y_true, y_pred, sample_weight])
         values = ops.cast(self._values(*arguments), self.dtype)
         if ops.ndim(values) == 0:
             return values, ops.cast(ops.shape(keras.tree.flatten(y_pred)[0])[0], self.dtype)
         if self.takes_weights:  # it has applied them, and any mask is its own business too
-            return weigh(values, (), None)
-        return weigh(values, y_pred, sample_weight)
+            return weigh(values, (), None, axes)
+        return weigh(values, y_pred, sample_weight, axes)
 
     def _standard(self, value: Tensor | None) -> Tensor | None:
         """The function sees one float dtype and one integer dtype, whatever the data came in."""

@@ -1,5 +1,6 @@
 """The compiled loss as an objective."""
 
+import functools
 from collections.abc import Callable
 
 import keras
@@ -29,16 +30,27 @@ class LossObjective(Objective):
     def total(self, batch: Batch, predictions: Tree) -> Tensor:
         return -ops.sum(self._compute(batch.x, batch.y, predictions, batch.sample_weight))
 
+    def of_outputs(self, batch: Batch, predictions: Tree) -> Tensor:
+        return -self._of_examples()(batch.y, predictions, batch.sample_weight)
+
+    def per_token(self, batch: Batch, predictions: Tree) -> Tensor:
+        return functools.reduce(ops.add, self._unreduced(batch, predictions, 2))
+
     def per_output(self, batch: Batch, predictions: Tree) -> list[Tensor]:
-        compiled = self._compiled
+        return self._unreduced(batch, predictions, 1)
+
+    def _of_examples(self) -> keras.Loss:
         if self._is_overridden:
             raise NotPerExample("`compute_loss` is overridden, and gives one number for the batch")
-        if compiled is None:
+        if self._compiled is None:
             raise NotPerExample("`compile` was given no `loss`")
-        scores = []
+        return self._compiled
+
+    def _unreduced(self, batch: Batch, predictions: Tree, axes: int) -> list[Tensor]:
+        compiled, scores = self._of_examples(), []
 
         def record(loss: keras.Loss, weight: float | None, *arguments: Tree) -> Tensor:
-            values = ops.cast(unreduced(loss, *arguments), compiled.dtype)
+            values = ops.cast(unreduced(loss, *arguments, axes=axes), compiled.dtype)
             scores.append(-values if weight is None else -ops.multiply(values, weight))
             return values
 
@@ -48,8 +60,13 @@ class LossObjective(Objective):
         return scores
 
 
-def unreduced(loss: keras.Loss, y_true: Tree, y_pred: Tree, sample_weight: Tensor) -> Tensor:
-    """A value for each example, whose mean is `loss(y_true, y_pred, sample_weight)`."""
+def unreduced(
+    loss: keras.Loss, y_true: Tree, y_pred: Tree, sample_weight: Tensor, *, axes: int = 1
+) -> Tensor:
+    """A value for each example, whose mean is `loss(y_true, y_pred, sample_weight)`.
+
+    With two `axes`, it is not yet summed over the example's positions.
+    """
     if type(loss).__call__ is not keras.Loss.__call__:
         raise NotPerExample(f"the loss {loss.name!r} overrides `__call__`")
     call, raw = loss.call, []
@@ -72,5 +89,5 @@ def unreduced(loss: keras.Loss, y_true: Tree, y_pred: Tree, sample_weight: Tenso
     factor = ops.divide_no_nan(
         ops.sum(reduced(loss.reduction, lambda *_: ones)), reduced("sum", lambda *_: ones)
     )
-    sums = ops.sum(values, axis=tuple(range(1, ops.ndim(values))))
+    sums = ops.sum(values, axis=tuple(range(axes, ops.ndim(values))))
     return sums * (factor * ops.cast(ops.shape(sums)[0], sums.dtype))

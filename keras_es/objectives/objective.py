@@ -5,7 +5,7 @@ from typing import Protocol
 
 from keras import ops
 
-from keras_es.core.types import Batch, Tensor, Tree
+from keras_es.core.types import Batch, Key, Tensor, Tree
 
 
 class NotPerExample(Exception):
@@ -24,6 +24,25 @@ class Objective(Protocol):
 
     def total(self, batch: Batch, predictions: Tree) -> Tensor:
         """The batch's score, less the regularisers and `add_loss` terms."""
+
+    def of_outputs(self, batch: Batch, predictions: Tree) -> Tensor:
+        """The same without those terms; or raise `NotPerExample` if they cannot be told apart."""
+
+    def around(self, batch: Batch, predictions: Tree, key: Key) -> tuple["Objective", Batch]:
+        """What scores each example, near these predictions; and the batch to hand it."""
+        return self, batch
+
+    def sketch(self, batch: Batch, predictions: Tree) -> tuple["Objective", Batch]:
+        """As `around`, cheaply: only the form of the result is right."""
+        return self, batch
+
+    def has_slopes(self, batch: Batch) -> Tensor:
+        """False where it is known that no prediction can change an example's score."""
+        return True
+
+    def per_token(self, batch: Batch, predictions: Tree) -> Tensor:
+        """`per_example` before its sum over positions; or raise `NotPerExample`."""
+        raise NotPerExample("it has no value for each token")
 
     def per_output(self, batch: Batch, predictions: Tree) -> list[Tensor]:
         """For each output, each example's score without those terms; or raise `NotPerExample`."""

@@ -9,7 +9,7 @@ from keras import ops
 from keras_es.core import compat
 from keras_es.core.compat import MetricsList, get_keras_mask
 from keras_es.core.types import Batch, Tensor, Tree
-from keras_es.objectives.objective import Objective
+from keras_es.objectives.objective import NotPerExample, Objective
 from keras_es.objectives.simulators import BlackBox, Gym
 
 
@@ -36,6 +36,10 @@ class Scorer(keras.metrics.Metric, abc.ABC):
     def per_example(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
         """A vector whose mean is `value`, or raise `NotPerExample`."""
 
+    def per_token(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
+        """The same, before its sum over each example's positions."""
+        raise NotPerExample("it has no value for each token")
+
 
 class FitnessLog(MetricsList):
     """A scorer, in the one container where Keras's callbacks look for a metric's direction."""
@@ -56,18 +60,27 @@ class FitnessObjective(Objective):
         self._scorer, self._penalties = scorer, penalties
 
     def total(self, batch: Batch, predictions: Tree) -> Tensor:
-        value = self._scorer.sign * self._scorer.value(batch.y, predictions, batch.sample_weight)
+        value = self.of_outputs(batch, predictions)
         return value - sum(ops.cast(ops.sum(term), value.dtype) for term in self._penalties())
+
+    def of_outputs(self, batch: Batch, predictions: Tree) -> Tensor:
+        return self._scorer.sign * self._scorer.value(batch.y, predictions, batch.sample_weight)
+
+    def per_token(self, batch: Batch, predictions: Tree) -> Tensor:
+        return self._scorer.sign * self._scorer.per_token(batch.y, predictions, batch.sample_weight)
 
     def per_output(self, batch: Batch, predictions: Tree) -> list[Tensor]:
         scorer = self._scorer
         return [scorer.sign * scorer.per_example(batch.y, predictions, batch.sample_weight)]
 
 
-def weigh(values: Tensor, y_pred: Tree, sample_weight: Tree) -> tuple[Tensor, Tensor]:
+def weigh(
+    values: Tensor, y_pred: Tree, sample_weight: Tree, axes: int = 1
+) -> tuple[Tensor, Tensor]:
     """Each example's part of the weighted mean of `values`, times the batch size; and the weight.
 
-    `values` may have further axes, such as time, which the predictions' mask applies to.
+    `values` may have further axes, such as time, which the predictions' mask applies to. All but
+    the first `axes` are summed.
     """
     if keras.tree.is_nested(sample_weight):
         raise ValueError(
@@ -81,7 +94,7 @@ def weigh(values: Tensor, y_pred: Tree, sample_weight: Tree) -> tuple[Tensor, Te
     if sample_weight is not None:
         weights *= _aligned(sample_weight, values)
     weighted = ops.where(weights == 0, 0.0, weights * values)
-    sums, total = ops.sum(weighted, tuple(range(1, ops.ndim(values)))), ops.sum(weights)
+    sums, total = ops.sum(weighted, tuple(range(axes, ops.ndim(values)))), ops.sum(weights)
     return sums * ops.divide_no_nan(ops.cast(ops.shape(sums)[0], sums.dtype), total), total
 
 

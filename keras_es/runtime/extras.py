@@ -31,6 +31,12 @@ class Extras:
         wanted = named_leaves({entry: first})
         held = {name: v for name, v in self.variables.items() if _entry(name) == entry}
         kept = {n: v for n, v in wanted.items() if n in held or _OPTIONAL.isdisjoint(n.split("."))}
+        shapes = _shapes(held), _shapes(kept)
+        if shapes[0] != shapes[1]:  # the rest may still fit without what is optional
+            held, kept = (
+                {n: v for n, v in part.items() if _OPTIONAL.isdisjoint(n.split("."))}
+                for part in (held, kept)
+            )
         if _shapes(held) != _shapes(kept):
             return first
         self._loaded.discard(entry)

@@ -92,13 +92,15 @@ class Run:
         regained = all(self.given[name] is LOST for name in changes)
         if "swarm" in changes and not regained:
             self.extras.drop("swarm")
-        self.forget(self.choices if regained else Choices(self.choices.per_example))
+        self.forget(self.choices if regained else self.choices.on_any_platform())
         self.given, self.request, self._alarm = given, request, Alarm()
         self._fitness_log = request.scorer and FitnessLog(request.scorer)
         self._swarm_log = swarm and MeanLog(MEAN_LOGS)
 
     def load(self, store: MutableMapping[str, Any]) -> None:
-        load_state(self.progress, self.extras, store)
+        first_rules = load_state(self.progress, self.extras, store)
+        if first_rules != self.choices.first_rules:
+            self.forget(self.choices._replace(first_rules=first_rules))
         self._sigma_changes.clear()  # they were meant for the sigma that the file replaces
 
     def is_prepared(self) -> bool:

@@ -29,6 +29,7 @@ FORMAT_VERSION = 1
 LOST = object()
 
 _HOLDERS = {kind.__name__: kind for kind in (Minimize, NumPy, BlackBox, Gym, Swarm)}
+_RULES = 2  # by which layers are credited. A file without this entry has the first.
 _EXTRAS_PREFIX = "memory."
 _SAVED_CHOICES = ("strategy", "chunk_size", "jit_compile")
 _AUTOMATIC = {None: None, "open_es": False, "per_example_es": True}  # see `Choices.per_example`
@@ -113,6 +114,8 @@ def model_arguments(config: dict[str, Any], custom_objects: Any) -> dict[str, An
             require(config[name]["config"], argument_names(type(part)), name)
     if config.get("default_sigma") and isinstance(strategy := arguments["strategy"], BaseStrategy):
         arguments["strategy"] = strategy._with_default_sigma()
+    if config.get("default_population") and isinstance(arguments["strategy"], BaseStrategy):
+        arguments["strategy"] = arguments["strategy"]._with_default_population()
     return arguments | {name: from_config(config[name], name) for name in _CODE}
 
 
@@ -151,7 +154,8 @@ def _is_known(thing: Any) -> bool:
 
 def choices_config(choices: Choices) -> dict[str, Any]:
     name = next(name for name, found in _AUTOMATIC.items() if found is choices.per_example)
-    return dict(zip(_SAVED_CHOICES, (name, *choices[1:3]), strict=True), platform=_platform())
+    saved = dict(zip(_SAVED_CHOICES, (name, choices.chunk_size, choices.jit_compile), strict=True))
+    return {**saved, "population_size": choices.population_size, "platform": _platform()}
 
 
 def choices_from_config(config: dict[str, Any]) -> Choices:
@@ -161,9 +165,12 @@ def choices_from_config(config: dict[str, Any]) -> Choices:
         checks.choice("strategy", config["strategy"], _AUTOMATIC)
         if config["chunk_size"] is not None:
             checks.integer("chunk_size", config["chunk_size"], minimum=1)
+        if (size := config.get("population_size")) is not None:
+            checks.pairs(checks.integer("population_size", size, minimum=2))
         checks.choice("jit_compile", config["jit_compile"], (True, False, None))
     choices = Choices(_AUTOMATIC[config["strategy"]], config["chunk_size"], config["jit_compile"])
-    return choices if config["platform"] == _platform() else Choices(choices.per_example)
+    choices = choices._replace(population_size=size)
+    return choices if config["platform"] == _platform() else choices.on_any_platform()
 
 
 def set_trainable(network: keras.Model, flags: list[bool] | None) -> None:
@@ -197,15 +204,20 @@ def _name_here(name: str) -> str:
     return name
 
 
-def save_state(progress: Progress, extras: Extras, store: MutableMapping[str, Any]) -> None:
+def save_state(
+    progress: Progress, extras: Extras, choices: Choices, store: MutableMapping[str, Any]
+) -> None:
     store["format_version"] = np.array(FORMAT_VERSION)
+    if not choices.first_rules:
+        store["rules"] = np.array(_RULES)
     store["memory_size"] = np.array(len(extras.variables))
     remembered = {_name_in_file(name): v for name, v in extras.variables.items()}
     for name, variable in (progress.saved_variables() | remembered).items():
         store[name] = variable.numpy()
 
 
-def load_state(progress: Progress, extras: Extras, store: MutableMapping[str, Any]) -> None:
+def load_state(progress: Progress, extras: Extras, store: MutableMapping[str, Any]) -> bool:
+    """Returns whether the run was made under the rules of the first release."""
     # Keras passes over a wrong checksum, and then reads the weights straight from the archive.
     if (archive := getattr(store, "archive", None)) and (member := archive.testzip()):
         raise damaged(f"the checksum of its {member} is wrong")
@@ -225,6 +237,7 @@ def load_state(progress: Progress, extras: Extras, store: MutableMapping[str, An
                 raise ValueError(f"it cannot be {value}")
             variable.assign(value)
     extras.load({_name_here(n): np.asarray(store[n]) for n in remembered})
+    return "rules" not in names
 
 
 @contextlib.contextmanager

@@ -6,8 +6,11 @@ import keras
 
 from keras_es.assembly.source import Scoring
 from keras_es.core import compat
+from keras_es.network.credits import PatchCredit
+from keras_es.network.tokens import Reach
 from keras_es.runtime.run import Run
 
+_NO_ADAPTER = "there is no rule for this kind of layer"
 # From a layer and the positions of its own trainable weights to how it is perturbed.
 _Describe = Callable[[keras.Layer, set[int]], str]
 
@@ -24,6 +27,7 @@ def describe(run: Run) -> list[str]:
         lines.append(
             "Sigma is adapted where it does not suit the scores, until a callback sets it."
         )
+    lines += training.source.remarks
     how = _whole_model(run) if scoring.stages is None else _in_stages(scoring)
     positions = {id(weight): index for index, weight in enumerate(training.variables.weights)}
     layers = [layer for layer in compat.layers_of(network) if compat.own_variables(layer)]
@@ -41,14 +45,21 @@ def describe(run: Run) -> list[str]:
 
 
 def _whole_model(run: Run) -> _Describe:
-    scoring, obstacles = run.prepared.scoring, run.prepared.obstacles
+    scoring, undecorrelated = run.prepared.scoring, run.prepared.obstacles
     rank = scoring.population and scoring.population.rank
-    credits = {
-        info.adapter.layer: "per example"
-        for info in scoring.layers
-        if info.exact or obstacles.get(info.adapter.indices, True) is None
-    }
+    unbiased = {info.adapter.layer for info in (scoring.unbiased or scoring).layers if info.credit}
+    credits = {layer: f"per batch, since {why}" for layer, why in scoring.obstacles.items()}
+    for info in filter(lambda info: info.credit, scoring.layers):
+        layer = info.adapter.layer
+        if info.credit is PatchCredit and undecorrelated[info.adapter.indices]:
+            credits[layer] = "per batch"
+            continue
+        credits[layer] = f"per {info.reach.value}"
+        if layer not in unbiased:
+            credits[layer] += ", with the batch's statistics held"
     otherwise = "per episode" if run.request.simulates else "per batch"
+    if scoring.credits_examples:
+        otherwise += f", since {_NO_ADAPTER}"
 
     def how(layer: keras.Layer, own: set[int]) -> str:
         noise = f"rank-{rank}" if rank and own & scoring.layout.factorable else "full-rank"
@@ -63,6 +74,12 @@ def _in_stages(scoring: Scoring) -> _Describe:
         for info in (scoring.layers[place] for place in stage.layers):
             where = "weights" if info.kind.on_weights else "units"
             text = f"stage {number}, {stage.probes} probe(s) per example on its {where}"
+            if info.reach is not Reach.ALL:
+                text += f", credited per {info.reach.value}"
             texts[info.adapter.layer] = text
-    otherwise = "cannot be probed, so perturbed in the whole-variable stage"
-    return lambda layer, _: texts.get(layer, otherwise)
+
+    def how(layer: keras.Layer, own: set[int]) -> str:
+        why = scoring.obstacles.get(layer, _NO_ADAPTER)
+        return texts.get(layer, f"in the whole-variable stage: it cannot be probed, since {why}")
+
+    return how

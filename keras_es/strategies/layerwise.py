@@ -14,7 +14,7 @@ from keras_es.assembly.request import Request
 from keras_es.assembly.source import Scoring, Source
 from keras_es.assembly.strategy import BaseStrategy, Sigma
 from keras_es.backends import backend
-from keras_es.core import checks, noise, scales
+from keras_es.core import checks, momentum, noise, scales
 from keras_es.core.candidates import Candidates, Chunk, NoiseSpec
 from keras_es.core.protocols import Context, Estimate, Stepper
 from keras_es.core.resampling import resample
@@ -23,6 +23,8 @@ from keras_es.core.shaping import mirrored_gains
 from keras_es.core.stepper import OptimizerStepper
 from keras_es.core.types import Key, State, Tensor, Tree
 from keras_es.evaluators.probes import ProbeEvaluator, Stage
+from keras_es.network.perturbations import Perturbation
+from keras_es.network.tokens import Reach
 
 _SIGMA = Default(0.1)
 _MOST_PROBES = 2**12
@@ -41,13 +43,14 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
     `+-s * eps_pi`, where `s` is sigma times the layer's own scale, and B examples. With `d_pi` half
     the difference in example i's loss, its credit is `c_i = sum_p d_pi * eps_pi / (P B s)`.
 
-    - For Dense, EinsumDense and Embedding, `eps` is on the units, and the estimate is
-      `sum_i x_i^T c_i`. That is node perturbation.
+    - For Dense, EinsumDense, Embedding and the cells of RNNs, `eps` is on the units, and the
+      estimate is `sum_i x_i^T c_i`. That is node perturbation. A layer that is called many times
+      gets other noise in each call.
     - For normalisations, `eps` is on the weights, and the estimate is `sum_i c_i`.
     - A convolution takes either form, by the sizes of its feature map and its kernel.
     - All other variables are perturbed whole, in a stage of their own.
 
-    Each example's score must depend on its own prediction alone.
+    For a score of the whole batch, each example's share is first found by perturbing the outputs.
 
     Args:
         probes: The number of mirrored probes in each stage. Defaults to `None`: a fixed rule gives
@@ -120,9 +123,16 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
             add(*_whole_stage(candidates, indices, score, clean))
 
         statistics: dict[int, Tensor] = {}
+        stand_ins: dict[tuple[int, ...], list[Tensor]] = {}
         probed, shares, probes = evaluator, ops.ones(()), noise.fold_in(key, _PROBE_STREAM)
         for stage in reversed(evaluator.plan.stages):
-            slopes, scores = _stage_slopes(probed, stage, probes, sigma, shares, statistics)
+            credits, scores = _stage_credits(probed, stage, probes, sigma, shares, statistics)
+            slopes: dict[int, Tensor] = {}
+            for record, credit in credits.items():
+                slopes.update(zip(record.indices, record.to_weights(credit), strict=True))
+                if record.notes is not None:
+                    steadier = record.adapter.filtered(-credit, record.notes)
+                    stand_ins[record.indices] = record.to_weights(steadier)
             add(slopes, scores, shares)
             if evaluator.plan.resamples and probed is evaluator:
                 importance = ops.norm(mirrored_gains(scores, evaluator.clean_examples), axis=0)
@@ -140,31 +150,37 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
             everything = list(range(len(weights)))
             whole(everything, _SHARED_STREAM, evaluator.shared_with, evaluator.clean_shared)
         on_units = (record for record in evaluator.records if not record.on_weights)
-        inputs = evaluator.inputs(on_units) if self.decorrelate else []
+        inputs = [
+            layer._replace(stand_in=stand_ins[layer.indices], averaged=momentum.AVERAGED_SHARE)
+            if layer.indices in stand_ins
+            else layer
+            for layer in (evaluator.inputs(on_units) if self.decorrelate else [])
+        ]
         return Estimate(
-            gradients, means, informed, passes=ops.cast(passes, "uint32"), inputs=inputs
+            gradients,
+            means,
+            informed,
+            passes=ops.cast(passes, "uint32"),
+            inputs=inputs,
+            has_slopes=evaluator.has_slopes,
         )
 
 
-def _stage_slopes(
+def _stage_credits(
     evaluator: ProbeEvaluator,
     stage: Stage,
     key: Key,
     sigma: Tensor,
     shares: Tensor,
     statistics: dict[int, Tensor],
-) -> tuple[dict[int, Tensor], Tensor]:
-    """The score's slopes along the stage's variables, and its probes' scores."""
+) -> tuple[dict[Perturbation, Tensor], Tensor]:
+    """The score's slopes along each layer's noise, and its probes' scores."""
     run = backend.fused if stage.fused else operator.call
     credits, scores, found = run(
         lambda: _probe_stage(evaluator, stage, key, sigma, shares, dict(statistics))
     )
     statistics.update(found)
-    slopes: dict[int, Tensor] = {}
-    for place, credit in credits.items():
-        record = evaluator.records[place]
-        slopes.update(zip(record.indices, record.to_weights(credit), strict=True))
-    return slopes, scores
+    return {evaluator.records[place]: credit for place, credit in credits.items()}, scores
 
 
 def _probe_stage(
@@ -197,22 +213,34 @@ def _probe_stage(
         sizes[place] = sigma * ops.cast(record.unit(), dtype) / math.sqrt(len(records))
         start += dimensions
 
+    reaches = {place: evaluator.plan.layers[place].reach for place in records}
+    by_token = any(reach is not Reach.ALL for reach in reaches.values())
+
     def probe(pattern: dict[int, Tensor]) -> Tree:
         noises = {place: signs[place] * (sizes[place] * row) for place, row in pattern.items()}
         moves = {place: records[place].movement(e) for place, e in noises.items()}
         plus, up = evaluator.probed(moves)
         minus, down = evaluator.probed({place: -move for place, move in moves.items()})
-        return ops.stack([plus, minus]), {place: (up[place] - down[place]) / 2 for place in up}
+        parts = ops.stack([plus, minus])
+        return parts if by_token else ops.sum(parts, 1, keepdims=True), {
+            place: (up[place] - down[place]) / 2 for place in up
+        }
 
-    scores, shifts = evaluator.over_probes(probe, patterns, evaluator.plan.stages.index(stage))
+    parts, shifts = evaluator.over_probes(probe, patterns, evaluator.plan.stages.index(stage))
+    scores = ops.sum(parts, 2)
     gains = mirrored_gains(scores, evaluator.clean_examples) * shares
     count = stage.probes * ops.cast(ops.shape(gains)[1], dtype)
     for place in sorted(statistics.keys() & shifts.keys()):
         gains -= _through_statistics(shifts[place], statistics[place])
     credits = {}
     for place, record in reversed(records.items()):
-        sums = ops.matmul(ops.transpose(gains), patterns[place]) / (count * sizes[place])
-        credit = signs[place] * sums
+        if reaches[place] is Reach.ALL:
+            sums = ops.matmul(ops.transpose(gains), patterns[place])
+        else:
+            own = reaches[place].gains(mirrored_gains(parts, evaluator.clean_parts) * shares)
+            pattern = ops.reshape(patterns[place], (stage.probes, ops.shape(own)[2], -1))
+            sums = ops.reshape(ops.einsum("pbt,ptu->btu", own, pattern), ops.shape(signs[place]))
+        credit = signs[place] * (sums / (count * sizes[place]))
         credits[place] = record.active_credit(credit, sizes[place])
         if record.has_statistics:
             blur = stage.blur * ops.mean(ops.square(gains)) / (count * sizes[place] ** 2)

@@ -28,6 +28,10 @@ def whole_batch(y, p):
     return ops.sqrt(ops.mean(ops.square(y - p)))
 
 
+def has_shares(model):
+    return type(model.strategy) is PerExampleES and bool(model._run.training.source.remarks)
+
+
 def chosen(network, data, **options):
     model = compiled(network, **options)
     model._prepare(keras.tree.map_structure(ops.convert_to_tensor, data))
@@ -36,25 +40,26 @@ def chosen(network, data, **options):
 
 @pytest.mark.parametrize("loss", [correlation, ranking, neighbours, whole_batch])
 @pytest.mark.parametrize("count", [1, 16])
-def test_a_loss_that_couples_examples_gets_open_es(loss, count):
+def test_a_loss_that_couples_examples_gets_shares(loss, count):
     # Equal predictions and equal labels would both hide the coupling.
     network = small_network(kernel_initializer="zeros")
     x, y = regression_data(count)
-    assert type(chosen(network, (x, np.zeros_like(y)), loss=loss).strategy) is OpenES
+    assert has_shares(chosen(network, (x, np.zeros_like(y)), loss=loss))
 
 
-def test_per_example_es_refuses_such_a_loss():
-    with pytest.raises(ValueError, match=r"others' predictions.*`OpenES`"):
-        compiled(strategy="per_example_es", loss=correlation).fit(*regression_data(), verbose=0)
+def test_per_example_es_refuses_such_a_loss_where_it_has_no_shares():
+    model = compiled(small_network(head=ops.sign), "per_example_es", loss=correlation)
+    with pytest.raises(ValueError, match=r"whole numbers.*`OpenES`"):
+        model.fit(*regression_data(), verbose=0)
 
 
 def test_batch_norm_is_allowed_and_each_compile_chooses_again():
     network = keras.Sequential([small_network(), layers.BatchNormalization()])
     model = chosen(network, regression_data())
-    assert type(model.strategy) is PerExampleES
+    assert not has_shares(model)
     model.compile("adam", correlation)
     model.fit(*regression_data(), verbose=0)
-    assert type(model.strategy) is OpenES
+    assert has_shares(model)
 
 
 def test_xla_follows_the_layers_unless_the_user_says():
@@ -69,11 +74,11 @@ def test_xla_follows_the_layers_unless_the_user_says():
     assert not model.jit_compile
 
 
-def test_a_loss_for_one_batch_size_only_gets_open_es():
+def test_a_loss_for_one_batch_size_only_gets_shares():
     def loss(y, p):
         return ops.reshape(ops.square(y - p), (8, 3))
 
-    assert type(chosen(None, regression_data(8), loss=loss).strategy) is OpenES
+    assert has_shares(chosen(None, regression_data(8), loss=loss))
 
 
 def test_run_eagerly_shows_layers_real_values():

@@ -24,7 +24,8 @@ def test_the_scheduler_sets_the_sigma_that_candidates_get(model):
 
 
 def test_the_scheduler_sees_the_sigma_of_the_strategy_that_auto_picks():
-    model = compiled(loss=lambda y, p: keras.ops.mean(keras.ops.square(y - p)))
+    network = small_network(head=keras.ops.round)
+    model = compiled(network, loss=lambda y, p: keras.ops.mean(keras.ops.square(y - p)))
     history = fit(model, 2, SigmaScheduler(lambda epoch, sigma: sigma / 2))
     assert history["sigma"] == pytest.approx([OpenES().sigma / 2, OpenES().sigma / 4])
     with pytest.raises(ValueError, match="`sigma` must be a positive"):

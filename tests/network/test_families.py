@@ -30,7 +30,7 @@ TARGETS = np.random.default_rng(1).normal(1, 1, (families.COUNT, 2)).astype("flo
 
 def options(family):
     """XLA repays its compile time where each candidate runs a loop."""
-    looped = family in (families.masked_rnn, families.dense_inside_loops)
+    looped = family in (families.masked_rnn, families.kinds_of_cell, families.dense_inside_loops)
     return {"jit_compile": True} if looped else {}
 
 
@@ -67,24 +67,6 @@ def test_low_rank_noise_reaches_kernels_that_are_read_or_called_elsewhere(family
     network, x = family()
     strategy = PerExampleES(population_size=512, sigma=0.01, noise_rank=1)
     assert_agrees_with_autodiff(compiled(network, strategy, **options(family)), x, TARGETS)
-
-
-@pytest.mark.parametrize(
-    ("family", "projected"),
-    [
-        (families.attention, ["Embedding", "Dense"]),
-        (families.normalisations, ["Dense", "Dense"]),  # not the one before BatchNorm
-        (families.shared_layer_and_skip, ["Dense", "Dense"]),
-        (families.tied_and_subclassed, ["Dense"]),
-        (families.dense_inside_loops, []),
-    ],
-)
-def test_layers_are_projected_where_that_is_exact(family, projected):
-    network, x = family()
-    model = compiled(network)
-    model._prepare(keras.tree.map_structure(ops.convert_to_tensor, (x, TARGETS)))
-    infos = model._run.training.scoring.layers
-    assert [type(info.adapter.layer).__name__ for info in infos if info.exact] == projected
 
 
 def lookup(z, take, index):

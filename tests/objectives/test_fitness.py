@@ -66,30 +66,26 @@ AS_ANOTHER = [lambda: "Accuracy", keras.metrics.SparseCategoricalAccuracy, Preci
 
 
 @pytest.mark.parametrize(
-    ("make", "in_numpy", "strategy"),
+    ("make", "in_numpy"),
     [
-        (AS_ANOTHER[0], numpy_accuracy, PerExampleES),
-        (lambda: hits, numpy_accuracy, PerExampleES),
-        (keras.metrics.SparseCategoricalAccuracy, numpy_accuracy, PerExampleES),
-        (Hits, numpy_accuracy, PerExampleES),
-        (lambda: NumPy(lambda y, p: y == p.argmax(1)), numpy_accuracy, PerExampleES),
-        (
-            lambda: Minimize(keras.losses.SparseCategoricalCrossentropy()),
-            numpy_log_likelihood,
-            PerExampleES,
-        ),
-        (lambda: "f1_score", numpy_f1, OpenES),
-        (Precision, numpy_precision, OpenES),
-        (lambda: NumPy(numpy_f1), numpy_f1, OpenES),
+        (AS_ANOTHER[0], numpy_accuracy),
+        (lambda: hits, numpy_accuracy),
+        (keras.metrics.SparseCategoricalAccuracy, numpy_accuracy),
+        (Hits, numpy_accuracy),
+        (lambda: NumPy(lambda y, p: y == p.argmax(1)), numpy_accuracy),
+        (lambda: Minimize(keras.losses.SparseCategoricalCrossentropy()), numpy_log_likelihood),
+        (lambda: "f1_score", numpy_f1),
+        (Precision, numpy_precision),
+        (lambda: NumPy(numpy_f1), numpy_f1),
     ],
 )
-def test_every_kind_of_fitness_is_scored_as_numpy_scores_it(make, in_numpy, strategy):
+def test_every_kind_of_fitness_is_scored_as_numpy_scores_it(make, in_numpy):
     x, y = class_data(48)
     model = scored(make(), jit_compile="auto" if isinstance(make(), NumPy) else BACKEND == "jax")
     wanted = in_numpy(y, ops.convert_to_numpy(model.network(x)), WEIGHTS)
     assert model.evaluate(x, y, 48, 0, WEIGHTS) == pytest.approx(wanted, rel=1e-4)
     model._prepare(tuple(map(ops.convert_to_tensor, (x, y, WEIGHTS))))
-    assert type(model.strategy) is strategy
+    assert type(model.strategy) is PerExampleES
     if make in AS_ANOTHER:
         return
     logs = model.train_on_batch(x, y, WEIGHTS, return_dict=True)
@@ -157,8 +153,8 @@ def test_the_fitness_can_change_between_fits():
     history = model.fit(x, y, 48, validation_data=(x, y), verbose=0).history
     wanted = numpy_accuracy(y, ops.convert_to_numpy(model(x)))
     assert history["val_fitness"] == pytest.approx([wanted])
-    with pytest.raises(ValueError, match=r"`PerExampleES` needs.*F1Score.*`OpenES`"):
-        model.fitness = "f1_score"
+    with pytest.raises(ValueError, match=r"`PerExampleES` needs.*reads the weights.*`OpenES`"):
+        model.fitness = lambda y, p: ops.std(p) + ops.sum(model.network.weights[0])
     assert model.fitness is metric
 
 

@@ -219,7 +219,7 @@ def test_a_lambda_is_asked_for_again_and_then_resumes_exactly(tmp_path):
         return lambda y, p: -ops.sqrt(ops.mean(ops.square(y - p)))
 
     x, y = regression_data()
-    model = compiled(fitness=fitness(), loss=None)
+    model = compiled(small_network(head=ops.round), fitness=fitness(), loss=None)
     model.train_on_batch(x, y)
     again = reloaded(reloaded(model, tmp_path), tmp_path)
     assert type(again.strategy) is OpenES

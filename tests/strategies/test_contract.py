@@ -105,7 +105,8 @@ def test_the_defaults_converge(make_strategy, population_size):
         loss="sparse_categorical_crossentropy",
         metrics=["accuracy"],
     )
-    data = np.tile(x, (10, 1)), np.tile(y, 10)
+    copies = 10 if batch_size < len(x) else 30
+    data = np.tile(x, (copies, 1)), np.tile(y, copies)
     history = model.fit(*data, batch_size, epochs=8, verbose=0, shuffle=batch_size < len(x)).history
     assert history["accuracy"][-1] > 0.93
 

@@ -105,7 +105,8 @@ def test_a_perturbation_that_disagrees_falls_back_and_the_summary_shows_it(monke
     )
     model, lines = stages(network, x)
     assert lines == [
-        "cannot be probed, so perturbed in the whole-variable stage",
+        "in the whole-variable stage: it cannot be probed, since its probes do not act as its "
+        "weights do",
         "stage 1, 2 probe(s) per example on its units; decorrelated",
     ]
     model.compile("adam", "mse")
@@ -214,9 +215,7 @@ def test_sequences_of_changing_length_train_in_one_trace():
     assert_close(*results)
 
 
-def test_a_coupled_objective_and_a_simulator_are_refused():
-    with pytest.raises(ValueError, match=r"`Layerwise` needs.*`OpenES`"):
-        compiled(None, "layerwise", loss=lambda y, p: ops.std(y - p)).fit(*regression_data())
+def test_a_simulator_is_refused():
     with pytest.raises(ValueError, match=r"`Layerwise`.*simulator.*`OpenES`"):
         keras_es.ESModel(small_network(), "layerwise", fitness=keras_es.fitness.Gym("CartPole-v1"))
 

@@ -109,6 +109,7 @@ def sampled_patches(layer, x, patches):
     """The sample of `patches` along which the layer's estimate is damped."""
     positions = {id(variable): index for index, variable in enumerate(layer.weights)}
     (rows,) = numbers([PlainConvAdapter(layer, positions).some_inputs(ops.array(x), ROWS)])
+    rows = rows[:, :-1] if layer.use_bias else rows
     is_patch = (rows[:, None, None] == patches.reshape(len(x), -1, rows.shape[1])).all(-1)
     assert is_patch.any((1, 2)).all()
     assert is_patch.any((0, 2)).all()  # every example gives one
@@ -140,11 +141,16 @@ def test_a_convolution_learns_more_from_a_step_where_decorrelation_acts():
     assert_close([turned_off], [under_sgd])
 
 
-def test_a_convolution_before_a_batch_norm_is_credited_per_batch():
+@pytest.mark.parametrize(("optimizer", "credited"), [("adam", True), ("sgd", False)])
+def test_a_convolution_before_a_batch_norm_is_credited_where_it_is_decorrelated(
+    optimizer, credited
+):
     body = [layers.Conv1D(2, 2), layers.BatchNormalization(), layers.Conv1D(3, 3), layers.Flatten()]
-    model, (x, y) = compiled(keras.Sequential([keras.Input((4, 1)), *body])), regression_data()
+    model = compiled(keras.Sequential([keras.Input((4, 1)), *body]), optimizer=optimizer)
+    x, y = regression_data()
     model._prepare((ops.array(x[..., None]), ops.array(y)))
-    assert [info.independent for info in model._run.training.scoring.layers] == [False, True]
+    found = [info.independent for info in model._run.training.scoring.layers if not info.held]
+    assert found == [credited, True]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,16 @@
 """Private: one adapter for each family of layers. A new family is a file, and a line here."""
 
-from keras_es.network.adapters import conv, dense, einsum, embedding, normalization
+from keras_es.network.adapters import cells, conv, dense, einsum, embedding, normalization
 from keras_es.network.adapters.base import LayerAdapter
 
+# The first that serves a layer is taken.
 FAMILIES: tuple[type[LayerAdapter], ...] = (
     dense.DenseAdapter,
+    einsum.MatrixEinsumAdapter,
     einsum.EinsumDenseAdapter,
+    cells.SimpleRNNCellAdapter,
+    cells.LSTMCellAdapter,
+    cells.GRUCellAdapter,
     embedding.EmbeddingAdapter,
     conv.PlainConvAdapter,
     conv.GroupedConvAdapter,
@@ -13,4 +18,10 @@ FAMILIES: tuple[type[LayerAdapter], ...] = (
     conv.SeparableConvAdapter,
     normalization.NormalizationAdapter,
     normalization.BatchNormalizationAdapter,
+)
+# Those under which the runs of the first release go on.
+FIRST_FAMILIES = tuple(
+    family
+    for family in FAMILIES
+    if not family.is_recurrent and family is not einsum.MatrixEinsumAdapter
 )

@@ -14,6 +14,7 @@ from keras_es.core.overriding import overriding
 from keras_es.core.scales import Extent
 from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor, Tree
+from keras_es.network.loops import Uses
 from keras_es.network.passes import Scope
 from keras_es.network.perturbations import NodePerturbation, Perturbation, WeightPerturbation
 
@@ -23,7 +24,11 @@ class LayerAdapter:
 
     layer_types: tuple[type, ...]
     kernel_names: tuple[str, ...] = ("kernel",)
-    has_one_matrix = False  # whether its kernel acts as one, on vectors that `some_inputs` gives
+    has_one_matrix = False  # whether its variables act as one, on rows that `some_inputs` gives
+    has_rows = False  # whether `rows` gives all of those rows
+    takes_any_rank = False  # whether its input may have further axes after the examples'
+    is_recurrent = False  # whether it is a cell, which can only be credited as a repeated layer
+    is_repeated = False
     is_followed_by_candidates = False  # whether they size its noise by its input, by `response`
     takes_low_rank = False  # whether it has a `low_rank_call`
     projects_roughly = False  # whether `project` is of use even where it is not exact
@@ -63,6 +68,14 @@ class LayerAdapter:
     def activate(self, z: Tensor) -> Tensor:
         activation = getattr(self.layer, "activation", None)
         return z if activation is None else activation(z)
+
+    def call_through(self, uses: Uses) -> Callable[..., Tree]:
+        """The layer's `call`, in which `uses` may replace each pre-activation."""
+
+        def call(inputs: Tensor, *args: Tree, **options: Tree) -> Tensor:
+            return self.activate(uses.product(self.record(inputs), self.pre_activation(inputs)))
+
+        return call
 
     @property
     def is_elementwise(self) -> bool:
@@ -105,27 +118,49 @@ class LayerAdapter:
         return Extent(ops.where(ops.size(z) > 1, ops.std(z), expected), size, expected)
 
     def some_inputs(self, x: Tensor, count: int) -> Tensor:
-        """`count` of the vectors that the kernel multiplies."""
+        """`count` of the rows that its variables multiply."""
         raise NotImplementedError
+
+    def rows(self, x: Tensor) -> Tensor:
+        """All of them, as (examples, positions, fan-in)."""
+        raise NotImplementedError
+
+    def rows_times(self, rows: Tensor, direction: Direction) -> Tensor:
+        """Any such rows, times the noise on its variables."""
+        raise NotImplementedError
+
+    def rows_to_weights(self, rows: Tensor, credit: Tensor) -> list[Tensor]:
+        """The transpose of that."""
+        raise NotImplementedError
+
+    def to_weights(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        """sum_i x_i^T credit_i, for each variable."""
+        raise NotImplementedError
+
+    def filtered(self, credit: Tensor, notes: Tensor) -> Tensor:
+        """Credit on the units, with less noise, by what `call_through` has noted."""
+        raise NotImplementedError
+
+    def _with_constant(self, rows: Tensor) -> Tensor:
+        """With the input that a trainable bias multiplies."""
+        if len(self.variables) == len(self.kernel_names):
+            return rows
+        return ops.concatenate([rows, ops.ones_like(rows[..., :1])], -1)
 
     def can_project(self, x: Tensor) -> bool:
         """Whether `project` is exact for an input of this shape."""
         return False
 
-    def project(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        """Each example's credit on the units, as credit on the weights that it reaches."""
+    def project(self, x: Tensor, credit: Tensor) -> Tensor:
+        """Credit on the units, over the square of how far noise on the weights moves them."""
         raise NotImplementedError
 
 
-class NodeAdapter(LayerAdapter, abc.ABC):
+class NodeAdapter(LayerAdapter):
     """A layer that can be perturbed on its units: node perturbation."""
 
     def perturbation(self, units: int) -> type[Perturbation]:
         return NodePerturbation
-
-    @abc.abstractmethod
-    def to_weights(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        """sum_i x_i^T credit_i, for each variable."""
 
 
 class WeightAdapter(LayerAdapter, abc.ABC):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import keras
 from keras import ops
 
-from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor
 from keras_es.network.adapters.base import NodeAdapter, WeightAdapter, fan_in_norm
 from keras_es.network.adapters.samples import Slide, one_window_each, some_examples
@@ -62,13 +61,13 @@ class PlainConvAdapter(ConvAdapter, NodeAdapter):
             Slide(side, axis.stride, list(range(0, axis.reach + 1, axis.dilation)))
             for side, axis in zip(sides, _axes(self.layer), strict=True)
         ]
-        return one_window_each(x, slides)
+        return self._with_constant(one_window_each(x, slides))
 
-    def project(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+    def project(self, x: Tensor, credit: Tensor) -> Tensor:
         """As if each patch were a Dense layer's input: exact only where they are orthogonal."""
         fan_in = math.prod(self.variables[0].shape[:-1])
         energy = ops.mean(ops.square(x), tuple(range(1, ops.ndim(x))), keepdims=True)
-        return self.to_weights(x, finite_part(credit) / (fan_in * energy + 1.0))
+        return credit / (fan_in * energy + 1.0)
 
     def to_weights(self, x: Tensor, credit: Tensor) -> list[Tensor]:
         """The sum over examples and places of `patch^T credit`: a correlation of the two maps."""

@@ -7,15 +7,15 @@ import keras
 from keras import ops
 
 from keras_es.core.directions import Direction, LowRank
-from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor
-from keras_es.network.adapters.base import NodeAdapter, fan_in_norm
+from keras_es.network.adapters.base import fan_in_norm
+from keras_es.network.adapters.matrix import MatrixAdapter
 from keras_es.network.adapters.samples import Slide, one_window_each, some_examples
 
 
-class DenseAdapter(NodeAdapter):
+class DenseAdapter(MatrixAdapter):
     layer_types = (keras.layers.Dense,)
-    has_one_matrix = is_followed_by_candidates = takes_low_rank = True
+    takes_any_rank = takes_low_rank = True
 
     def input_norm(self, x: Tensor) -> Tensor:
         return fan_in_norm(x, x.shape[-1])
@@ -36,15 +36,7 @@ class DenseAdapter(NodeAdapter):
 
     def some_inputs(self, x: Tensor, count: int) -> Tensor:
         slides = [Slide(side) for side in ops.shape(x)[1:-1]]
-        return one_window_each(some_examples(x, count), slides)
-
-    def can_project(self, x: Tensor) -> bool:
-        # On a sequence, an example meets the noise through many rows that are not orthogonal.
-        return bool(ops.ndim(x) == 2)
-
-    def project(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        squared_norms = ops.sum(ops.square(x), -1, keepdims=True) + float(len(self.indices) == 2)
-        return self.to_weights(x, ops.divide_no_nan(finite_part(credit), squared_norms))
+        return self._with_constant(one_window_each(some_examples(x, count), slides))
 
     def to_weights(self, x: Tensor, credit: Tensor) -> list[Tensor]:
         x, credit = (ops.reshape(rows, (-1, rows.shape[-1])) for rows in (x, credit))

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_es.core.types import Tensor
 from keras_es.network.adapters.base import NodeAdapter, fan_in_norm
+from keras_es.network.adapters.matrix import MatrixAdapter
 
 
 class EinsumDenseAdapter(NodeAdapter):
@@ -30,3 +31,23 @@ class EinsumDenseAdapter(NodeAdapter):
             shared = tuple(axis for axis, side in enumerate(shape) if side == 1)
             parts.append(ops.reshape(ops.sum(credit, shared), bias.shape))
         return parts
+
+
+class MatrixEinsumAdapter(EinsumDenseAdapter, MatrixAdapter):
+    """For an equation that is a Dense layer's but for reshaping, as all of attention's are."""
+
+    @classmethod
+    def is_stock(cls, layer: keras.Layer) -> bool:
+        if not super().is_stock(layer):
+            return False
+        inputs, kernel, outputs = layer.equation.replace("->", ",").split(",")
+        summed = "".join(letter for letter in kernel if letter in inputs)
+        kept, units = inputs.removesuffix(summed), kernel.removeprefix(summed)
+        is_product = (inputs, kernel, outputs) == (kept + summed, summed + units, kept + units)
+        return bool(kept and is_product and set(layer.bias_axes or units) == set(units))
+
+    @property
+    def units(self) -> int:
+        inputs, kernel, _ = self.layer.equation.replace("->", ",").split(",")
+        sides = zip(kernel, self.variables[0].shape, strict=True)
+        return math.prod(side for letter, side in sides if letter not in inputs)

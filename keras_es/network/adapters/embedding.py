@@ -3,7 +3,6 @@
 import keras
 from keras import ops
 
-from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor
 from keras_es.network.adapters.base import NodeAdapter
 
@@ -11,7 +10,7 @@ from keras_es.network.adapters.base import NodeAdapter
 class EmbeddingAdapter(NodeAdapter):
     layer_types = (keras.layers.Embedding,)
     kernel_names = ("embeddings",)
-    is_followed_by_candidates = True
+    is_followed_by_candidates = takes_any_rank = True
 
     def record(self, x: Tensor) -> Tensor:
         return ops.cast(x, "int32")
@@ -25,13 +24,11 @@ class EmbeddingAdapter(NodeAdapter):
     def can_project(self, x: Tensor) -> bool:
         return True
 
-    def project(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+    def project(self, x: Tensor, credit: Tensor) -> Tensor:
         tokens = ops.reshape(x, (ops.shape(x)[0], -1))
         # A token that an example repeats has one row of noise, which must count once.
         repeats = ops.sum(ops.cast(tokens[:, :, None] == tokens[:, None, :], credit.dtype), -1)
-        return self.to_weights(
-            x, finite_part(credit) / ops.reshape(repeats, ops.shape(x))[..., None]
-        )
+        return credit / ops.reshape(repeats, ops.shape(x))[..., None]
 
     def to_weights(self, x: Tensor, credit: Tensor) -> list[Tensor]:
         rows, width = self.variables[0].shape

@@ -111,6 +111,29 @@ class BatchNormalizationPerturbation(WeightPerturbation):
     def statistics_slopes(self, slopes: Tensor) -> Tensor:
         return slopes * ops.cast(ops.concatenate([self._scale, self._scale]), slopes.dtype)
 
+    @property
+    def gain(self) -> Tensor:
+        """How far the output moves with the input, while the statistics are held."""
+        return self.adapter.aligned(self._scale * self._inverse, self.x)
+
+    def through_statistics(self, slopes: Tensor) -> Tensor:
+        """Slopes along the input under held statistics, as they are when those follow it.
+
+        Shifting or scaling a whole channel then changes nothing, so those two parts are taken out.
+        """
+        others = tuple(set(range(ops.ndim(slopes))) - set(self.adapter.axes(slopes)))
+        normalized = self._normalized(self.x)
+        shift, scale = (ops.mean(v, others, keepdims=True) for v in (slopes, slopes * normalized))
+        return slopes - shift - scale * normalized
+
+    def _candidate(self, inputs: Tensor) -> Tensor:
+        x, adapter = self.adapter.record(inputs), self.adapter
+        scale = self._scale if adapter.scale is None else ops.cast(adapter.scale.value, x.dtype)
+        shift = self._shift if adapter.shift is None else ops.cast(adapter.shift.value, x.dtype)
+        factor = scale * self._inverse
+        z = x * adapter.aligned(factor, x) + adapter.aligned(shift - self._mean * factor, x)
+        return ops.cast(z, self.z.dtype)
+
     def _pre_activation(
         self, inputs: Tensor, options: dict[str, Tree], notes: dict[Perturbation, Tensor]
     ) -> Tensor:

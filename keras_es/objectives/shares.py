@@ -1,0 +1,277 @@
+"""Turns a score of the whole batch, such as F1, into a score for each example.
+
+Probes perturb the clean outputs alone, which takes no pass through the network. They give the slope
+of the smoothed score along each output, and slope times output is the example's share.
+
+A score that changes in steps has no slope at an example that is far on the wrong side of one, and
+would give that example up. So further probes move a few outputs far, and count what they gain.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+from scipy.linalg import hadamard
+
+from keras_es.backends import backend
+from keras_es.core import noise, trees
+from keras_es.core.compat import get_keras_mask, set_keras_mask
+from keras_es.core.shaping import mirrored_gains
+from keras_es.core.types import Batch, Key, Tensor, Tree
+from keras_es.network.passes import PureNetwork, Scope
+from keras_es.objectives.objective import NotPerExample, Objective
+
+_MOST_PROBES, _MOST_HOST_PROBES = 256, 64
+_MOST_NUMBERS = 2**22  # in the probes that are scored side by side
+_TINY = 1e-7  # float32 cannot tell a probability that is nearer to 1 from it
+_STREAM, _FAR_STREAM = 2**20, 2**21
+_FAR_SHARE = 1 / 4  # of the outputs are moved far. More would change what each one is worth.
+_FAR_WEIGHT = 0.5  # of a gain far away, against one nearby
+
+
+class Link(NamedTuple):
+    """Probabilities are perturbed as logits, so that they stay probabilities."""
+
+    to_logits: Callable[[Tensor], Tensor]
+    from_logits: Callable[[Tensor], Tensor]
+
+
+def _log(p: Tensor) -> Tensor:
+    return ops.log(ops.maximum(p, _TINY**4))
+
+
+_IDENTITY = Link(lambda z: z, lambda z: z)
+_SIGMOID = Link(lambda p: _log(p) - ops.log(ops.maximum(1 - p, _TINY)), ops.sigmoid)
+_SOFTMAX = Link(_log, ops.softmax)
+
+
+class Shares(NamedTuple):
+    """The labels of a `LinearObjective`. Each has a row for each example."""
+
+    slopes: list[Tensor]  # for each output, times the batch's size
+    logits: list[Tensor]  # the clean ones
+    score: Tensor  # the batch's
+
+
+class LinearObjective(Objective):
+    """The smoothed score of the batch, to first order around the clean outputs."""
+
+    sign = 1.0
+
+    def __init__(self, links: list[Link]) -> None:
+        self._links = links
+
+    def total(self, batch: Batch, predictions: Tree) -> Tensor:
+        return ops.mean(self.per_example(batch, predictions))
+
+    def of_outputs(self, batch: Batch, predictions: Tree) -> Tensor:
+        return self.total(batch, predictions)
+
+    def per_output(self, batch: Batch, predictions: Tree) -> list[Tensor]:
+        return [batch.y.score + self._change(batch.y, predictions, 1)]
+
+    def per_token(self, batch: Batch, predictions: Tree) -> Tensor:
+        change = self._change(batch.y, predictions, 2)
+        return change + batch.y.score[:, None] / ops.cast(ops.shape(change)[1], change.dtype)
+
+    def has_slopes(self, batch: Batch) -> Tensor:
+        return ops.any(ops.stack([ops.any(slope != 0) for slope in batch.y.slopes]))
+
+    def _change(self, shares: Shares, predictions: Tree, axes: int) -> Tensor:
+        parts = zip(shares.slopes, _logits(self._links, predictions), shares.logits, strict=True)
+        changes = (slope * (new - old) for slope, new, old in parts)
+        return sum(ops.sum(change, tuple(range(axes, ops.ndim(change)))) for change in changes)
+
+
+class _Moves(NamedTuple):
+    """Of one output, in logits. A probe takes each number to `centre + step` or `centre - step`."""
+
+    centre: Tensor
+    step: Tensor
+
+
+class SharedObjective(Objective):
+    """An objective without a score for each example, which finds one in each step."""
+
+    def __init__(
+        self,
+        inner: Objective,
+        links: list[Link],
+        probes: int,
+        vectorized: bool = False,
+        has_steps: bool = False,
+    ) -> None:
+        self._inner, self._links, self._probes, self._vectorized = inner, links, probes, vectorized
+        self.sign, self._has_steps = inner.sign, has_steps
+
+    def total(self, batch: Batch, predictions: Tree) -> Tensor:
+        return self._inner.total(batch, predictions)
+
+    def of_outputs(self, batch: Batch, predictions: Tree) -> Tensor:
+        return self._inner.of_outputs(batch, predictions)
+
+    def per_output(self, batch: Batch, predictions: Tree) -> list[Tensor]:
+        raise NotPerExample("it has shares only around given predictions")
+
+    def around(self, batch: Batch, predictions: Tree, key: Key) -> tuple[Objective, Batch]:
+        logits, score = _logits(self._links, predictions), self.of_outputs(batch, predictions)
+        sizes = list(map(_size, self._links, logits))
+
+        def slopes_along(moves: list[_Moves]) -> list[Tensor]:
+            gains = mirrored_gains(self.probed(batch, predictions, moves)[..., None], score)[:, 0]
+            sums = ops.matmul(gains[None], _patterns(self._probes, gains.dtype))[0]
+            sums *= ops.cast(batch.size, sums.dtype) / self._probes
+            return [ops.take(sums, at) for at in self._columns(logits)]
+
+        near = self.near(predictions, key)
+        slopes = [
+            gain * ops.sign(moves.step) / size
+            for gain, moves, size in zip(slopes_along(near), near, sizes, strict=True)
+        ]
+        if self._has_steps:
+            # Where outputs compete, moving any of them changes the example's prediction.
+            parts = list(zip(self._links, logits, strict=True))
+            shares = [_FAR_SHARE / (z.shape[-1] if link is _SOFTMAX else 1) for link, z in parts]
+            far = list(map(_far, logits, sizes, shares, _uniform(logits, key, _FAR_STREAM)))
+            for place, gain in enumerate(slopes_along(far)):
+                weight = _FAR_WEIGHT / shares[place] / sizes[place]
+                slopes[place] += weight * ops.maximum(gain, 0.0) * ops.sign(far[place].step)
+        rows = ops.zeros((batch.size,), score.dtype)
+        return LinearObjective(self._links), Batch(batch.x, Shares(slopes, logits, rows + score))
+
+    def sketch(self, batch: Batch, predictions: Tree) -> tuple[Objective, Batch]:
+        logits = _logits(self._links, predictions)
+        shares = Shares(list(map(ops.ones_like, logits)), logits, ops.zeros((batch.size,)))
+        return LinearObjective(self._links), Batch(batch.x, shares)
+
+    def near(self, predictions: Tree, key: Key) -> list[_Moves]:
+        """Logistic noise, whose mean absolute size is the output's `_size`."""
+        logits = _logits(self._links, predictions)
+        return [
+            _Moves(z, _size(link, z) * (ops.log(u) - ops.log1p(-u)) / math.log(4))
+            for link, z, u in zip(self._links, logits, _uniform(logits, key, _STREAM), strict=True)
+        ]
+
+    def probed(self, batch: Batch, predictions: Tree, moves: list[_Moves]) -> Tensor:
+        """The scores, as (probes, 2). Probe p takes its signs from row p of a Hadamard matrix.
+
+        So outputs do not disturb each other's slopes while there are enough rows.
+        """
+        leaves, columns = keras.tree.flatten(predictions), self._columns([m.step for m in moves])
+
+        def score(pattern: Tensor) -> Tensor:
+            moved = []
+            for link, (z, e), at, leaf in zip(self._links, moves, columns, leaves, strict=True):
+                moved.append(ops.cast(link.from_logits(z + e * ops.take(pattern, at)), leaf.dtype))
+                set_keras_mask(moved[-1], get_keras_mask(leaf))
+            return self.of_outputs(batch, keras.tree.pack_sequence_as(predictions, moved))
+
+        patterns = _patterns(self._probes, moves[0].step.dtype)
+        over = ops.vectorized_map if self._vectorized else backend.map_rows
+        return ops.transpose(
+            ops.reshape(over(score, ops.concatenate([patterns, -patterns])), (2, -1))
+        )
+
+    def _columns(self, logits: list[Tensor]) -> list[Tensor]:
+        """Each number's column of the matrix: its place among all outputs, modulo the order."""
+        starts = itertools.accumulate((ops.cast(ops.size(z), "int") for z in logits), initial=0)
+        return [(_places(z) + at) % self._probes for z, at in zip(logits, starts, strict=False)]
+
+
+def shared(
+    objective: Objective,
+    pure: PureNetwork,
+    batch: Batch,
+    predictions: Tree,
+    scrambled: Tree,
+    on_host: bool,
+) -> SharedObjective:
+    """Or raise `NotPerExample`. `scrambled` are the predictions under large random weights."""
+    leaves, read = keras.tree.flatten(predictions), set[int]()
+    if any(leaf.shape[:1] != (batch.size,) for leaf in leaves):
+        raise NotPerExample("the network's outputs do not have one row for each example")
+    with Scope(lambda variable: read.add(id(variable))):
+        clean = objective.of_outputs(batch, predictions)
+    if not read.isdisjoint(map(id, pure.weights)):
+        raise NotPerExample("the score reads the weights, and not only the outputs")
+    links = list(map(_link, keras.tree.flatten(scrambled)))
+    numbers = sum(math.prod(leaf.shape) for leaf in leaves)
+    most = _MOST_HOST_PROBES if on_host else _MOST_PROBES
+    probes = min(1 << (numbers - 1).bit_length(), most)
+
+    def tried(candidate: SharedObjective, both: Tree) -> Tensor:
+        with Scope():
+            return candidate.probed(both[0], both[1], candidate.near(both[1], noise.key_of(0)))
+
+    given, one_by_one = (batch, predictions), SharedObjective(objective, links, 2)
+    try:
+        scores = ops.convert_to_numpy(tried(one_by_one, given))
+    except Exception as error:
+        raise NotPerExample(f"the score fails on perturbed outputs ({error!r:.200})") from error
+    if not np.isfinite(scores).all() and trees.all_finite(clean):
+        raise NotPerExample("the score is not finite on perturbed outputs")
+    together = SharedObjective(objective, links, 2, vectorized=True)
+    fits = not on_host and 2 * probes * numbers <= _MOST_NUMBERS
+    vectorized = fits and backend.can_vectorize(functools.partial(tried, together), given)
+    # A new network's outputs may all be tied, so the test for steps is made at a probe.
+    moves = one_by_one.near(predictions, noise.key_of(0))
+    barely = [_Moves(z + e, 1e-3 * ops.flip(e, 0)) for z, e in moves]
+    with Scope():
+        nearby = ops.convert_to_numpy(one_by_one.probed(batch, predictions, barely))
+    has_steps = bool(np.any(nearby[:, 0] == nearby[:, 1]))
+    return SharedObjective(objective, links, probes, vectorized, has_steps)
+
+
+def _far(logits: Tensor, size: Tensor, share: float, uniform: Tensor) -> _Moves:
+    """A share of the numbers either stay, or move up or down by more than twice their own size."""
+    signs = ops.cast(uniform < share / 2, size.dtype) - ops.cast(
+        uniform > 1 - share / 2, size.dtype
+    )
+    step = signs * (ops.abs(trees.finite_part(logits)) + size / 2)
+    return _Moves(logits + step, step)
+
+
+def _places(z: Tensor) -> Tensor:
+    return ops.reshape(ops.arange(ops.size(z), dtype="int"), ops.shape(z))
+
+
+def _uniform(logits: list[Tensor], key: Key, stream: int) -> list[Tensor]:
+    def one(place: int, z: Tensor) -> Tensor:
+        keys = noise.fold_in(noise.fold_in(key, stream + place), ops.ravel(_places(z)))
+        return ops.cast(ops.reshape(noise.uniform_each(keys), ops.shape(z)), z.dtype)
+
+    return list(itertools.starmap(one, enumerate(logits)))
+
+
+def _link(output: Tensor) -> Link:
+    values = ops.convert_to_numpy(ops.cast(output, "float32"))
+    values = values[np.isfinite(values).reshape(len(values), -1).all(1)]
+    if not keras.backend.is_float_dtype(output.dtype) or np.array_equal(values, values.round()):
+        raise NotPerExample("the network's outputs are whole numbers, which have no slope")
+    if values.min() < 0 or values.max() > 1:
+        return _IDENTITY
+    is_simplex = values.ndim > 1 and np.allclose(values.sum(-1), 1, atol=0.02)
+    return _SOFTMAX if is_simplex and values.shape[-1] > 1 else _SIGMOID
+
+
+def _logits(links: list[Link], predictions: Tree) -> list[Tensor]:
+    pairs = zip(links, keras.tree.flatten(predictions), strict=True)
+    return [link.to_logits(ops.cast(output, keras.config.floatx())) for link, output in pairs]
+
+
+def _size(link: Link, logits: Tensor) -> Tensor:
+    """About 1, unless the outputs are in units that make that huge or tiny."""
+    if link is not _IDENTITY:
+        return ops.ones((), logits.dtype)
+    finite = trees.finite_part(logits)
+    size = ops.sqrt(ops.mean(ops.square(finite)))
+    return ops.where(size > 0, ops.maximum(ops.minimum(size, 1.0), size / 16), 1.0)
+
+
+def _patterns(order: int, dtype: str) -> Tensor:
+    return ops.array(hadamard(order), dtype)

@@ -1,0 +1,80 @@
+"""Each example's share in a score of the whole batch."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from scipy.special import expit
+from sklearn.metrics import f1_score
+
+from keras_es import fitness
+from keras_es.strategies import Layerwise, OpenES, PerExampleES
+from tests.helpers import compiled, cosine, fit_steps, mean_estimate, regression_data
+from tests.network.test_credits import prepared
+
+on_shares = pytest.mark.parametrize("make_strategy", [PerExampleES, Layerwise])
+
+
+def correlation(y, predictions):
+    a, b = y - ops.mean(y), predictions - ops.mean(predictions)
+    return ops.sum(a * b) / ops.sqrt(ops.sum(a * a) * ops.sum(b * b))
+
+
+def linear(activation=None):
+    return keras.Sequential([keras.Input((4,)), layers.Dense(1, activation)])
+
+
+def summary_of(model):
+    lines = []
+    model.summary(print_fn=lambda text, **_: lines.append(text))
+    return "\n".join(lines)
+
+
+@on_shares
+def test_the_mean_estimate_is_the_slope_of_a_correlation(make_strategy):
+    x, y = regression_data(64)
+    network = linear()
+    kernel = 20 * network.get_weights()[0].astype("float64")  # so that the smoothing is slight
+    network.set_weights([kernel, np.zeros(1)])
+    model = compiled(network, make_strategy(), loss=None, fitness=correlation)
+    found = mean_estimate(model, x, y[:, :1])[0][:, 0]
+
+    def score(moved):
+        return np.corrcoef(x @ moved, y[:, 0])[0, 1]
+
+    steps = 1e-4 * np.eye(4)
+    wanted = np.array([score(kernel[:, 0] - e) - score(kernel[:, 0] + e) for e in steps]) / 2e-4
+    assert cosine(found, wanted) > 0.98
+    assert np.linalg.norm(found) == pytest.approx(np.linalg.norm(wanted), rel=0.15)
+    assert "each example's share in it is found" in summary_of(model)
+
+
+@on_shares
+def test_f1_recovers_from_a_start_that_is_sure_and_wrong(make_strategy):
+    x = regression_data(64)[0]
+    y, network = (x[:, :1] > 0.5).astype("float32"), linear("sigmoid")
+    network.set_weights([np.zeros((4, 1)), np.array([-30.0])])  # no nearby probe changes F1
+    score, optimizer = keras.metrics.F1Score(threshold=0.5), keras.optimizers.Adam(0.5)
+    model = compiled(network, make_strategy(), loss=None, fitness=score, optimizer=optimizer)
+    fit_steps(model, 150, x, y)
+    kernel, bias = network.get_weights()
+    assert f1_score(y, expit(x @ kernel + bias) > 0.5) > 0.9
+
+
+def test_a_numpy_function_of_the_batch_trains_by_shares():
+    x, y = regression_data(32)
+    score = fitness.NumPy(lambda y, predictions: np.corrcoef(y.ravel(), predictions.ravel())[0, 1])
+    optimizer = keras.optimizers.Adam(0.1)
+    model = compiled(linear(), loss=None, fitness=score, optimizer=optimizer, jit_compile="auto")
+    fit_steps(model, 100, x, y[:, :1])
+    assert isinstance(model.strategy, PerExampleES)
+    assert np.corrcoef(model.predict_on_batch(x)[:, 0], y[:, 0])[0, 1] > 0.95
+
+
+def test_outputs_without_a_slope_fall_back_to_open_es_with_the_reason():
+    x, y = regression_data()
+    model = prepared(linear(ops.sign), x, y[:, :1], loss=None, fitness=correlation)
+    assert isinstance(model.strategy, OpenES)
+    assert "outputs are whole numbers" in summary_of(model)
+    with pytest.raises(ValueError, match=r"whole numbers.*Use `OpenES`"):
+        prepared(linear(ops.sign), x, y[:, :1], "layerwise", loss=None, fitness=correlation)
