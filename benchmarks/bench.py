@@ -61,7 +61,7 @@ class Bench:
 
     def settings(self, contender: str, network: str) -> Settings:
         """The best that a short search on held-out training images finds."""
-        if network == "sign" and not CONTENDERS[contender].tuned.get(network):
+        if network in ("sign", "spiking") and not CONTENDERS[contender].tuned.get(network):
             network = "mlp"
         name, entry = f"search/{contender}/{network}", CONTENDERS[contender]
         first = entry.first | entry.tuned.get(network, {})
@@ -76,8 +76,10 @@ class Bench:
     ) -> dict[str, Any]:
         checkpoints = CHECKPOINTS if load is networks.load and not self._quick else (0.5, 1.0)
         keras.utils.set_random_seed(seed)
-        made, data = getattr(networks, network)(), load(self._paths[NETWORKS[network]])
-        clock = trainer(contender)(made, data, lambda: Clock(ticks, checkpoints), seed, **settings)
+        rest = {name: value for name, value in settings.items() if name != "width"}
+        made = getattr(networks, network)(*[settings["width"]] if "width" in settings else [])
+        data = load(self._paths[NETWORKS[network]])
+        clock = trainer(contender)(made, data, lambda: Clock(ticks, checkpoints), seed, **rest)
         print(
             f"{contender}/{network}/{seed} {settings}: {clock.curve[-1][1]:.2%} after "
             f"{clock.steps} steps in {clock.seconds:.0f} s",
@@ -94,6 +96,7 @@ class Bench:
         def climb(first: Settings, rounds: list[list[Settings]], ticks: float) -> Settings:
             runs = [winner := trial(first, ticks)]
             for changes in rounds:
+                changes = [change for change in changes if change.keys() <= first.keys()]
                 while changes:
                     new = [trial(_changed(winner["settings"], c), ticks) for c in changes]
                     runs += new

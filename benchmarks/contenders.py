@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 Settings = dict[str, Any]
-NETWORKS = {"mlp": "mnist", "sign": "mnist", "cnn": "mnist", "lenet": "cifar10"}
+NETWORKS = {"mlp": "mnist", "sign": "mnist", "spiking": "mnist", "cnn": "mnist", "lenet": "cifar10"}
 
 
 class Contender(NamedTuple):
@@ -26,6 +26,7 @@ _BATCHING = [{"batching": "map"}, {"batching": "vmap"}]
 _POPULATION = {"population_size": 32, "batch": 16, "sigma": 0.02}
 _RATE = [{"rate": 2.5}, {"rate": 0.4}]
 _SIGMA = [{"sigma": 2.5}, {"sigma": 0.4}]
+_WIDTH = [{"width": 2.5}, {"width": 0.4}]  # of a straight-through or surrogate gradient
 _SHAPE: list[Settings] = [{"population_size": 0.5}, {"batch": 0.5}, {"batch": 2}]
 _DRAWS_ARE_DEAR = {"mlp": {"batch": 128}}
 
@@ -40,6 +41,7 @@ CONTENDERS = {
         {
             "mlp": {"batch": 256, "rate": 0.01},
             "sign": {"batch": 256, "rate": 0.005, "sigma": 0.5},
+            "spiking": {"batch": 256, "rate": 0.005, "sigma": 0.5},
             "lenet": {"rate": 0.005, "decay": 0.15},
         },
     ),
@@ -105,8 +107,8 @@ CONTENDERS = {
         3,
         {"batch": 128, "rate": 0.004},
         [{"jit_compile": False}, {"jit_compile": True}],
-        [_RATE, [{"batch": 0.5}, {"batch": 2}]],
-        {"lenet": {"decay": 0.15}},
+        [_RATE, _WIDTH, [{"batch": 0.5}, {"batch": 2}]],
+        {"lenet": {"decay": 0.15}, "sign": {"width": 1.0}, "spiking": {"width": 0.2}},
     ),
     "inference": Contender(
         "inference",

@@ -57,12 +57,6 @@ def residual(path: str, strategy: str = "auto") -> str:
     )
 
 
-def lstm(path: str) -> str:
-    """Reads a digit as a sequence of 14 rows."""
-    body = [layers.AveragePooling2D(2), layers.Reshape((14, 14)), layers.LSTM(24), layers.Dense(10)]
-    return classify(keras.Sequential([keras.Input((28, 28, 1)), *body]), path, 3, batch_size=32)
-
-
 def regression(path: str, width: int, epochs: int) -> Iterator[str]:
     """scikit-learn's diabetes data, whose targets have a mean of 152 and a deviation of 77."""
     x, targets = load_diabetes(return_X_y=True)
@@ -95,7 +89,6 @@ RUNS: dict[str, Callable[[str], str | Iterator[str]]] = {
     "accuracy": lambda path: classify(mlp(), path, 10, fitness="accuracy"),
     "residual": residual,
     "residual_layerwise": functools.partial(residual, strategy="layerwise"),
-    "lstm": lstm,
     "diabetes": functools.partial(regression, width=16, epochs=600),
     "diabetes_wide": functools.partial(regression, width=64, epochs=300),
 }

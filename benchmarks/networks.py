@@ -1,11 +1,12 @@
 """The networks and the data that the benchmarks share."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
-from keras import layers
+from keras import layers, ops
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -15,8 +16,66 @@ def mlp(*widths: int, activation: object = "relu") -> keras.Model:
     return keras.Sequential([keras.Input((28, 28, 1)), layers.Flatten(), *hidden, layers.Dense(10)])
 
 
-def sign() -> keras.Model:
-    return mlp(activation=keras.ops.sign)
+def with_slope_of(hard: Callable[..., Any], soft: Callable[..., Any]) -> Callable[..., Any]:
+    """An activation that computes `hard`, and that backprop takes for `soft`."""
+    return lambda z: ops.stop_gradient(hard(z)) + (soft(z) - ops.stop_gradient(soft(z)))
+
+
+def sign(width: float | None = None) -> keras.Model:
+    """With a `width`, backprop passes straight through the units that are that near to zero."""
+    through = with_slope_of(ops.sign, lambda z: ops.clip(z / width, -1, 1))
+    return mlp(activation=through if width else ops.sign)
+
+
+class _Spiking(keras.Layer):
+    """Leaky integrate-and-fire neurons, in layers of 128 and 64, that run for eight time steps."""
+
+    def __init__(self, spike: Callable[..., Any]) -> None:
+        super().__init__()
+        self.spike = spike
+        self.first, self.second, self.last = (layers.Dense(units) for units in (128, 64, 10))
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        for layer, fan_in in ((self.first, shape[-1]), (self.second, 128), (self.last, 64)):
+            layer.build((None, fan_in))
+
+    def fired(self, voltage: Any, current: Any) -> tuple[Any, Any]:
+        voltage = 0.9 * voltage + current
+        spikes = self.spike(voltage - 1)
+        return voltage - ops.stop_gradient(spikes), spikes
+
+    def call(self, x: Any) -> Any:
+        current, lower, upper, total = self.first(x), 0.0, 0.0, 0.0
+        for _ in range(8):
+            lower, spikes = self.fired(lower, current)
+            upper, spikes = self.fired(upper, self.second(spikes))
+            total += spikes
+        return self.last(total / 8)
+
+
+def spiking(width: float | None = None) -> keras.Model:
+    """With a `width`, backprop has the fast sigmoid's surrogate gradient (Zenke, Ganguli 2018)."""
+
+    def step(z: Any) -> Any:
+        return ops.cast(z > 0, z.dtype)
+
+    spike = with_slope_of(step, lambda z: z / (1 + ops.abs(z) / width)) if width else step
+    return keras.Sequential([keras.Input((28, 28, 1)), layers.Flatten(), _Spiking(spike)])
+
+
+def lstm() -> keras.Model:
+    """Reads a digit as a sequence of 14 rows."""
+    body = [layers.AveragePooling2D(2), layers.Reshape((14, 14)), layers.LSTM(24), layers.Dense(10)]
+    return keras.Sequential([keras.Input((28, 28, 1)), *body])
+
+
+def batch_norm() -> keras.Model:
+    """`cnn`, with a BatchNorm after each convolution."""
+    body: list[keras.Layer] = []
+    for filters in (8, 16):
+        body += [layers.Conv2D(filters, 5, padding="same", use_bias=False)]
+        body += [layers.BatchNormalization(momentum=0.9), layers.ReLU(), layers.MaxPool2D()]
+    return keras.Sequential([keras.Input((28, 28, 1)), *body, layers.Flatten(), layers.Dense(10)])
 
 
 def linear() -> keras.Model:

@@ -118,7 +118,7 @@ class Report:
         ]
 
     def figure(self) -> Figure:
-        figure = Figure(figsize=(12, 3.6), layout="constrained")
+        figure = Figure(figsize=(15, 3.6), layout="constrained")
         lines = {}
         for axes, network in zip(figure.subplots(1, len(NETWORKS)), NETWORKS, strict=True):
             for number, contender in enumerate(LEARNERS):
