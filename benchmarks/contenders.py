@@ -55,8 +55,9 @@ CONTENDERS = {
         {
             "mlp": {"population_size": 96, "batch": 256, "rate": 0.007},
             "sign": {"population_size": 96, "batch": 256, "rate": 0.005},
+            "spiking": {"population_size": 32, "batch": 128, "rate": 0.005},
             "cnn": {"rate": 0.006, "sigma": 0.1},
-            "lenet": {"population_size": 32, "rate": 0.004, "sigma": 0.05, "decay": 0.15},
+            "lenet": {"population_size": 32, "rate": 0.006, "sigma": 0.03, "decay": 0.15},
         },
     ),
     "open_es": Contender(
@@ -108,7 +109,11 @@ CONTENDERS = {
         {"batch": 128, "rate": 0.004},
         [{"jit_compile": False}, {"jit_compile": True}],
         [_RATE, _WIDTH, [{"batch": 0.5}, {"batch": 2}]],
-        {"lenet": {"decay": 0.15}, "sign": {"width": 1.0}, "spiking": {"width": 0.2}},
+        {
+            "lenet": {"decay": 0.15},
+            "sign": {"batch": 256, "rate": 0.01, "width": 1.0},
+            "spiking": {"batch": 256, "rate": 0.01, "width": 0.2},
+        },
     ),
     "inference": Contender(
         "inference",
