@@ -56,6 +56,12 @@ def compare(seed: int, epochs: int) -> dict[str, float]:
     }
 
     network.set_weights(start)
+    network.compile(optimizer=keras.optimizers.Adam(0.01), loss="binary_crossentropy")
+    network.fit(x, y, batch_size=1024, epochs=epochs, verbose=0, class_weight={0: 1, 1: 10})
+    threshold = best_threshold(y, network.predict_on_batch(x))
+    scores["cross-entropy with class weights, tuned threshold"] = test_f1(threshold)
+
+    network.set_weights(start)
     # F1 belongs to a whole batch, so a batch must hold many positives.
     model = keras_es.ESModel(network, fitness=keras.metrics.F1Score(threshold=0.5))
     model.compile(optimizer=keras.optimizers.Adam(0.01))
@@ -65,7 +71,7 @@ def compare(seed: int, epochs: int) -> dict[str, float]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Train for F1, beside cross-entropy.")
-    parser.add_argument("--epochs", type=int, default=20, help="of each of the two trainings")
+    parser.add_argument("--epochs", type=int, default=20, help="of each training")
     parser.add_argument("--seeds", type=int, default=5, help="how many splits to average over")
     args = parser.parse_args(argv)
     if min(args.epochs, args.seeds) < 1:
