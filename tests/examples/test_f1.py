@@ -8,8 +8,8 @@ def test_training_for_f1_lifts_it_far_above_the_untuned_threshold(capsys, monkey
     rows = slice(len(x) - len(x) % 1024)  # whole batches, so each step is traced for one shape
     monkeypatch.setattr(f1, "load", lambda seed: ((x[rows], y[rows]), test))
     f1.main(["--seeds", "1", "--epochs", "6"])
-    plain, tuned, ours = (
+    plain, tuned, weighted, ours = (
         float(line.split("F1 ")[-1].split()[0]) for line in capsys.readouterr().out.splitlines()
     )
     assert ours > plain + 0.1
-    assert ours > 0.75 * tuned
+    assert ours > 0.75 * max(tuned, weighted)
