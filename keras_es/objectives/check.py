@@ -26,7 +26,6 @@ class ObjectiveCheck:
 
     def __init__(self, batch: Batch, predictions: Tree) -> None:
         self._rng = np.random.default_rng(0)
-        self._passed: Objective | None = None
         leaves = keras.tree.flatten([batch.y, batch.sample_weight, predictions])
         self._has_rows = all(v is None or v.shape[:1] == (batch.size,) for v in leaves)
         if not self._has_rows:
@@ -46,9 +45,7 @@ class ObjectiveCheck:
         if not self._has_rows:
             raise NotPerExample("the network's outputs do not have one row for each example")
         try:
-            if objective is not self._passed:
-                self._check_independence(objective)
-            self._passed = objective
+            self._check_independence(objective)
         except NotPerExample:
             raise
         except Exception as error:  # it has worked on the real batch

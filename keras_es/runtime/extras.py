@@ -30,13 +30,10 @@ class Extras:
         """What is held under `entry`, if it has the form of `first`; else `first`."""
         wanted = named_leaves({entry: first})
         held = {name: v for name, v in self.variables.items() if _entry(name) == entry}
-        kept = {n: v for n, v in wanted.items() if n in held or _OPTIONAL.isdisjoint(n.split("."))}
-        shapes = _shapes(held), _shapes(kept)
-        if shapes[0] != shapes[1]:  # the rest may still fit without what is optional
-            held, kept = (
-                {n: v for n, v in part.items() if _OPTIONAL.isdisjoint(n.split("."))}
-                for part in (held, kept)
-            )
+        kept = {n: v for n, v in wanted.items() if n in held or _is_required(n)}
+        if _shapes(held) != _shapes(kept):  # the rest may still fit without what is optional
+            held = {n: v for n, v in held.items() if _is_required(n)}
+            kept = {n: v for n, v in kept.items() if _is_required(n)}
         if _shapes(held) != _shapes(kept):
             return first
         self._loaded.discard(entry)
@@ -117,6 +114,10 @@ def named_leaves(tree: Tree, path: str = "") -> dict[str, Tree]:
 
 def _shapes(named: Mapping[str, Tree]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(value.shape) for name, value in named.items()}
+
+
+def _is_required(name: str) -> bool:
+    return _OPTIONAL.isdisjoint(name.split("."))
 
 
 def _entry(name: str) -> str:
