@@ -21,10 +21,13 @@ def with_slope_of(hard: Callable[..., Any], soft: Callable[..., Any]) -> Callabl
     return lambda z: ops.stop_gradient(hard(z)) + (soft(z) - ops.stop_gradient(soft(z)))
 
 
-def sign(width: float | None = None) -> keras.Model:
+def _sign(width: float | None) -> Callable[..., Any]:
     """With a `width`, backprop passes straight through the units that are that near to zero."""
-    through = with_slope_of(ops.sign, lambda z: ops.clip(z / width, -1, 1))
-    return mlp(activation=through if width else ops.sign)
+    return with_slope_of(ops.sign, lambda z: ops.clip(z / width, -1, 1)) if width else ops.sign
+
+
+def sign(width: float | None = None) -> keras.Model:
+    return mlp(activation=_sign(width))
 
 
 class _Spiking(keras.Layer):
@@ -97,19 +100,33 @@ def lenet() -> keras.Model:
     return keras.Sequential([keras.Input((32, 32, 3)), *body, layers.Dense(10)])
 
 
+def _convolved(x: Any, filters: int, strides: int = 1) -> Any:
+    x = layers.Conv2D(filters, 3, strides, "same", use_bias=False)(x)
+    return layers.BatchNormalization(momentum=0.9)(x)
+
+
+def convnet(activation: object = "relu") -> keras.Model:
+    x = inputs = keras.Input((32, 32, 3))
+    for filters in (32, 64, 128, 128):
+        x = layers.Activation(activation)(_convolved(x, filters))
+        x = layers.MaxPool2D()(x) if filters < 128 else x
+    return keras.Model(inputs, layers.Dense(10)(layers.Flatten()(layers.AveragePooling2D(4)(x))))
+
+
+def sign_convnet(width: float | None = None) -> keras.Model:
+    return convnet(_sign(width))
+
+
 def resnet20() -> keras.Model:
-    """He et al. 2015, for CIFAR-10."""
-
-    def convolved(x: Any, filters: int, size: int = 3, strides: int = 1) -> Any:
-        x = layers.Conv2D(filters, size, strides, "same", use_bias=False)(x)
-        return layers.BatchNormalization(momentum=0.9)(x)
-
+    """He et al. 2015, for CIFAR-10, with the paper's shortcuts that have no weights."""
     inputs = keras.Input((32, 32, 3))
-    x = layers.ReLU()(convolved(inputs, 16))
+    x = layers.ReLU()(_convolved(inputs, 16))
     for filters in (16, 16, 16, 32, 32, 32, 64, 64, 64):
         strides = 1 if filters == x.shape[-1] else 2
-        branch = convolved(layers.ReLU()(convolved(x, filters, 3, strides)), filters)
-        x = layers.ReLU()(branch + (x if strides == 1 else convolved(x, filters, 1, 2)))
+        branch = _convolved(layers.ReLU()(_convolved(x, filters, strides)), filters)
+        if strides == 2:
+            x = ops.pad(x[:, ::2, ::2], [(0, 0)] * 3 + [(0, filters // 2)])
+        x = layers.ReLU()(branch + x)
     return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
 
 

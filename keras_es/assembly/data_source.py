@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 import keras
 
-from keras_es.assembly import assignments, budget, descent, planning, refusals, stages
+from keras_es.assembly import assignments, budget, descent, heads, planning, refusals, stages
 from keras_es.assembly.request import Choices, Compiled, Request
 from keras_es.assembly.source import Scoring, Source, no_metrics
 from keras_es.core.candidates import Layout, NoiseSpec
 from keras_es.core.protocols import CandidateEvaluator, Evaluator
-from keras_es.core.types import Batch
+from keras_es.core.types import Batch, Tensor
 from keras_es.evaluators.candidates import BatchEvaluator, CandidatePlan, ExampleEvaluator
 from keras_es.evaluators.clean import CleanPass, Problem
+from keras_es.evaluators.heads import HeadEvaluator
 from keras_es.evaluators.probes import ProbeEvaluator
 from keras_es.network import quantization
 from keras_es.network.analysis import Analysis, LayerInfo
@@ -27,7 +28,7 @@ from keras_es.objectives.scorer import FitnessObjective, Scorer
 
 class DataSource(Source):
     check: ObjectiveCheck
-    _needs_examples = False
+    _needs_examples = _has_heads = False
 
     def __init__(
         self, compiled: Compiled, request: Request, choices: Choices, batch: Batch
@@ -108,9 +109,7 @@ class DataSource(Source):
         layout = self._settled_layout(
             size, spec, None if planner.rest else self.choices.chunk_size or 2
         )
-        fuses = layout.devices.count == 1 and planning.fuses_stages(
-            self._compiled, self._request, self.choices, self._problem, self._batch
-        )
+        fuses = not planning.compiles_slowly(self.pure.network) and self._fuses(layout)
         side_by_side = size.directions_within(limit) if limit else None
         plan = planner.plan(layout, probes, side_by_side, fuses, self._compiled.run_eagerly)
         if self._is_stateful:  # its state has a row for each example of a whole batch
@@ -121,10 +120,35 @@ class DataSource(Source):
             make, layout, None, plan.layers, plan.stages, decorrelate, on_units, obstacles
         )
 
+    def head_scores(self, spec: NoiseSpec, decorrelate: bool) -> Scoring[HeadEvaluator]:
+        self._needs_examples = self._has_heads = True
+        planner = heads.Planner(self._problem, self._batch, self._analysis)
+        heads.check_objective(self.check, self._problem.objective)
+        extras = {"heads": planner.first_heads}
+        size = self._footprint(spec, decorrelate, planner.whole, keras.tree.flatten(extras))
+        layout = self._settled_layout(size, spec, self.choices.chunk_size or 2)
+        plan = planner.plan(layout, self._fuses(layout), self._compiled.run_eagerly)
+        adapters = filter(None, (learner.adapter for learner in plan.blocks.learners))
+        return Scoring(
+            functools.partial(HeadEvaluator, plan),
+            layout,
+            decorrelate=decorrelate,
+            on_units={adapter.indices: (0,) for adapter in adapters if adapter.has_one_matrix},
+            blocks=plan.blocks,
+            extras=extras,
+        )
+
     def check_fitness(self, scorer: Scorer | None) -> None:
         objective = self._objective(scorer)
-        if self._needs_examples:
+        if self._has_heads:
+            heads.check_objective(self.check, objective)
+        elif self._needs_examples:
             self._required(objective, scorer)
+
+    def _fuses(self, layout: Layout) -> bool:
+        return layout.devices.count == 1 and planning.fuses_parts(
+            self._compiled, self._request, self.choices, self._problem, self._batch
+        )
 
     def _objective(self, scorer: Scorer | None) -> Objective:
         if scorer is None:
@@ -183,13 +207,17 @@ class DataSource(Source):
         return frozenset(adapter.indices[0] for adapter in self._analysis.low_rank)
 
     def _footprint(
-        self, spec: NoiseSpec | None, decorrelate: bool, perturbed: list[int] | None = None
+        self,
+        spec: NoiseSpec | None,
+        decorrelate: bool,
+        perturbed: list[int] | None = None,
+        extras: Sequence[Tensor] = (),
     ) -> budget.Footprint:
         weights, swarm = self.pure.weights, self._request.swarm
         means = weights if decorrelate else []  # at the most
         return budget.footprint(
             weights,
-            self.pure.buffers + self._compiled.optimizer.variables + means,
+            self.pure.buffers + self._compiled.optimizer.variables + means + list(extras),
             self._analysis.tracer.activations,
             swarm.walkers + swarm.memory + 1 if swarm else 0,
             spec,

@@ -32,7 +32,7 @@ def prefers_xla(network: keras.Model, request: Request) -> bool:
     """XLA wins but on a CPU, for convolutions and for networks that it is slow to compile."""
     if not backend.HAS_GRAPH_MODE:
         return True
-    return not (_convolves_slowly(network) or _compiles_slowly(network) or request.calls_host)
+    return not (_convolves_slowly(network) or compiles_slowly(network) or request.calls_host)
 
 
 def uses_xla(
@@ -45,15 +45,14 @@ def uses_xla(
     return preferred and _can_use_xla(problem, batch, request.reward)
 
 
-def fuses_stages(
+def fuses_parts(
     compiled: Compiled, request: Request, choices: Choices, problem: Problem, batch: Batch
 ) -> bool:
-    """In graph mode, XLA is still far faster on a stage of probes that reruns no convolution."""
+    """In graph mode, XLA is still far faster on a part of the step that runs no convolution."""
     return (
         compiled.jit_compile is None
         and compiled.supports_xla  # not after `enable_op_determinism`
         and not (choices.jit_compile or compiled.run_eagerly or request.calls_host)
-        and not _compiles_slowly(compiled.network)
         and _can_use_xla(problem, batch, None)
     )
 
@@ -129,7 +128,7 @@ def _can_vectorize(problem: Problem, batch: Batch) -> bool:
     return backend.can_vectorize(two_candidates, batch)
 
 
-def _compiles_slowly(network: keras.Model) -> bool:
+def compiles_slowly(network: keras.Model) -> bool:
     return not backend.on_accelerator() and len(network.weights) > _MOST_XLA_VARIABLES
 
 

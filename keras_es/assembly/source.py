@@ -11,9 +11,11 @@ from keras_es.core.candidates import Layout, NoiseSpec
 from keras_es.core.protocols import CandidateEvaluator, E, Evaluator, MakeEvaluator
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.evaluators.candidates import ExampleEvaluator
+from keras_es.evaluators.heads import HeadEvaluator
 from keras_es.evaluators.probes import ProbeEvaluator, Stage
 from keras_es.evaluators.simulation.simulation import Simulation
 from keras_es.network.analysis import LayerInfo
+from keras_es.network.blocks import Blocks
 from keras_es.network.passes import PureNetwork
 from keras_es.objectives.check import ObjectiveCheck
 from keras_es.objectives.scorer import Scorer
@@ -35,6 +37,8 @@ class Scoring(Generic[E]):
     # Where that estimate leaves some of the gradient out: the scoring whose estimate does not.
     unbiased: "Scoring[E] | None" = None
     credits_examples: bool = False
+    blocks: Blocks | None = None  # if heads score them
+    extras: Mapping[str, Tree] = dataclasses.field(default_factory=dict)  # as in `Context`
 
 
 class Source(Protocol):
@@ -64,6 +68,9 @@ class Source(Protocol):
         self, spec: NoiseSpec, probes: int | None, decorrelate: bool
     ) -> Scoring[ProbeEvaluator]:
         """A score for each probe of a layer and each example. `spec` is for all other weights."""
+
+    def head_scores(self, spec: NoiseSpec, decorrelate: bool) -> Scoring[HeadEvaluator]:
+        """A score for each probe of a block's head and each example. `spec` is as above."""
 
     def check_fitness(self, scorer: Scorer | None) -> None:
         """Refuse another fitness at once, if it is known not to give what was asked for."""

@@ -83,6 +83,7 @@ def assemble(
         bonus,
         is_new,
         unbiased.make_evaluator if unbiased else None,
+        scoring.extras,
     )
     stepper = strategy._stepper(context)
     if request.sparsity:

@@ -1,6 +1,6 @@
 """What a backend provides: a module of these functions, and a subclass of `Trainer`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import keras
@@ -51,6 +51,19 @@ class Backend(Protocol):
 
     def exact_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """By default, a GPU rounds float32 factors to ten bits."""
+
+    def correlate(
+        self,
+        x: Tensor,
+        maps: Tensor,
+        window: Sequence[int],
+        strides: Sequence[int],
+        dilations: Sequence[int],
+    ) -> Tensor:
+        """The sum over examples and places of each patch of `x` times `maps` there, as a kernel.
+
+        Channels are last, and the patches cover `x` exactly.
+        """
 
     def on_accelerator(self) -> bool: ...
 

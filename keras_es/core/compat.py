@@ -246,6 +246,11 @@ def layers_of(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
 
 
+def operations_of(layer: keras.Layer) -> list[keras.Operation]:
+    """The layers directly within it; for a Functional model, with the operations between them."""
+    return getattr(layer, "operations", None) or layer._flatten_layers(False, recursive=False)
+
+
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """Those that were created as trainable, without the sublayers'."""
     return layer._trainable_variables

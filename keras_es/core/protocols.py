@@ -160,3 +160,4 @@ class Context(NamedTuple, Generic[E]):
     bonus: Bonus | None = None
     is_new: bool = False  # whether the run has made no step yet
     make_unbiased: MakeEvaluator[E] | None = None  # for `estimate_gradient`, where that differs
+    extras: Mapping[str, Tree] = _NOTHING  # the first values of what goes with the evaluator

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import keras
 from keras import ops
 
+from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor
 
 # How far a variable that is still zero, such as a new bias, is taken to move its units.
@@ -43,6 +45,13 @@ def of_layers(extents: Iterable[Extent]) -> list[Tensor]:
         own = units[-1] / ops.maximum(extent.size, units[-1])
         share = ops.minimum(ops.cast(share, own.dtype), own)
     return units
+
+
+def spread(x: Tensor) -> Tensor:
+    """The standard deviation of all its entries; or 1 where they are equal."""
+    x = ops.cast(finite_part(x), keras.config.floatx())
+    std = ops.std(x)
+    return ops.where(std > 0, std, 1.0)
 
 
 def of_variable(weight: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class OptimizerStepper(Stepper, Generic[E]):
         return lambda *arguments: self._estimated(make, *arguments)[0].gradients
 
     def init(self, state: State, restore: Restore) -> State:
-        first = self._first_extras(state.weights)
+        first = {**self._context.extras, **self._first_extras(state.weights)}
         if layers := self._context.decorrelates:
             first["momentum"] = momentum.first_means(state.weights, layers)
         return state.with_extras(**{name: restore(name, part) for name, part in first.items()})

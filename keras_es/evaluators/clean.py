@@ -1,7 +1,7 @@
 """The pass of the unperturbed network over a minibatch."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
@@ -12,7 +12,7 @@ from keras_es.core.decorrelation import ROWS, Inputs
 from keras_es.core.protocols import Clean, Evaluator, UpdateMetrics
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
 from keras_es.network.analysis import LayerInfo
-from keras_es.network.passes import PureNetwork, merged
+from keras_es.network.passes import Calls, PureNetwork, merged
 from keras_es.network.records import LayerRecord
 from keras_es.objectives import penalties
 from keras_es.objectives.objective import Objective
@@ -37,12 +37,14 @@ class CleanPass(Evaluator):
         batch: Batch,
         key: Key,
         layers: Sequence[LayerInfo] = (),
+        calls: Calls | None = None,
     ) -> None:
+        """`calls` record the pass, in the place of the `layers`' own records."""
         self.records = [layer.record() for layer in layers]
         self._problem, self._batch, self._state, self._key = problem, batch, state, key
         self._scope = functools.partial(problem.pure.scope, buffers=state.buffers, key=key)
         with self._scope(state.weights) as self._clean_scope:
-            calls = merged(record.recording() for record in self.records)
+            calls = calls or merged(record.recording() for record in self.records)
             self._predictions = problem.pure.run(batch.x, calls)
             self._score = problem.objective.total(batch, self._predictions)
             self._penalty = penalties.joint_penalty(self._clean_scope, problem.pure.weights)
@@ -64,6 +66,13 @@ class CleanPass(Evaluator):
     def clean_shared(self) -> Tensor | None:
         """The terms that belong to no example, as (1,), if there are any."""
         return None if self._penalty is None else -ops.reshape(self._penalty, (1,))
+
+    def shared_with(self, weights: Mapping[int, Tensor]) -> Tensor:
+        """As `clean_shared`, with other values for some weights."""
+        values = [weights.get(index, w) for index, w in enumerate(self._state.weights)]
+        with self._scope(values) as scope:
+            self._problem.pure.run(self._batch.x, {})
+            return -ops.reshape(penalties.joint_penalty(scope, self._problem.pure.weights), (1,))
 
     def observed(self, state: State) -> State:
         # One bad example spoils a batch statistic, even where the others can still train.

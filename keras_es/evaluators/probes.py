@@ -16,7 +16,6 @@ from keras_es.evaluators.clean import ExampleScores, Problem
 from keras_es.network.analysis import LayerInfo
 from keras_es.network.passes import merged
 from keras_es.network.perturbations import Perturbation
-from keras_es.objectives import penalties
 
 
 class Stage(NamedTuple):
@@ -88,12 +87,6 @@ class ProbeEvaluator(ExampleScores):
         calls = self._clean_calls(self.plan.before_rest)
         with self._scope([weights.get(index, w) for index, w in enumerate(self._weights)]):
             return self._examples(self._problem.pure.run(self._batch.x, calls))
-
-    def shared_with(self, weights: Mapping[int, Tensor]) -> Tensor:
-        """As `clean_shared`, with other values for some weights."""
-        with self._scope([weights.get(index, w) for index, w in enumerate(self._weights)]) as scope:
-            self._problem.pure.run(self._batch.x, {})
-            return -ops.reshape(penalties.joint_penalty(scope, self._problem.pure.weights), (1,))
 
     def _examples(self, predictions: Tree) -> Tensor:
         return ops.sum(self._parts(predictions), 0)

@@ -36,12 +36,12 @@ class Analysis:
         self._pure, self._batch, self._first_rules = pure, batch, first_rules
         self.tracer = tracer = Tracer(pure, batch.x)
         self.trials, self._readers = Trials(pure, batch, tracer), Readers(pure, batch, tracer)
-        self._adapters = tracer.adapters(FIRST_FAMILIES if first_rules else FAMILIES)
-        self.low_rank = [adapter for adapter in self._adapters if adapter.takes_low_rank]
-        self._sole = [LayerInfo(a, a.layer in tracer.early) for a in tracer.sole(self._adapters)]
+        self.adapters = tracer.adapters(FIRST_FAMILIES if first_rules else FAMILIES)
+        self.low_rank = [adapter for adapter in self.adapters if adapter.takes_low_rank]
+        self._sole = [LayerInfo(a, a.layer in tracer.early) for a in tracer.sole(self.adapters)]
         # Why a layer is not credited per example, where its kind could be.
         self.obstacles = dict.fromkeys(
-            (a.layer for a in self._adapters if not tracer.alone_reads(a)),
+            (a.layer for a in self.adapters if not tracer.alone_reads(a)),
             "something else reads its weights too",
         )
 
@@ -206,7 +206,7 @@ class Analysis:
                 return records if self.trials.predicts_as_ever(calls) else {}
             return {}
 
-        adapters = [] if self._first_rules else self.tracer.repeated(self._adapters)
+        adapters = [] if self._first_rules else self.tracer.repeated(self.adapters)
         infos = [LayerInfo(adapter, False, kind=RepeatedPerturbation) for adapter in adapters]
         found = recorded(*infos) if infos else {}
         for info in () if found or len(infos) == 1 else infos:

@@ -88,6 +88,11 @@ class Tracer:
         own = {adapter.layer, *(self._loops[adapter.layer] if adapter.is_recurrent else ())}
         return all(set() < self._readers[id(v)] <= own for v in adapter.variables)
 
+    def ran_outside_loops(self, layer: keras.Layer) -> bool:
+        """Whether none of its calls was within a traced loop or branch."""
+        inputs = keras.tree.flatten([call.inputs for call in self.calls[layer]])
+        return all(map(_is_concrete, filter(ops.is_tensor, inputs)))
+
     def start_of(self, adapter: LayerAdapter) -> float:
         """The work that is done before the layer first acts."""
         reads = [self.first_read[index] for index in adapter.indices]

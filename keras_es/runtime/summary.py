@@ -6,6 +6,7 @@ import keras
 
 from keras_es.assembly.source import Scoring
 from keras_es.core import compat
+from keras_es.network.blocks import Blocks
 from keras_es.network.credits import PatchCredit
 from keras_es.network.tokens import Reach
 from keras_es.runtime.run import Run
@@ -28,7 +29,11 @@ def describe(run: Run) -> list[str]:
             "Sigma is adapted where it does not suit the scores, until a callback sets it."
         )
     lines += training.source.remarks
-    how = _whole_model(run) if scoring.stages is None else _in_stages(scoring)
+    if scoring.blocks:
+        lines.append("The estimate is of each block's local loss, and not of the model's.")
+        how = _in_blocks(scoring.blocks)
+    else:
+        how = _whole_model(run) if scoring.stages is None else _in_stages(scoring)
     positions = {id(weight): index for index, weight in enumerate(training.variables.weights)}
     layers = [layer for layer in compat.layers_of(network) if compat.own_variables(layer)]
     order = {id(variable): index for index, variable in enumerate(network.variables)}
@@ -83,3 +88,17 @@ def _in_stages(scoring: Scoring) -> _Describe:
         return texts.get(layer, f"in the whole-variable stage: it cannot be probed, since {why}")
 
     return how
+
+
+def _in_blocks(blocks: Blocks) -> _Describe:
+    texts = {}
+    for learner in blocks.learners:
+        end = blocks.nearest_end(learner.places[0])
+        text = "scored by the model's objective"
+        if end in blocks.heads:
+            number, units = list(blocks.heads).index(end) + 1, blocks.heads[end].units
+            text = f"scored by head {number}, which reads {units} units"
+        if learner.adapter is None:
+            text += f"; its variables are perturbed whole, since {_NO_ADAPTER}"
+        texts |= dict.fromkeys(learner.indices, text)
+    return lambda layer, own: texts.get(min(own), "not used, so not perturbed")

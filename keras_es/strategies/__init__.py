@@ -3,6 +3,7 @@
 from keras_es.strategies.ars import ARS
 from keras_es.strategies.base import Strategy
 from keras_es.strategies.layerwise import Layerwise
+from keras_es.strategies.local_heads import LocalHeads
 from keras_es.strategies.noisy_backprop import NoisyBackprop
 from keras_es.strategies.open_es import OpenES
 from keras_es.strategies.per_example_es import PerExampleES
@@ -17,6 +18,7 @@ __all__ = [
     "PGPE",
     "SNES",
     "Layerwise",
+    "LocalHeads",
     "NoisyBackprop",
     "OpenES",
     "PerExampleES",

@@ -11,6 +11,7 @@ _NAMES: dict[str, Callable[[], BaseStrategy | None]] = {
     "open_es": strategies.OpenES,
     "per_example_es": strategies.PerExampleES,
     "layerwise": strategies.Layerwise,
+    "local_heads": strategies.LocalHeads,
     "pgpe": strategies.PGPE,
     "snes": strategies.SNES,
     "sep_cma": strategies.SepCMA,

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import keras
 from keras import ops
@@ -14,22 +14,18 @@ from keras_es.assembly.request import Request
 from keras_es.assembly.source import Scoring, Source
 from keras_es.assembly.strategy import BaseStrategy, Sigma
 from keras_es.backends import backend
-from keras_es.core import checks, momentum, noise, scales
-from keras_es.core.candidates import Candidates, Chunk, NoiseSpec
+from keras_es.core import checks, momentum, noise
 from keras_es.core.protocols import Context, Estimate, Stepper
 from keras_es.core.resampling import resample
-from keras_es.core.settings import Default
 from keras_es.core.shaping import mirrored_gains
 from keras_es.core.stepper import OptimizerStepper
 from keras_es.core.types import Key, State, Tensor, Tree
+from keras_es.evaluators import whole
 from keras_es.evaluators.probes import ProbeEvaluator, Stage
 from keras_es.network.perturbations import Perturbation
 from keras_es.network.tokens import Reach
 
-_SIGMA = Default(0.1)
 _MOST_PROBES = 2**12
-_WHOLE_PAIRS = 32
-_WHOLE_SHARE = 0.2  # of sigma, for a variable that is perturbed whole
 _PROBE_STREAM, _REST_STREAM, _SHARED_STREAM, _ROW_STREAM = range(4)
 
 
@@ -76,19 +72,14 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
 
     @property
     def _sigma(self) -> Sigma:
-        return _SIGMA if self.sigma is None else self.sigma
-
-    @property
-    def _spec(self) -> NoiseSpec:
-        """Of the variables that are perturbed whole."""
-        return NoiseSpec(2 * int(self.probes or _WHOLE_PAIRS), True, "rademacher", None)
+        return whole.SIGMA if self.sigma is None else self.sigma
 
     def _conflicts(self, request: Request) -> Iterator[str]:
         if request.simulates:
             yield f"`{type(self).__name__}` {NO_EXAMPLES}"
 
     def _scoring(self, source: Source) -> Scoring[ProbeEvaluator]:
-        return source.probe_scores(self._spec, self.probes, self.decorrelate)
+        return source.probe_scores(whole.noise_spec(self.probes), self.probes, self.decorrelate)
 
     def _stepper(self, context: Context[ProbeEvaluator]) -> Stepper:
         return OptimizerStepper(context, self._estimate, divides_by_sigma=True)
@@ -96,31 +87,14 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
     def _estimate(
         self, state: State, evaluator: ProbeEvaluator, key: Key, sigma: Tensor
     ) -> Estimate:
-        weights = state.weights
-        quantized = dict(evaluator.plan.layout.quantized)
-        parts = [
-            quantized[i] / _SIGMA if i in quantized else _WHOLE_SHARE for i in range(len(weights))
-        ]
-        sigmas = [
-            ops.cast(sigma, w.dtype) * part * scales.of_variable(w)
-            for w, part in zip(weights, parts, strict=True)
-        ]
-        gradients, trials = evaluator.separable_slopes(sigmas), []
+        weights, spec = state.weights, whole.noise_spec(self.probes)
+        variables = whole.WholeVariables(weights, sigma, key, spec, evaluator.plan.layout)
+        gradients, trials = evaluator.separable_slopes(variables.sigmas), []
 
         def add(slopes: Mapping[int, Tensor], scores: Tensor, shares: Tensor = 1.0) -> None:
             trials.append(ops.reshape(scores * shares, (-1, ops.shape(scores)[-1])))
             for index, slope in slopes.items():
                 gradients[index] -= ops.cast(slope, gradients[index].dtype)
-
-        def whole(
-            indices: list[int], stream: int, score: Callable[..., Tensor], clean: Tensor
-        ) -> None:
-            chosen, sizes = ([values[index] for index in indices] for values in (weights, sigmas))
-            own = noise.fold_in(key, stream)
-            places = tuple((at, quantized[i]) for at, i in enumerate(indices) if i in quantized)
-            layout = evaluator.plan.layout._replace(quantized=places)
-            candidates = Candidates(chosen, sizes, own, self._spec, layout)
-            add(*_whole_stage(candidates, indices, score, clean))
 
         statistics: dict[int, Tensor] = {}
         stand_ins: dict[tuple[int, ...], list[Tensor]] = {}
@@ -139,16 +113,18 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
                 rows, shares = resample(importance, noise.fold_in(key, _ROW_STREAM))
                 probed, scale = evaluator.on_rows(rows)
                 shares *= scale
-        if evaluator.plan.rest:
-            whole(
-                evaluator.plan.rest, _REST_STREAM, evaluator.examples_with, evaluator.clean_examples
-            )
+        if rest := evaluator.plan.rest:
+            clean = evaluator.clean_examples
+            add(*variables.slopes(rest, _REST_STREAM, evaluator.examples_with, clean))
         means = ops.concatenate([ops.mean(scores, 1) for scores in trials])
         informed = ops.any(ops.stack([ops.any(ops.isfinite(scores)) for scores in trials]))
         passes = sum(map(ops.size, trials)) // ops.size(evaluator.clean_examples)
-        if evaluator.clean_shared is not None:
-            everything = list(range(len(weights)))
-            whole(everything, _SHARED_STREAM, evaluator.shared_with, evaluator.clean_shared)
+        if (shared := evaluator.clean_shared) is not None:
+            add(
+                *variables.slopes(
+                    range(len(weights)), _SHARED_STREAM, evaluator.shared_with, shared
+                )
+            )
         on_units = (record for record in evaluator.records if not record.on_weights)
         inputs = [
             layer._replace(stand_in=stand_ins[layer.indices], averaged=momentum.AVERAGED_SHARE)
@@ -260,27 +236,3 @@ def _shrunk(slopes: Tensor, variance: Tensor) -> Tensor:
     """Zero where the slopes are mostly noise, which would spread to every layer before them."""
     ratio = ops.divide_no_nan(variance, ops.mean(ops.square(slopes)))
     return slopes * ops.maximum(1 - ops.square(2 * ratio), 0.0)
-
-
-def _whole_stage(
-    candidates: Candidates,
-    indices: list[int],
-    score: Callable[[dict[int, Tensor]], Tensor],
-    clean: Tensor,
-) -> tuple[dict[int, Tensor], Tensor]:
-    """The slopes of the mean of `score` along these variables, and each candidate's scores."""
-
-    def pair(direction: Tree) -> Tensor:
-        parts = list(zip(indices, candidates.weights, candidates.sigmas, direction, strict=True))
-        moved = ({i: w + sign * s * e.formed() for i, w, s, e in parts} for sign in (1, -1))
-        return ops.stack([score(weights) for weights in moved])
-
-    def visit(chunk: Chunk) -> tuple[Tensor, list[Tensor]]:
-        scores = chunk.map(pair)
-        gains = ops.where(chunk.live, ops.mean(mirrored_gains(scores, clean), 1), 0.0)
-        return ops.mean(scores, -1), [e.weighted_sum(gains) for e in chunk.directions]
-
-    scores, sums = candidates.scan(visit, list(map(ops.zeros_like, candidates.weights)))
-    parts = zip(indices, sums, candidates.sigmas, strict=True)
-    slopes = {index: total / (candidates.spec.directions * s) for index, total, s in parts}
-    return slopes, scores[..., None] + ops.zeros_like(clean)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import keras
 from keras import ops
 
+from keras_es.backends import backend
 from keras_es.core.types import Tensor
 from keras_es.network.adapters.base import NodeAdapter, WeightAdapter, fan_in_norm
 from keras_es.network.adapters.samples import Slide, one_window_each, some_examples
@@ -29,6 +30,21 @@ class ConvAdapter(WeightAdapter):
             change += noises[count][..., None]
         change = ops.reshape(change, (-1, change.shape[1], *sides))
         return ops.moveaxis(change, 1, -1) if self.layer.data_format == "channels_last" else change
+
+    def to_weights(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        """The sum over examples and places of `patch^T credit`."""
+        credit = self._channels_last(credit)
+        bias = ops.sum(credit, tuple(range(ops.ndim(credit) - 1)))
+        sums = [*self._kernel_sums(x, credit), bias]
+        # A trace loses these shapes where a side of the input is unknown.
+        return [ops.reshape(s, v.shape) for s, v in zip(sums, self.variables, strict=False)]
+
+    def _kernel_sums(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        """`credit` has its channels last."""
+        return [_by_group(_patches(self.layer, x)[0], credit, self.layer.groups)]
+
+    def _channels_last(self, maps: Tensor) -> Tensor:
+        return maps if self.layer.data_format == "channels_last" else ops.moveaxis(maps, 1, -1)
 
     def _kernel_response(self, rows: Tensor, *kernels: Tensor) -> Tensor:
         """From (examples, window, channels, places) to (examples, filters, places)."""
@@ -69,34 +85,20 @@ class PlainConvAdapter(ConvAdapter, NodeAdapter):
         energy = ops.mean(ops.square(x), tuple(range(1, ops.ndim(x))), keepdims=True)
         return credit / (fan_in * energy + 1.0)
 
-    def to_weights(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        """The sum over examples and places of `patch^T credit`: a correlation of the two maps."""
-        layer, (x, _), credit = self.layer, self._covered(x), self._channels_last(credit)
-        # With the examples as channels, strides and dilations change places.
-        kernel = ops.conv(
-            ops.swapaxes(x, 0, -1),
-            ops.moveaxis(credit, 0, -2),
-            layer.dilation_rate,
-            data_format="channels_last",
-            dilation_rate=layer.strides,
-        )
-        bias = ops.sum(credit, tuple(range(ops.ndim(credit) - 1)))
-        # A trace loses this shape where a side of the input is unknown.
-        kernel = ops.reshape(ops.moveaxis(kernel, 0, -2), self.variables[0].shape)
-        return [kernel, bias][: len(self.variables)]
+    def _kernel_sums(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        layer, (x, _) = self.layer, self._covered(x)
+        return [backend.correlate(x, credit, layer.kernel_size, layer.strides, layer.dilation_rate)]
 
     def _covered(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """What the kernel passes over, padding included; and the output's sides."""
         x, margins, cuts, sides = self._channels_last(x), [(0, 0)], [slice(None)], []
         for length, axis in zip(ops.shape(x)[1:-1], _axes(self.layer), strict=True):
             before, side = axis.fit(length)
-            margins.append((before, axis.pad))
-            cuts.append(slice((side - 1) * axis.stride + axis.reach + 1))
+            span = (side - 1) * axis.stride + axis.reach + 1
+            margins.append((before, _at_least_zero(span - before - length)))
+            cuts.append(slice(span))
             sides.append(side)
         return ops.pad(x, [*margins, (0, 0)])[tuple(cuts)], sides
-
-    def _channels_last(self, maps: Tensor) -> Tensor:
-        return maps if self.layer.data_format == "channels_last" else ops.moveaxis(maps, 1, -1)
 
 
 class GroupedConvAdapter(ConvAdapter):
@@ -116,6 +118,10 @@ class DepthwiseConvAdapter(ConvAdapter):
     def _kernel_response(self, rows: Tensor, *kernels: Tensor) -> Tensor:
         return _depthwise(rows, kernels[0])
 
+    def _kernel_sums(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        rows = _patches(self.layer, x)[0]
+        return [_by_group(rows, credit, rows.shape[2])]
+
 
 class SeparableConvAdapter(ConvAdapter):
     layer_types = (keras.layers.SeparableConv1D, keras.layers.SeparableConv2D)
@@ -128,6 +134,22 @@ class SeparableConvAdapter(ConvAdapter):
         depthwise, pointwise = (ops.cast(v, rows.dtype)[None] for v in self.variables[:2])
         pairs = ((kernels[0], pointwise), (depthwise, kernels[1]))  # each kernel's own change
         return sum(_mixed(_depthwise(rows, first), second) for first, second in pairs)
+
+    def _kernel_sums(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        rows = _patches(self.layer, x)[0]
+        depthwise, pointwise = (ops.cast(v, rows.dtype)[None] for v in self.variables[:2])
+        mixing = ops.transpose(ops.reshape(pointwise, pointwise.shape[-2:]))
+        return [
+            _by_group(rows, ops.matmul(credit, mixing), rows.shape[2]),
+            _by_group(_depthwise(rows, depthwise)[:, None], credit, 1),
+        ]
+
+
+def _by_group(rows: Tensor, credit: Tensor, groups: int) -> Tensor:
+    """Each group's patches times its filters' credit, as (window, channels, groups, filters)."""
+    window, channels = rows.shape[1:3]
+    credit = ops.reshape(credit, (-1, ops.shape(rows)[-1], groups, credit.shape[-1] // groups))
+    return ops.einsum("bwgcp,bpgf->wcgf", _middle(rows, window, groups, channels // groups), credit)
 
 
 def _mixed(rows: Tensor, kernels: Tensor) -> Tensor:
@@ -169,7 +191,12 @@ class _Axis(NamedTuple):
         if self.padding != "same":
             return self.pad, side
         needed = (side - 1) * self.stride + self.reach + 1 - length
-        return (needed + abs(needed)) // 4, side  # the smaller half, or none
+        return _at_least_zero(needed) // 2, side
+
+
+def _at_least_zero(count: Tensor) -> Tensor:
+    """It stays a Python number where it is one, so that a trace knows the shapes."""
+    return (count + abs(count)) // 2
 
 
 def _axes(layer: keras.Layer) -> list[_Axis]:

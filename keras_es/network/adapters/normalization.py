@@ -53,6 +53,46 @@ class NormalizationAdapter(WeightAdapter):
         scale, shift = (self.aligned(noise, x) for noise in noises)
         return scale * normalized + shift
 
+    def to_weights(self, x: Tensor, credit: Tensor) -> list[Tensor]:
+        parts = self.for_variables([credit * self._standardized(x)[0], credit])
+        sums = (ops.sum(part, self._other_axes(x)) for part in parts)
+        return [ops.reshape(s, v.shape) for s, v in zip(sums, self.variables, strict=True)]
+
+    def to_inputs(self, x: Tensor, credit: Tensor) -> Tensor:
+        """From credit on the output to credit on the input, which the statistics follow."""
+        normalized, inverse = self._standardized(x)
+        if self.scale is not None:
+            credit *= self.aligned(ops.cast(self.scale.value, x.dtype), x)
+        return inverse * self.through_statistics(credit, normalized)
+
+    def through_statistics(self, slopes: Tensor, normalized: Tensor) -> Tensor:
+        """Slopes along the input under held statistics, as they are when those follow it.
+
+        Shifting or scaling all that shares them then changes nothing, so both are taken out.
+        """
+        return self._centered(slopes) - self._mean(slopes * normalized) * normalized
+
+    def _standardized(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The normalised input, and the factor that made it so."""
+        x = self._centered(x)
+        inverse = ops.rsqrt(self._mean(ops.square(x)) + self.layer.epsilon)
+        return x * inverse, inverse
+
+    def _centered(self, x: Tensor) -> Tensor:
+        return x if isinstance(self.layer, keras.layers.RMSNormalization) else x - self._mean(x)
+
+    def _mean(self, x: Tensor) -> Tensor:
+        """Over the numbers that share statistics, to be broadcast against `x`."""
+        if not isinstance(self.layer, keras.layers.GroupNormalization):
+            return ops.mean(x, self.axes(x), keepdims=True)
+        channels, groups = x.shape[self.layer.axis], self.layer.groups
+        means = ops.mean(x, self._other_axes(x)[1:]) if ops.ndim(x) > 2 else x
+        means = ops.mean(ops.reshape(means, (-1, groups, channels // groups)), -1)
+        return self.aligned(ops.repeat(means, channels // groups, 1), x)
+
+    def _other_axes(self, x: Tensor) -> tuple[int, ...]:
+        return tuple(axis for axis in range(ops.ndim(x)) if axis not in self.axes(x))
+
     def axes(self, x: Tensor) -> list[int]:
         return sorted(axis % ops.ndim(x) for axis in np.ravel(self.layer.axis).tolist())
 
@@ -77,6 +117,9 @@ class BatchNormalizationAdapter(NormalizationAdapter):
 
     def perturbation(self, units: int) -> type[Perturbation]:
         return BatchNormalizationPerturbation
+
+    def _mean(self, x: Tensor) -> Tensor:
+        return ops.mean(x, self._other_axes(x), keepdims=True)
 
 
 class BatchNormalizationPerturbation(WeightPerturbation):
@@ -117,14 +160,7 @@ class BatchNormalizationPerturbation(WeightPerturbation):
         return self.adapter.aligned(self._scale * self._inverse, self.x)
 
     def through_statistics(self, slopes: Tensor) -> Tensor:
-        """Slopes along the input under held statistics, as they are when those follow it.
-
-        Shifting or scaling a whole channel then changes nothing, so those two parts are taken out.
-        """
-        others = tuple(set(range(ops.ndim(slopes))) - set(self.adapter.axes(slopes)))
-        normalized = self._normalized(self.x)
-        shift, scale = (ops.mean(v, others, keepdims=True) for v in (slopes, slopes * normalized))
-        return slopes - shift - scale * normalized
+        return self.adapter.through_statistics(slopes, self._normalized(self.x))
 
     def _candidate(self, inputs: Tensor) -> Tensor:
         x, adapter = self.adapter.record(inputs), self.adapter

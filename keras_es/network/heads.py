@@ -1,0 +1,127 @@
+"""A head: a linear map from a block's output, averaged over a coarse grid, to logits."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import keras
+from keras import ops
+
+from keras_es.core.decorrelation import ROWS, Inputs, Matmul, decorrelated
+from keras_es.core.trees import finite_part
+from keras_es.core.types import Tensor
+from keras_es.network.adapters.samples import some_examples
+
+_RATE = 0.08  # of Adam, times the root of the number of units
+_BETA_1, _BETA_2 = 0.9, 0.999
+_STATISTICS_SHARE = 0.1  # that one batch replaces
+
+
+class Grid(NamedTuple):
+    """Its cells cover the axes between the examples and the channels, however long those are."""
+
+    cells: tuple[int, ...]  # along each of those axes
+    channels: int
+    channels_first: bool
+
+    @classmethod
+    def over(cls, shape: tuple[int, ...], channels_first: bool, most: int) -> "Grid":
+        """The finest with at most `most` units, or one cell; for one example of this shape."""
+        shape = shape or (1,)
+        channels, sides = (shape[0], shape[1:]) if channels_first else (shape[-1], shape[:-1])
+        grids = (
+            cls(tuple(min(side, 2**level) for side in sides), channels, channels_first)
+            for level in range(most.bit_length(), -1, -1)
+        )
+        return next(g for g in grids if g.units <= max(most, channels))
+
+    @property
+    def units(self) -> int:
+        return math.prod(self.cells) * self.channels
+
+    def pooled(self, x: Tensor) -> Tensor:
+        """Each cell's mean, as (examples, units)."""
+        x = ops.cast(self._channels_last(x), keras.config.floatx())
+        if self.cells:
+            shares = self._shares(x)
+            x = ops.matmul(shares, ops.reshape(x, (-1, ops.shape(shares)[1], self.channels)))
+        return ops.reshape(x, (-1, self.units))
+
+    def unpooled(self, credit: Tensor, x: Tensor) -> Tensor:
+        """From credit on those means to credit on `x`."""
+        x = self._channels_last(x)
+        if self.cells:
+            credit = ops.reshape(credit, (-1, math.prod(self.cells), self.channels))
+            credit = ops.matmul(ops.transpose(self._shares(x)), credit)
+        credit = ops.reshape(credit, ops.shape(x))
+        return ops.moveaxis(credit, -1, 1) if self.cells and self.channels_first else credit
+
+    def _channels_last(self, x: Tensor) -> Tensor:
+        return ops.moveaxis(x, 1, -1) if self.cells and self.channels_first else x
+
+    def _shares(self, x: Tensor) -> Tensor:
+        """Of each place in each cell's mean, as (cells, places)."""
+        cell = ops.zeros((), "int32")
+        for count, side in zip(self.cells, ops.shape(x)[1:-1], strict=True):
+            cell = cell[..., None] * count + ops.arange(side, dtype="int32") * count // side
+        cells = ops.arange(math.prod(self.cells), dtype="int32")[:, None]
+        within = ops.cast(cells == ops.reshape(cell, (1, -1)), keras.config.floatx())
+        return within / ops.maximum(ops.sum(within, 1, keepdims=True), 1.0)
+
+
+class Head(NamedTuple):
+    """The names of the fields are part of the file format."""
+
+    kernel: Tensor  # (units + 1, logits): its last row is the bias
+    momentum: Tensor  # Adam's
+    velocity: Tensor
+    mean: Tensor  # of each unit, over the latest batches
+    variance: Tensor  # of all units together
+
+    @classmethod
+    def first(cls, units: int, logits: int) -> "Head":
+        kernel = ops.zeros((units + 1, logits))
+        return cls(kernel, kernel, kernel, ops.zeros((units,)), ops.ones(()))
+
+    def observing(self, pooled: Tensor, steps: Tensor) -> "Head":
+        """With this batch in its statistics. `steps` counts it too."""
+        share = ops.maximum(1 / steps, _STATISTICS_SHARE)
+        mean = self.mean + share * (ops.mean(pooled, 0) - self.mean)
+        variance = self.variance + share * (ops.mean(ops.square(pooled - mean)) - self.variance)
+        return self._replace(mean=mean, variance=variance)
+
+    def rows(self, pooled: Tensor) -> Tensor:
+        """What the kernel multiplies."""
+        return ops.pad((pooled - self.mean) * self._scale, [(0, 0), (0, 1)], constant_values=1.0)
+
+    def to_pooled(self, credit: Tensor) -> Tensor:
+        """The head is linear, so probes of its logits show all that probes of its units would."""
+        return ops.matmul(credit, ops.transpose(self.kernel[:-1])) * self._scale
+
+    @property
+    def _scale(self) -> Tensor:
+        return ops.where(self.variance > 0, ops.rsqrt(self.variance), 1.0)
+
+
+def improved(
+    heads: Sequence[Head],
+    rows: Sequence[Tensor],
+    credits: Sequence[Tensor],
+    steps: Tensor,
+    rate: Tensor,
+    matmul: Matmul,
+) -> list[Head]:
+    """After a step of Adam down the decorrelated slopes, at `rate` times their own rate."""
+    slopes = [ops.matmul(ops.transpose(x), c) for x, c in zip(rows, credits, strict=True)]
+    samples = [Inputs((i,), some_examples(x, ROWS)) for i, x in enumerate(rows)]
+    rate *= _RATE * ops.sqrt(1 - _BETA_2**steps) / (1 - _BETA_1**steps)
+
+    def moved(head: Head, slope: Tensor) -> Head:
+        momentum = _BETA_1 * head.momentum + (1 - _BETA_1) * slope
+        velocity = _BETA_2 * head.velocity + (1 - _BETA_2) * ops.square(slope)
+        step = finite_part(momentum * ops.rsqrt(velocity)) * (rate / math.sqrt(slope.shape[0]))
+        return head._replace(kernel=head.kernel - step, momentum=momentum, velocity=velocity)
+
+    pairs = zip(heads, decorrelated(slopes, samples, matmul), strict=True)
+    return list(itertools.starmap(moved, pairs))
