@@ -11,7 +11,7 @@ import numpy as np
 from keras_es.backends import data_parallel, waiting
 from keras_es.backends.graphs import Graph
 from keras_es.backends.trainer import BaseTrainer
-from keras_es.core import compat, correlation
+from keras_es.core import compat
 from keras_es.core.compat import Step
 from keras_es.core.types import Batch, State, Tensor, Tree
 
@@ -188,7 +188,8 @@ def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
     return jax.numpy.matmul(a, b, precision="highest")
 
 
-correlate = correlation.correlate
+def correlate(x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
+    return None
 
 
 def on_accelerator() -> bool:

@@ -1,6 +1,6 @@
 """What a backend provides: a module of these functions, and a subclass of `Trainer`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 import keras
@@ -52,17 +52,10 @@ class Backend(Protocol):
     def exact_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """By default, a GPU rounds float32 factors to ten bits."""
 
-    def correlate(
-        self,
-        x: Tensor,
-        maps: Tensor,
-        window: Sequence[int],
-        strides: Sequence[int],
-        dilations: Sequence[int],
-    ) -> Tensor:
-        """The sum over examples and places of each patch of `x` times `maps` there, as a kernel.
+    def correlate(self, x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
+        """The sum over examples and places of each of a convolution's patches times `maps` there.
 
-        Channels are last, and the patches cover `x` exactly.
+        Channels are last. None where the backend has no operation of its own for that.
         """
 
     def on_accelerator(self) -> bool: ...

@@ -5,7 +5,7 @@ import itertools
 import logging
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras_es.backends import mirrored_strategy, waiting
 from keras_es.backends.graphs import Graph
 from keras_es.backends.trainer import BaseTrainer
-from keras_es.core import compat, correlation
+from keras_es.core import compat
 from keras_es.core.compat import ArrayDataAdapter, Step
 from keras_es.core.devices import Devices
 from keras_es.core.trees import to_tensors
@@ -263,14 +263,12 @@ def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
     return tf.cast(tf.matmul(tf.cast(a, "float64"), tf.cast(b, "float64")), a.dtype)
 
 
-def correlate(
-    x: Tensor, maps: Tensor, window: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
-) -> Tensor:
-    if len(window) != 2 or set(dilations) != {1}:
-        return correlation.correlate(x, maps, window, strides, dilations)
-    # The same sum, several times as fast. The operation is named after its usual caller.
-    shape = (*window, x.shape[-1], maps.shape[-1])
-    return tf.compat.v1.nn.conv2d_backprop_filter(x, shape, maps, (1, *strides, 1), "VALID")
+def correlate(x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
+    if tuple(layer.dilation_rate) != (1, 1):
+        return None
+    # The operation is named after its usual caller.
+    shape, strides = layer.kernel.shape, (1, *layer.strides, 1)
+    return tf.compat.v1.nn.conv2d_backprop_filter(x, shape, maps, strides, layer.padding.upper())
 
 
 def on_accelerator() -> bool:

@@ -138,7 +138,7 @@ class Finder:
 
     def _adapter(self, call: Call) -> LayerAdapter | None:
         adapter = self._adapters.get(call.operation)
-        if isinstance(adapter, BatchNormalizationAdapter) and not call.arguments[1].get("training"):
+        if isinstance(adapter, BatchNormalizationAdapter) and not call.moments:
             return None  # it runs on its moving averages
         return adapter
 

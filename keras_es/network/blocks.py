@@ -9,6 +9,7 @@ from keras import ops
 from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor
 from keras_es.network.adapters.base import LayerAdapter
+from keras_es.network.adapters.normalization import NormalizationAdapter
 from keras_es.network.heads import Grid
 from keras_es.network.passages import Elementwise, Passage
 from keras_es.network.tape import Call, Tape
@@ -51,7 +52,13 @@ class Learner(NamedTuple):
         """Along its variables, by its adapter."""
         assert self.adapter is not None
         credit = ops.cast(credits[self.places[0]], self.layer.variable_dtype)
-        return self.adapter.to_weights(finite_part(self.inputs(calls)), credit)
+        x = self.inputs(calls)
+        # Batch statistics spread a bad example over all, so leaving it out would be work in vain.
+        if not any(call.moments for call in calls):
+            x, credit = finite_part(x), finite_part(credit)
+        if isinstance(self.adapter, NormalizationAdapter):
+            return self.adapter.to_weights(x, credit, calls[self.places[0].call].moments)
+        return self.adapter.to_weights(x, credit)
 
 
 class Blocks(NamedTuple):

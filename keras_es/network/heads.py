@@ -13,9 +13,9 @@ from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor
 from keras_es.network.adapters.samples import some_examples
 
-_RATE = 0.08  # of Adam, times the root of the number of units
+_RATE = 0.04  # of Adam, times the root of the number of units
 _BETA_1, _BETA_2 = 0.9, 0.999
-_STATISTICS_SHARE = 0.1  # that one batch replaces
+_SQUARE_SHARE = 0.1  # of the mean square that one batch replaces
 
 
 class Grid(NamedTuple):
@@ -41,33 +41,35 @@ class Grid(NamedTuple):
         return math.prod(self.cells) * self.channels
 
     def pooled(self, x: Tensor) -> Tensor:
-        """Each cell's mean, as (examples, units)."""
+        """Each cell's mean, as (examples, units). Zeros fill up the last cells."""
         x = ops.cast(self._channels_last(x), keras.config.floatx())
-        if self.cells:
-            shares = self._shares(x)
-            x = ops.matmul(shares, ops.reshape(x, (-1, ops.shape(shares)[1], self.channels)))
+        for axis, (count, size) in enumerate(self._cuts(x), 1):
+            shape, margins = tuple(ops.shape(x)), [(0, 0)] * ops.ndim(x)
+            margins[axis] = (0, count * size - shape[axis])
+            x = ops.reshape(ops.pad(x, margins), (*shape[:axis], count, size, *shape[axis + 1 :]))
+            x = ops.mean(x, axis + 1)
         return ops.reshape(x, (-1, self.units))
 
     def unpooled(self, credit: Tensor, x: Tensor) -> Tensor:
         """From credit on those means to credit on `x`."""
         x = self._channels_last(x)
-        if self.cells:
-            credit = ops.reshape(credit, (-1, math.prod(self.cells), self.channels))
-            credit = ops.matmul(ops.transpose(self._shares(x)), credit)
-        credit = ops.reshape(credit, ops.shape(x))
-        return ops.moveaxis(credit, -1, 1) if self.cells and self.channels_first else credit
+        shape, cuts = tuple(ops.shape(x)), self._cuts(x)
+        credit /= ops.cast(math.prod(size for _, size in cuts), credit.dtype)
+        if not cuts:
+            return ops.reshape(credit, shape)
+        credit = ops.reshape(credit, (-1, *(n for c in self.cells for n in (c, 1)), self.channels))
+        credit = ops.broadcast_to(credit, (shape[0], *itertools.chain(*cuts), self.channels))
+        credit = ops.reshape(credit, (shape[0], *map(math.prod, cuts), self.channels))
+        credit = credit[tuple(map(slice, shape))]
+        return ops.moveaxis(credit, -1, 1) if self.channels_first else credit
 
     def _channels_last(self, x: Tensor) -> Tensor:
         return ops.moveaxis(x, 1, -1) if self.cells and self.channels_first else x
 
-    def _shares(self, x: Tensor) -> Tensor:
-        """Of each place in each cell's mean, as (cells, places)."""
-        cell = ops.zeros((), "int32")
-        for count, side in zip(self.cells, ops.shape(x)[1:-1], strict=True):
-            cell = cell[..., None] * count + ops.arange(side, dtype="int32") * count // side
-        cells = ops.arange(math.prod(self.cells), dtype="int32")[:, None]
-        within = ops.cast(cells == ops.reshape(cell, (1, -1)), keras.config.floatx())
-        return within / ops.maximum(ops.sum(within, 1, keepdims=True), 1.0)
+    def _cuts(self, x: Tensor) -> list[tuple[int, Tensor]]:
+        """Along each axis, the number of cells and their size."""
+        sides = zip(self.cells, ops.shape(x)[1:-1], strict=True)
+        return [(count, (side + count - 1) // count) for count, side in sides]
 
 
 class Head(NamedTuple):
@@ -76,24 +78,22 @@ class Head(NamedTuple):
     kernel: Tensor  # (units + 1, logits): its last row is the bias
     momentum: Tensor  # Adam's
     velocity: Tensor
-    mean: Tensor  # of each unit, over the latest batches
-    variance: Tensor  # of all units together
+    square: Tensor  # the mean square of its units, over the latest batches
 
     @classmethod
     def first(cls, units: int, logits: int) -> "Head":
         kernel = ops.zeros((units + 1, logits))
-        return cls(kernel, kernel, kernel, ops.zeros((units,)), ops.ones(()))
+        return cls(kernel, kernel, kernel, ops.ones(()))
 
     def observing(self, pooled: Tensor, steps: Tensor) -> "Head":
-        """With this batch in its statistics. `steps` counts it too."""
-        share = ops.maximum(1 / steps, _STATISTICS_SHARE)
-        mean = self.mean + share * (ops.mean(pooled, 0) - self.mean)
-        variance = self.variance + share * (ops.mean(ops.square(pooled - mean)) - self.variance)
-        return self._replace(mean=mean, variance=variance)
+        """With this batch in its mean square. `steps` counts it too."""
+        share = ops.maximum(1 / steps, _SQUARE_SHARE)
+        change = finite_part(ops.mean(ops.square(pooled)) - self.square)
+        return self._replace(square=self.square + share * change)
 
     def rows(self, pooled: Tensor) -> Tensor:
-        """What the kernel multiplies."""
-        return ops.pad((pooled - self.mean) * self._scale, [(0, 0), (0, 1)], constant_values=1.0)
+        """What the kernel multiplies: the units at a size of 1, and a constant."""
+        return ops.pad(pooled * self._scale, [(0, 0), (0, 1)], constant_values=1.0)
 
     def to_pooled(self, credit: Tensor) -> Tensor:
         """The head is linear, so probes of its logits show all that probes of its units would."""
@@ -101,7 +101,7 @@ class Head(NamedTuple):
 
     @property
     def _scale(self) -> Tensor:
-        return ops.where(self.variance > 0, ops.rsqrt(self.variance), 1.0)
+        return ops.where(self.square > 0, ops.rsqrt(self.square), 1.0)
 
 
 def improved(

@@ -96,7 +96,7 @@ class _Normalization(Passage):
     adapter: NormalizationAdapter
 
     def __call__(self, call: Call, credit: Tensor, sigma: Tensor) -> Tensor:
-        return self.adapter.to_inputs(ops.cast(call.inputs[0], credit.dtype), credit)
+        return self.adapter.to_inputs(ops.cast(call.inputs[0], credit.dtype), credit, call.moments)
 
 
 def find(call: Call, position: int, adapter: LayerAdapter | None) -> Passage | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import keras
 from keras import ops
 
+from keras_es.core import compat
 from keras_es.core.overriding import overriding
 from keras_es.core.types import Tensor, Tree
 from keras_es.network.passes import Calls, Scope, is_seed
@@ -20,6 +21,7 @@ class Call(NamedTuple):
     outputs: Tree
     seeds: Mapping[int, Tensor]  # the states that its random numbers came from, by their `id`
     pre_activation: Tensor | None
+    moments: list[Tensor]  # the batch's mean and variance, if it is a BatchNorm that took them
 
     @property
     def inputs(self) -> list[Tree]:
@@ -54,15 +56,17 @@ class Tape:
                 return original(*args, **kwargs)
             states = filter(is_seed, getattr(operation, "variables", ()))
             seeds = {id(state): ops.convert_to_tensor(state.value) for state in states}
-            seen = list[Tensor]()
+            seen, moments = list[Tensor](), list[Tensor]()
             with contextlib.ExitStack() as stack:
                 stack.enter_context(overriding(self, _is_open=True))
                 if operation in self._activated:
                     noting = _noting(operation.activation, seen)
                     stack.enter_context(overriding(operation, activation=noting))
+                if isinstance(operation, keras.layers.BatchNormalization):
+                    stack.enter_context(compat.noting_moments(operation, moments))
                 outputs = original(*args, **kwargs)
             z = seen[0] if seen else None
-            self.calls.append(Call(operation, (list(args), kwargs), outputs, seeds, z))
+            self.calls.append(Call(operation, (list(args), kwargs), outputs, seeds, z, moments))
             return outputs
 
         return call

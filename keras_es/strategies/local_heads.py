@@ -97,6 +97,7 @@ class _Probed(NamedTuple):
 
     credits: dict[Place, Tensor]  # the local losses' slopes, where layers learn from them
     slopes: dict[int, list[Tensor]]  # of the normalisations, by their place among the learners
+    inputs: dict[tuple[int, ...], Tensor]  # a sample of each matrix's, by its weights' positions
     scores: Tensor  # of the probes of the network's own logits, as (probes, 2, examples)
     heads: Tree  # after this step
 
@@ -127,20 +128,25 @@ def _estimate(
             if isinstance(learner.adapter, NormalizationAdapter):
                 slopes[at] = learner.slopes(calls, credits)
             else:
-                wanted |= {place: finite_part(credits[place]) for place in learner.places}
+                wanted |= {place: credits[place] for place in learner.places}
         held = heads.improved(held, rows, on_logits, steps, rate, context.matmul)
-        return _Probed(wanted, slopes, scores, {"blocks": held, "steps": steps})
+        inputs = {
+            one.indices: one.adapter.some_inputs(one.inputs(calls), ROWS)
+            for one in plan.blocks.learners
+            if one.adapter and one.indices in context.decorrelates
+        }
+        return _Probed(wanted, slopes, inputs, scores, {"blocks": held, "steps": steps})
 
     found = (backend.fused if plan.fused else operator.call)(probe)
     variables = whole.WholeVariables(weights, sigma, key, whole.noise_spec(None), plan.layout)
-    gradients, inputs = evaluator.separable_slopes(variables.sigmas), {}
+    gradients = evaluator.separable_slopes(variables.sigmas)
 
     def add(slopes: Iterable[tuple[int, Tensor]], sign: float = 1.0) -> None:
         for index, slope in slopes:
             gradients[index] += sign * ops.cast(slope, gradients[index].dtype)
 
     for at, learner in enumerate(plan.blocks.learners):
-        if (adapter := learner.adapter) is None:
+        if learner.adapter is None:
             score = functools.partial(_local_score, evaluator, learner, found.credits)
             stream = _FIRST_WHOLE_STREAM + at
             add(variables.slopes(learner.indices, stream, score, score({}))[0].items(), -1.0)
@@ -148,8 +154,6 @@ def _estimate(
         with evaluator.scope():
             slopes = found.slopes.get(at) or learner.slopes(calls, found.credits)
         add(zip(learner.indices, slopes, strict=True))
-        if adapter.has_one_matrix:
-            inputs[learner.indices] = adapter.some_inputs(learner.inputs(calls), ROWS)
     if (shared := evaluator.clean_shared) is not None:
         everything = range(len(weights))
         slopes_of_all = variables.slopes(everything, _SHARED_STREAM, evaluator.shared_with, shared)
@@ -160,7 +164,7 @@ def _estimate(
         ops.any(ops.isfinite(found.scores)),
         {"heads": found.heads},
         ops.cast(2 * found.scores.shape[0] * (len(plan.blocks.heads) + 1), "uint32"),
-        list(itertools.starmap(Inputs, inputs.items())),
+        list(itertools.starmap(Inputs, found.inputs.items())),
     )
 
 
@@ -204,5 +208,5 @@ def _local_score(
     """To first order, what the heads gain if the layer has these weights, as (1,)."""
     parts = zip(learner.places, evaluator.rerun(learner, weights), strict=True)
     changes = ((place, x - place.within(evaluator.calls)) for place, x in parts)
-    losses = (credits[p] * finite_part(ops.cast(x, credits[p].dtype)) for p, x in changes)
+    losses = (finite_part(credits[p] * ops.cast(x, credits[p].dtype)) for p, x in changes)
     return -ops.reshape(sum(map(ops.sum, losses)), (1,))

@@ -86,17 +86,25 @@ class PlainConvAdapter(ConvAdapter, NodeAdapter):
         return credit / (fan_in * energy + 1.0)
 
     def _kernel_sums(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        layer, (x, _) = self.layer, self._covered(x)
-        return [backend.correlate(x, credit, layer.kernel_size, layer.strides, layer.dilation_rate)]
+        if (kernel := backend.correlate(self._channels_last(x), credit, self.layer)) is not None:
+            return [kernel]
+        # With the examples as channels, strides and dilations change places.
+        kernel = ops.conv(
+            ops.swapaxes(self._covered(x)[0], 0, -1),
+            ops.moveaxis(credit, 0, -2),
+            self.layer.dilation_rate,
+            data_format="channels_last",
+            dilation_rate=self.layer.strides,
+        )
+        return [ops.moveaxis(kernel, 0, -2)]
 
     def _covered(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """What the kernel passes over, padding included; and the output's sides."""
         x, margins, cuts, sides = self._channels_last(x), [(0, 0)], [slice(None)], []
         for length, axis in zip(ops.shape(x)[1:-1], _axes(self.layer), strict=True):
             before, side = axis.fit(length)
-            span = (side - 1) * axis.stride + axis.reach + 1
-            margins.append((before, _at_least_zero(span - before - length)))
-            cuts.append(slice(span))
+            margins.append((before, axis.pad))
+            cuts.append(slice((side - 1) * axis.stride + axis.reach + 1))
             sides.append(side)
         return ops.pad(x, [*margins, (0, 0)])[tuple(cuts)], sides
 
@@ -191,12 +199,7 @@ class _Axis(NamedTuple):
         if self.padding != "same":
             return self.pad, side
         needed = (side - 1) * self.stride + self.reach + 1 - length
-        return _at_least_zero(needed) // 2, side
-
-
-def _at_least_zero(count: Tensor) -> Tensor:
-    """It stays a Python number where it is one, so that a trace knows the shapes."""
-    return (count + abs(count)) // 2
+        return (needed + abs(needed)) // 4, side  # the smaller half, or none
 
 
 def _axes(layer: keras.Layer) -> list[_Axis]:

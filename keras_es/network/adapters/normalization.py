@@ -1,7 +1,7 @@
 """The adapters for normalisations, whose output is `scale * normalized + shift`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import keras
 import numpy as np
@@ -53,17 +53,16 @@ class NormalizationAdapter(WeightAdapter):
         scale, shift = (self.aligned(noise, x) for noise in noises)
         return scale * normalized + shift
 
-    def to_weights(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        parts = self.for_variables([credit * self._standardized(x)[0], credit])
-        sums = (ops.sum(part, self._other_axes(x)) for part in parts)
+    def to_weights(self, x: Tensor, credit: Tensor, moments: Sequence[Tensor] = ()) -> list[Tensor]:
+        """`moments` are the mean and the variance of `x`, if they are known."""
+        parts = self.for_variables([credit * self._standardized(x, moments)[0], credit])
+        sums = (ops.sum(part, self._other_axes(x), keepdims=True) for part in parts)
         return [ops.reshape(s, v.shape) for s, v in zip(sums, self.variables, strict=True)]
 
-    def to_inputs(self, x: Tensor, credit: Tensor) -> Tensor:
+    def to_inputs(self, x: Tensor, credit: Tensor, moments: Sequence[Tensor] = ()) -> Tensor:
         """From credit on the output to credit on the input, which the statistics follow."""
-        normalized, inverse = self._standardized(x)
-        if self.scale is not None:
-            credit *= self.aligned(ops.cast(self.scale.value, x.dtype), x)
-        return inverse * self.through_statistics(credit, normalized)
+        normalized, inverse = self._standardized(x, moments)
+        return inverse * self.through_statistics(self._scaled(credit), normalized)
 
     def through_statistics(self, slopes: Tensor, normalized: Tensor) -> Tensor:
         """Slopes along the input under held statistics, as they are when those follow it.
@@ -72,10 +71,14 @@ class NormalizationAdapter(WeightAdapter):
         """
         return self._centered(slopes) - self._mean(slopes * normalized) * normalized
 
-    def _standardized(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _scaled(self, x: Tensor) -> Tensor:
+        return x if self.scale is None else x * self.aligned(ops.cast(self.scale.value, x.dtype), x)
+
+    def _standardized(self, x: Tensor, moments: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The normalised input, and the factor that made it so."""
-        x = self._centered(x)
-        inverse = ops.rsqrt(self._mean(ops.square(x)) + self.layer.epsilon)
+        known = [self.aligned(ops.cast(moment, x.dtype), x) for moment in moments]
+        x = x - known[0] if known else self._centered(x)
+        inverse = ops.rsqrt((known[1] if known else self._mean(ops.square(x))) + self.layer.epsilon)
         return x * inverse, inverse
 
     def _centered(self, x: Tensor) -> Tensor:
@@ -118,8 +121,14 @@ class BatchNormalizationAdapter(NormalizationAdapter):
     def perturbation(self, units: int) -> type[Perturbation]:
         return BatchNormalizationPerturbation
 
+    def to_inputs(self, x: Tensor, credit: Tensor, moments: Sequence[Tensor] = ()) -> Tensor:
+        """With the scale applied last, its sums are those of `to_weights`, and are made once."""
+        normalized, inverse = self._standardized(x, moments)
+        return self._scaled(inverse) * self.through_statistics(credit, normalized)
+
     def _mean(self, x: Tensor) -> Tensor:
-        return ops.mean(x, self._other_axes(x), keepdims=True)
+        sums = ops.sum(x, self._other_axes(x), keepdims=True)
+        return sums / ops.cast(ops.size(x) // ops.size(sums), x.dtype)
 
 
 class BatchNormalizationPerturbation(WeightPerturbation):
