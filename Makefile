@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-jax lint bench docs
+.PHONY: demo test test-jax lint bench gpu docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --strategy open_es --out runs/open_es
@@ -19,6 +19,10 @@ MNIST ?= mnist.npz
 CIFAR10 ?= cifar10.npz
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/bench.py $(MNIST) $(CIFAR10) $(ARGS)
+
+# Checks and times every strategy on the backend's device, and writes runs/gpu.md.
+gpu: $(VENV)/.$(if $(filter jax,$(KERAS_BACKEND)),jax,plot)
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 # Writes the parts of the manual that are generated. It measures nothing.
 docs: $(VENV)/.plot

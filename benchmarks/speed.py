@@ -8,13 +8,14 @@ drifts treats them alike. Compiling is left out.
 
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import runs
-from networks import cross_entropy, mlp
+from networks import Split, cross_entropy, mlp
 
 import keras_es
 from keras_es.strategies import Layerwise, OpenES, PerExampleES
@@ -23,12 +24,26 @@ ROUNDS = 5
 Timer = Callable[[], float]  # runs a few steps, and gives the milliseconds of one
 
 
-def fitting(network: keras.Model, strategy: Any, batch: int, steps: int) -> Timer:
+def random_data(network: keras.Model, count: int) -> Split:
+    rng = np.random.default_rng(0)
+    return rng.random((count, *network.input_shape[1:]), "float32"), rng.integers(0, 10, count)
+
+
+def predicting(network: keras.Model, batch: int, steps: int) -> Timer:
+    x = keras.ops.convert_to_tensor(random_data(network, batch)[0])
+
+    def milliseconds() -> float:
+        network.predict_on_batch(x)
+        return 1000 * timeit.timeit(lambda: network.predict_on_batch(x), number=steps) / steps
+
+    return milliseconds
+
+
+def fitting(network: keras.Model, strategy: Any, batch: int, steps: int, **features: Any) -> Timer:
     """A `strategy` of None stands for backprop."""
-    model = network if strategy is None else keras_es.ESModel(network, strategy)
+    model = network if strategy is None else keras_es.ESModel(network, strategy, **features)
     model.compile(keras.optimizers.Adam(1e-4), cross_entropy())
-    rng, ends = np.random.default_rng(0), list[float]()
-    x, y = rng.random((batch * steps, 28, 28, 1), "float32"), rng.integers(0, 10, batch * steps)
+    (x, y), ends = random_data(network, batch * steps), list[float]()
     note = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
     )

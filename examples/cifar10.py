@@ -1,6 +1,7 @@
 """Train a Keras network on CIFAR-10 from forward passes alone.
 
     python examples/cifar10.py --epochs 2
+    python examples/cifar10.py --network deep
 
 Needs `pip install ".[examples]"`. Writes network.keras, log.csv and curves.png to --out.
 The saved network takes pixels in [-1, 1], shaped (N, 32, 32, 3), and returns logits.
@@ -26,7 +27,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
 import keras_es
-from keras_es.strategies import Layerwise, OpenES, PerExampleES
+from keras_es.strategies import Layerwise, LocalHeads, OpenES, PerExampleES
 
 SHAPE, CLASSES = (32, 32, 3), 10
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
@@ -45,7 +46,6 @@ class Recipe(NamedTuple):
     weight_decay: float
 
 
-WIDE_OPEN_ES = OpenES(population_size=256, sigma=0.01, noise_rank=1)
 RECIPES = {
     ("lenet", "per_example_es"): Recipe(
         PerExampleES(population_size=32, sigma=0.05, noise_rank=4), 4, 64, 4e-3, 0.15
@@ -54,11 +54,13 @@ RECIPES = {
     ("lenet", "open_es"): Recipe(
         OpenES(population_size=128, sigma=0.005, noise_rank=1), 1, 32, 2e-3, 0.05
     ),
+    ("lenet", "local_heads"): Recipe(LocalHeads(), 10, 128, 5e-3, 0.15),
+    ("deep", "local_heads"): Recipe(LocalHeads(), 10, 100, 1e-2, 0.1),
 }
 
 
-def make_network(name: str) -> keras.Model:
-    body = [
+def lenet_layers() -> list[keras.Layer]:
+    return [
         layers.Conv2D(6, 5, activation="tanh"),
         layers.MaxPooling2D(),
         layers.Conv2D(16, 5, activation="tanh"),
@@ -67,7 +69,27 @@ def make_network(name: str) -> keras.Model:
         layers.Dense(120, "tanh"),
         layers.Dense(84, "tanh"),
     ]
+
+
+def deep_layers() -> list[keras.Layer]:
+    body = []
+    for filters, pools in ((64, True), (128, True), (192, False), (192, True), (256, False)):
+        body += [layers.Conv2D(filters, 3, padding="same", use_bias=False)]
+        # Pooling first leaves a quarter of the work to the two layers after it.
+        body += [layers.MaxPooling2D()] if pools else []
+        body += [layers.BatchNormalization(momentum=0.9), layers.ReLU()]
+    return [*body, layers.AveragePooling2D(2), layers.Flatten()]
+
+
+def make_network(name: str) -> keras.Model:
+    body = deep_layers() if name == "deep" else lenet_layers()
     return keras.Sequential([keras.Input(SHAPE), *body, layers.Dense(CLASSES)], name=name)
+
+
+def augmented(network: keras.Model) -> keras.Model:
+    """In training, it mirrors and shifts the images for the network, whose weights it shares."""
+    shift = layers.RandomTranslation(0.08, 0.08, "reflect", "nearest")
+    return keras.Sequential([keras.Input(SHAPE), layers.RandomFlip("horizontal"), shift, network])
 
 
 def download() -> list[Split]:
@@ -247,26 +269,48 @@ def load(data: str | None) -> tuple[Split, Split]:
     return clean("train", *train), clean("test", *test)
 
 
-def plot(history: dict[str, list[float]], path: Path) -> None:
-    figure = Figure(figsize=(9, 3.5), layout="constrained")
-    epochs = range(1, len(history["loss"]) + 1)
-    for axes, name in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
-        axes.plot(epochs, history[name], "o-", label="training")
-        axes.plot(epochs, history[f"val_{name}"], "o-", label="validation")
-        axes.set(xlabel="epoch", ylabel=name)
-        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-        axes.legend()
-    figure.savefig(path)
+class Curves(keras.callbacks.Callback):
+    """Draws the loss and the accuracy anew after each epoch."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path, self.logs = path, list[dict[str, float]]()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.logs.append(dict(logs))
+        figure = Figure(figsize=(9, 3.5), layout="constrained")
+        epochs = range(1, len(self.logs) + 1)
+        for axes, name in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
+            for key, label in ((name, "training"), (f"val_{name}", "validation")):
+                axes.plot(epochs, [logs[key] for logs in self.logs], "o-", label=label)
+            axes.set(xlabel="epoch", ylabel=name)
+            axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+            axes.legend()
+        figure.savefig(self.path)
+
+
+class Progress(keras.callbacks.Callback):
+    """Prints a line every 100 steps, where there is no terminal for Keras's progress bar."""
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if (batch + 1) % 100 == 0:
+            done = f"step {batch + 1} of {self.params['steps']}"
+            print(f"{done}: loss {logs['loss']:.3f}, accuracy {logs['accuracy']:.3f}", flush=True)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Train a network on CIFAR-10 without backprop.")
     option = parser.add_argument
-    option("--network", default="lenet", type=str.lower, choices=["lenet"])
-    strategies = ["auto", "per_example_es", "open_es", "layerwise"]
-    option("--strategy", default="auto", type=str.lower, choices=strategies)
+    option("--network", default="lenet", type=str.lower, choices=["lenet", "deep"])
+    strategies = ["auto", "per_example_es", "open_es", "layerwise", "local_heads"]
+    option(
+        "--strategy",
+        type=str.lower,
+        choices=strategies,
+        help="default: local_heads for deep, else auto",
+    )
     option("--swarm", type=int, metavar="N", help="train N walkers, which takes N times as long")
-    option("--epochs", type=int, help="default: a few minutes' worth on all of CIFAR-10")
+    option("--epochs", type=int, help="default: minutes' worth for lenet, half an hour's for deep")
     option("--seed", type=int, default=0)
     option("--out", type=Path, default="runs/cifar10", help="the folder to write to")
     option("--data", help="an .npz, or a folder with train/ and test/; default: download")
@@ -275,6 +319,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--epochs must be at least 1, and --seed from 0 to 2**32 - 1")
     if args.swarm is not None and args.swarm < 2:
         parser.error("--swarm needs at least 2 walkers")
+    args.strategy = args.strategy or ("local_heads" if args.network == "deep" else "auto")
+    if args.network == "deep" and args.strategy != "local_heads":
+        parser.error("--network deep would take many hours, unless with --strategy local_heads")
     return args
 
 
@@ -297,20 +344,23 @@ def main(argv: list[str] | None = None) -> None:
     rate = keras.optimizers.schedules.CosineDecay(recipe.learning_rate, steps)
 
     network = make_network(args.network)
-    callbacks = [keras.callbacks.CSVLogger(args.out / "log.csv")]
+    callbacks = [keras.callbacks.CSVLogger(args.out / "log.csv"), Curves(args.out / "curves.png")]
+    if not sys.stdout.isatty():
+        callbacks.append(Progress())
     swarm = None
     if args.swarm:
         rates = (recipe.learning_rate / 3, recipe.learning_rate * 3)
         swarm = keras_es.Swarm(walkers=args.swarm, learning_rate_range=rates)
         callbacks.append(keras_es.callbacks.SwarmLineage(args.out / "lineage.png"))
-    model = keras_es.ESModel(network, recipe.strategy, swarm=swarm)
+    trained = augmented(network) if args.network == "deep" else network
+    model = keras_es.ESModel(trained, recipe.strategy, swarm=swarm)
     model.compile(
         optimizer=keras.optimizers.Adam(rate, weight_decay=recipe.weight_decay),
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=["accuracy"],
     )
     print(f"Training {args.network} on {len(kept)} images with {model.strategy}")
-    history = model.fit(
+    model.fit(
         x[kept],
         y[kept],
         batch_size=recipe.batch_size,
@@ -321,7 +371,6 @@ def main(argv: list[str] | None = None) -> None:
     )
 
     network.save(args.out / "network.keras")
-    plot(history.history, args.out / "curves.png")
     _, accuracy = model.evaluate(x_test, y_test, batch_size=250, verbose=0)
     print(f"Wrote network.keras, log.csv and curves.png to {args.out}")
     print(f"test accuracy: {accuracy:.4f}")

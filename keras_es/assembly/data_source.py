@@ -109,7 +109,12 @@ class DataSource(Source):
         layout = self._settled_layout(
             size, spec, None if planner.rest else self.choices.chunk_size or 2
         )
-        fuses = not planning.compiles_slowly(self.pure.network) and self._fuses(layout)
+        fuses = planning.may_fuse(self._compiled, self._request, self.choices, layout)
+        fuses = (
+            fuses
+            and not planner.is_deep
+            and planning.can_fuse_stages(self._compiled, self._problem, self._batch)
+        )
         side_by_side = size.directions_within(limit) if limit else None
         plan = planner.plan(layout, probes, side_by_side, fuses, self._compiled.run_eagerly)
         if self._is_stateful:  # its state has a row for each example of a whole batch
@@ -127,7 +132,8 @@ class DataSource(Source):
         extras = {"heads": planner.first_heads}
         size = self._footprint(spec, decorrelate, planner.whole, keras.tree.flatten(extras))
         layout = self._settled_layout(size, spec, self.choices.chunk_size or 2)
-        plan = planner.plan(layout, self._fuses(layout), self._compiled.run_eagerly)
+        fuses = planning.may_fuse(self._compiled, self._request, self.choices, layout)
+        plan = planner.plan(layout, fuses, self._compiled.run_eagerly)
         adapters = filter(None, (learner.adapter for learner in plan.blocks.learners))
         return Scoring(
             functools.partial(HeadEvaluator, plan),
@@ -144,11 +150,6 @@ class DataSource(Source):
             heads.check_objective(self.check, objective)
         elif self._needs_examples:
             self._required(objective, scorer)
-
-    def _fuses(self, layout: Layout) -> bool:
-        return layout.devices.count == 1 and planning.fuses_parts(
-            self._compiled, self._request, self.choices, self._problem, self._batch
-        )
 
     def _objective(self, scorer: Scorer | None) -> Objective:
         if scorer is None:

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core.candidates import Layout
+from keras_es.core.compat import model_supports_jit
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.evaluators.clean import Problem
 from keras_es.evaluators.heads import HeadPlan, examples
@@ -42,22 +43,39 @@ class Planner:
         grids, logits = self.blocks.heads.values(), self._logits.shape[1]
         return {"blocks": [Head.first(g.units, logits) for g in grids], "steps": ops.zeros(())}
 
-    def plan(self, layout: Layout, fuses: bool, run_eagerly: bool) -> HeadPlan:
-        def score(batch: Batch, logits: Tensor) -> Tensor:
-            with Scope():
-                return examples(self._problem, self.blocks, self._calls, batch, logits)
-
+    def plan(self, layout: Layout, may_fuse: bool, run_eagerly: bool) -> HeadPlan:
         def two_probes(batch: Batch) -> Tensor:
-            return ops.vectorized_map(
-                functools.partial(score, batch), ops.stack([self._logits] * 2)
-            )
+            stack = ops.stack([self._logits] * 2)
+            return ops.vectorized_map(functools.partial(self._scores, batch), stack)
 
         width = passages.step_width(
-            lambda logits: ops.convert_to_numpy(score(self._batch, logits)), self._logits
+            lambda logits: ops.convert_to_numpy(self._scores(self._batch, logits)), self._logits
         )
         vectorized = not run_eagerly and backend.can_vectorize(two_probes, self._batch)
-        size = self._logits.shape[1]
-        return HeadPlan(self._problem, layout, self.blocks, size, width, vectorized, fuses)
+        size, fused = self._logits.shape[1], may_fuse and self._can_fuse()
+        return HeadPlan(self._problem, layout, self.blocks, size, width, vectorized, fused)
+
+    def _scores(self, batch: Batch, logits: Tensor) -> Tensor:
+        with Scope():
+            return examples(self._problem, self.blocks, self._calls, batch, logits)
+
+    def _can_fuse(self) -> bool:
+        """Only what probes rerun must suit XLA, and not, say, a layer that augments the images."""
+        links = [link for link in self.blocks.links if not self._calls[link.end.call].seeds]
+
+        def probe(changing: Tree) -> Tree:
+            batch, logits, sigma = changing
+            with Scope():
+                return self._scores(batch, logits), [
+                    link.passage.response(self._calls[link.end.call], sigma)
+                    for link in links
+                    if isinstance(link.passage, passages.Elementwise)
+                ]
+
+        arguments = self._batch._replace(x=None), ops.array(self._logits), ops.ones(())
+        # No layer supports it after `enable_op_determinism`.
+        is_allowed = model_supports_jit(self.blocks.learners[-1].layer)
+        return is_allowed and backend.can_use_xla(probe, arguments)
 
 
 def check_objective(check: ObjectiveCheck, objective: Objective) -> None:

@@ -9,7 +9,7 @@ from keras_es.assembly.budget import Footprint
 from keras_es.assembly.request import Choices, Compiled, Request
 from keras_es.backends import backend
 from keras_es.core import compat, noise, regression
-from keras_es.core.candidates import NoiseSpec
+from keras_es.core.candidates import Layout, NoiseSpec
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.evaluators.clean import Problem
 from keras_es.network.passes import Scope
@@ -32,7 +32,7 @@ def prefers_xla(network: keras.Model, request: Request) -> bool:
     """XLA wins but on a CPU, for convolutions and for networks that it is slow to compile."""
     if not backend.HAS_GRAPH_MODE:
         return True
-    return not (_convolves_slowly(network) or compiles_slowly(network) or request.calls_host)
+    return not (_convolves_slowly(network) or _compiles_slowly(network) or request.calls_host)
 
 
 def uses_xla(
@@ -45,14 +45,16 @@ def uses_xla(
     return preferred and _can_use_xla(problem, batch, request.reward)
 
 
-def fuses_parts(
-    compiled: Compiled, request: Request, choices: Choices, problem: Problem, batch: Batch
-) -> bool:
+def may_fuse(compiled: Compiled, request: Request, choices: Choices, layout: Layout) -> bool:
     """In graph mode, XLA is still far faster on a part of the step that runs no convolution."""
+    is_open = compiled.jit_compile is None and layout.devices.count == 1
+    return is_open and not (choices.jit_compile or compiled.run_eagerly or request.calls_host)
+
+
+def can_fuse_stages(compiled: Compiled, problem: Problem, batch: Batch) -> bool:
     return (
-        compiled.jit_compile is None
-        and compiled.supports_xla  # not after `enable_op_determinism`
-        and not (choices.jit_compile or compiled.run_eagerly or request.calls_host)
+        compiled.supports_xla  # not after `enable_op_determinism`
+        and not _compiles_slowly(compiled.network)
         and _can_use_xla(problem, batch, None)
     )
 
@@ -128,7 +130,7 @@ def _can_vectorize(problem: Problem, batch: Batch) -> bool:
     return backend.can_vectorize(two_candidates, batch)
 
 
-def compiles_slowly(network: keras.Model) -> bool:
+def _compiles_slowly(network: keras.Model) -> bool:
     return not backend.on_accelerator() and len(network.weights) > _MOST_XLA_VARIABLES
 
 

@@ -53,7 +53,7 @@ class SimulatorSource(Source):
     def example_scores(self, *args: object, **kwargs: object) -> NoReturn:
         raise ValueError(f"The strategy {refusals.NO_EXAMPLES}")
 
-    probe_scores = example_scores
+    probe_scores = head_scores = example_scores
 
     def check_fitness(self, scorer: Scorer | None) -> None:
         """Nothing is known of data."""

@@ -21,6 +21,9 @@ from keras_es.objectives.objective import Objective
 
 # Each stage of `Layerwise` traces and runs all that follows it, so deep networks share stages.
 _MOST_STAGES = 6
+# On a CPU, a network with more layers to probe takes far longer to trace than to run. Its probes
+# then run one after the other, which needs the least tracing.
+_MANY_LAYERS = 24
 _MOST_PROBES = 32  # more were not worth their time, unless they leave next to no noise
 _MOST_EXACT_PROBES = 128
 _FEW_UNITS = 16  # a stage with no more than these gets the probes that make it exact
@@ -55,6 +58,7 @@ class Planner:
         by_token = any(info.reach is not Reach.ALL for info in self._records)
         self._problem = problem._replace(by_token=by_token)
         probed = {index for record in self._records.values() for index in record.indices}
+        self.is_deep = len(self._records) > _MANY_LAYERS and not backend.on_accelerator()
         self.rest = sorted(set(range(len(problem.pure.weights))) - probed)
 
     def plan(
@@ -80,7 +84,8 @@ class Planner:
             stages.append(Stage(span, probes, blur, fuses and not convolving))
         several = [records[stage.layers.start] for stage in stages if stage.probes > 1]
         fit = most is None or all(stage.probes <= most for stage in stages)
-        vectorized = fit and not run_eagerly and bool(several) and self._can_vectorize(several[0])
+        wanted = fit and bool(several) and not (run_eagerly or self.is_deep)
+        vectorized = wanted and self._can_vectorize(several[0])
         # The last layer tells each example's importance, if all of the score passes through it. A
         # chosen few would have other statistics than the batch, and exact probes gain nothing.
         resamples = (
@@ -93,7 +98,15 @@ class Planner:
         before = sum(tracer.start_of(record.adapter) < start for record in records)
         layers = list(self._records)
         return ProbePlan(
-            self._problem, layout, layers, stages, self.rest, before, vectorized, resamples
+            self._problem,
+            layout,
+            layers,
+            stages,
+            self.rest,
+            before,
+            vectorized,
+            self.is_deep,
+            resamples,
         )
 
     def _cost(self, info: LayerInfo, record: Perturbation) -> _Cost:

@@ -35,6 +35,7 @@ class ProbePlan(NamedTuple):
     rest: list[int]  # the weights that belong to none of the layers
     before_rest: int  # how many of the layers run before any of those is read
     vectorized: bool  # whether a stage's probes can run side by side
+    mirrors_in_turn: bool  # whether the two sides of a probe share one trace, in a loop
     resamples: bool  # whether the stages before the last probe only some examples
 
 
@@ -69,7 +70,18 @@ class ProbeEvaluator(ExampleScores):
         parts = self.plan.layout.devices.deal(keras.tree.flatten(stack)[0].shape[0], through, first)
         return keras.tree.map_structure(lambda *rows: ops.concatenate(rows), *parts)
 
-    def probed(self, movements: Mapping[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
+    def mirrored(self, movements: Mapping[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
+        """As `_probed`, with the movements and then against them, stacked."""
+        if self.plan.mirrors_in_turn:
+
+            def side(sign: Tensor) -> Tree:
+                return self._probed({p: ops.cast(sign, m.dtype) * m for p, m in movements.items()})
+
+            return backend.map_rows(side, ops.array([1.0, -1.0]))
+        sides = self._probed(movements), self._probed({p: -m for p, m in movements.items()})
+        return keras.tree.map_structure(lambda *both: ops.stack(both), *sides)
+
+    def _probed(self, movements: Mapping[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
         """The parts of each example's score with these layers moved; and the example's part in
         later statistics.
         """

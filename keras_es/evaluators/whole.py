@@ -23,7 +23,7 @@ class WholeVariables:
     def __init__(
         self, weights: list[Tensor], sigma: Tensor, key: Key, spec: NoiseSpec, layout: Layout
     ) -> None:
-        self._weights, self._key, self._spec, self._layout = weights, key, spec, layout
+        self._weights, self._key, self._spec, self._chunks = weights, key, spec, layout
         self._quantized = quantized = dict(layout.quantized)
         parts = (quantized[i] / SIGMA if i in quantized else _SHARE for i in range(len(weights)))
         self.sigmas = [
@@ -42,7 +42,7 @@ class WholeVariables:
         weights, sigmas = ([values[i] for i in indices] for values in (self._weights, self.sigmas))
         sizes = self._quantized
         places = tuple((at, sizes[index]) for at, index in enumerate(indices) if index in sizes)
-        key, layout = noise.fold_in(self._key, stream), self._layout._replace(quantized=places)
+        key, layout = noise.fold_in(self._key, stream), self._chunks._replace(quantized=places)
         candidates = Candidates(weights, sigmas, key, self._spec, layout)
 
         def pair(direction: Tree) -> Tensor:

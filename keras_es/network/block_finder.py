@@ -170,5 +170,5 @@ def _is_float(x: Tree) -> bool:
 def _is_cast(original: Tensor, x: Tensor) -> bool:
     if original.dtype == x.dtype or original.shape != x.shape:
         return False
-    both = (ops.cast(value, "float32") for value in (ops.cast(original, x.dtype), x))
-    return np.array_equal(*map(ops.convert_to_numpy, both), equal_nan=True)
+    a, b = (ops.convert_to_numpy(ops.cast(v, "float32")) for v in (ops.cast(original, x.dtype), x))
+    return np.array_equal(a, b, equal_nan=True)

@@ -8,6 +8,9 @@ from keras import ops
 
 from keras_es.core.types import Tensor, Tree
 
+# Repeating these is far quicker than drawing more. No side of a tensor is likely to be this prime.
+_NOISE = np.random.default_rng(0).standard_normal(65_537, "float32")
+
 
 def near(first: Tensor, second: Tensor) -> bool:
     """Within 5%, which is wide enough for bfloat16."""
@@ -35,6 +38,6 @@ def rows_stay_apart(predict: Callable[[np.ndarray], Tree], size: int) -> bool:
 
 def nudge(z: Tensor, rows: np.ndarray, axis: int = 0) -> Tensor:
     """A large random movement of the chosen rows of a pre-activation."""
-    noise = np.random.default_rng(0).standard_normal(z.shape, "float32")
+    noise = np.resize(_NOISE, z.shape)
     noise *= rows.reshape(-1, *[1] * (noise.ndim - axis - 1))
     return ops.cast(noise, z.dtype) * (1 + ops.abs(z))

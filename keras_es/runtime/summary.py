@@ -91,7 +91,7 @@ def _in_stages(scoring: Scoring) -> _Describe:
 
 
 def _in_blocks(blocks: Blocks) -> _Describe:
-    texts = {}
+    texts: dict[int, str] = {}
     for learner in blocks.learners:
         end = blocks.nearest_end(learner.places[0])
         text = "scored by the model's objective"

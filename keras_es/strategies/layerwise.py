@@ -195,11 +195,9 @@ def _probe_stage(
     def probe(pattern: dict[int, Tensor]) -> Tree:
         noises = {place: signs[place] * (sizes[place] * row) for place, row in pattern.items()}
         moves = {place: records[place].movement(e) for place, e in noises.items()}
-        plus, up = evaluator.probed(moves)
-        minus, down = evaluator.probed({place: -move for place, move in moves.items()})
-        parts = ops.stack([plus, minus])
+        parts, notes = evaluator.mirrored(moves)
         return parts if by_token else ops.sum(parts, 1, keepdims=True), {
-            place: (up[place] - down[place]) / 2 for place in up
+            place: (note[0] - note[1]) / 2 for place, note in notes.items()
         }
 
     parts, shifts = evaluator.over_probes(probe, patterns, evaluator.plan.stages.index(stage))

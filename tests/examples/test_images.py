@@ -280,9 +280,26 @@ def test_cifar10_gives_one_network_for_one_seed(tmp_path, monkeypatch):
     first = weights("1")
     assert first[-1].any()  # the last bias starts at zero
     assert Image.open(tmp_path / "curves.png").size == (900, 350)
-    monkeypatch.setattr(cifar10, "plot", mock.Mock())
+    monkeypatch.setattr(cifar10, "Curves", lambda path: keras.callbacks.Callback())
     assert_identical(first, weights("1"))
     assert (first[0] != weights("2")[0]).all()
+
+
+@tensorflow_only
+def test_the_deep_network_trains_by_local_heads_and_is_saved_without_augmentation(tmp_path, capsys):
+    options = ["--data", npz(tmp_path, arrays(cifar10)), "--network", "deep"]
+    cifar10.main([*options, "--epochs", "2", "--out", str(tmp_path)])
+    assert "with LocalHeads" in capsys.readouterr().out
+    network, x = keras.saving.load_model(tmp_path / "network.keras"), np.eye(32)[None, :, :, None]
+    x = np.repeat(x, 3, -1)
+    norms = [one for one in network.layers if isinstance(one, keras.layers.BatchNormalization)]
+    assert len(norms) == 5 and all(norm.beta.numpy().any() for norm in norms)
+    np.testing.assert_array_equal(network(x), network(x))
+    augmented = cifar10.augmented(network)
+    assert len({np.asarray(augmented(x, training=True)).tobytes() for _ in range(4)}) > 1
+    with pytest.raises(SystemExit):
+        cifar10.main([*options, "--strategy", "open_es"])
+    assert "--strategy local_heads" in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ CASES = {
     "snes": {"strategy": strategies.SNES(population_size=8)},
     "ars": {"strategy": strategies.ARS(population_size=8)},
     "random_walk": {"strategy": "random_walk", "swarm": Swarm(walkers=4)},
+    "local_heads": {"strategy": "local_heads"},
     "noisy_backprop": {"strategy": "noisy_backprop"},
     "swarm": {"strategy": strategies.OpenES(population_size=4), "swarm": Swarm(walkers=3)},
 }
