@@ -13,7 +13,9 @@ from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor
 from keras_es.network.adapters.samples import some_examples
 
-_RATE = 0.04  # of Adam, times the root of the number of units
+# Adam moves each weight by about its rate, and so a logit by up to that times the number of units.
+# A head that moves much further in a step oscillates, and its block forgets all that it has learnt.
+_LOGIT_STEP, _MOST_RATE = 2.0, 0.02
 _BETA_1, _BETA_2 = 0.9, 0.999
 _SQUARE_SHARE = 0.1  # of the mean square that one batch replaces
 
@@ -115,12 +117,13 @@ def improved(
     """After a step of Adam down the decorrelated slopes, at `rate` times their own rate."""
     slopes = [ops.matmul(ops.transpose(x), c) for x, c in zip(rows, credits, strict=True)]
     samples = [Inputs((i,), some_examples(x, ROWS)) for i, x in enumerate(rows)]
-    rate *= _RATE * ops.sqrt(1 - _BETA_2**steps) / (1 - _BETA_1**steps)
+    rate *= ops.sqrt(1 - _BETA_2**steps) / (1 - _BETA_1**steps)
 
     def moved(head: Head, slope: Tensor) -> Head:
         momentum = _BETA_1 * head.momentum + (1 - _BETA_1) * slope
         velocity = _BETA_2 * head.velocity + (1 - _BETA_2) * ops.square(slope)
-        step = finite_part(momentum * ops.rsqrt(velocity)) * (rate / math.sqrt(slope.shape[0]))
+        own = min(_LOGIT_STEP / slope.shape[0], _MOST_RATE)
+        step = finite_part(momentum * ops.rsqrt(velocity)) * (rate * own)
         return head._replace(kernel=head.kernel - step, momentum=momentum, velocity=velocity)
 
     pairs = zip(heads, decorrelated(slopes, samples, matmul), strict=True)

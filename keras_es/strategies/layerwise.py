@@ -1,11 +1,13 @@
 """Perturbs one layer at a time, and each example apart."""
 
+import collections
 import dataclasses
 import math
 import operator
 from collections.abc import Iterator, Mapping
 
 import keras
+import numpy as np
 from keras import ops
 from scipy.linalg import hadamard
 
@@ -177,13 +179,9 @@ def _probe_stage(
     records = {place: evaluator.records[place] for place in stage.layers}
     dtype, order = keras.config.floatx(), 1 << (stage.probes - 1).bit_length()
     matrix = ops.array(hadamard(order)[: stage.probes], dtype)
-    sizes, signs, patterns, start = {}, {}, {}, 0
+    signs, sizes, patterns, start = _signs(records, key, dtype), {}, {}, 0
     for place, record in records.items():
-        *rows, width = record.noise_shape
-        keys = noise.fold_in(noise.fold_in(key, place), ops.arange(math.prod(rows), dtype="int"))
-        drawn = noise.draw(keys, [(width,)], "rademacher")[0]
-        signs[place] = ops.cast(ops.reshape(drawn, (rows[0], -1)), dtype)
-        dimensions = math.prod(rows[1:]) * width
+        dimensions = math.prod(record.noise_shape[1:])
         columns = (ops.arange(dimensions, dtype="int") + ops.cast(start, "int")) % order
         patterns[place] = ops.take(matrix, columns, axis=1)
         sizes[place] = sigma * ops.cast(record.unit(), dtype) / math.sqrt(len(records))
@@ -222,6 +220,25 @@ def _probe_stage(
             if place in shifts:
                 gains -= _through_statistics(shifts[place], statistics[place])
     return credits, scores, statistics
+
+
+def _signs(records: Mapping[int, Perturbation], key: Key, dtype: str) -> dict[int, Tensor]:
+    """Each layer's, as (examples, dimensions). A row of its noise has a stream of its own.
+
+    Layers of one shape are drawn together, since hashing takes many operations to trace.
+    """
+    groups, signs = collections.defaultdict(list), dict[int, Tensor]()
+    for place, record in records.items():
+        is_known = all(isinstance(side, int) for side in record.noise_shape)
+        groups[record.noise_shape if is_known else place].append(place)
+    for places in groups.values():
+        *rows, width = records[places[0]].noise_shape
+        keys = noise.fold_in(key, np.array(places, "uint32")[:, None])
+        keys = noise.fold_in(keys, ops.arange(math.prod(rows), dtype="int"))
+        drawn = noise.draw(Key(*map(ops.ravel, keys)), [(width,)], "rademacher")[0]
+        drawn = ops.cast(ops.reshape(drawn, (len(places), rows[0], -1)), dtype)
+        signs.update(zip(places, ops.unstack(drawn, len(places)), strict=True))
+    return signs
 
 
 def _through_statistics(shifts: Tensor, slopes: Tensor) -> Tensor:
