@@ -22,7 +22,7 @@ import keras_es
 
 BATCH, SECONDS = 64, 180
 # The best of the rates that were tried on held-out training images: backprop's, and ours.
-RATES = {"convnet": (0.003, 0.01), "sign": (0.01, 0.01), "resnet20": (0.003, 0.01)}
+RATES = {"convnet": (0.003, 0.01), "sign": (0.003, 0.01), "resnet20": (0.003, 0.01)}
 STRAIGHT_THROUGH_WIDTH = 1.0
 
 
