@@ -97,9 +97,15 @@ class Head(NamedTuple):
         """What the kernel multiplies: the units at a size of 1, and a constant."""
         return ops.pad(pooled * self._scale, [(0, 0), (0, 1)], constant_values=1.0)
 
-    def to_pooled(self, credit: Tensor) -> Tensor:
-        """The head is linear, so probes of its logits show all that probes of its units would."""
-        return ops.matmul(credit, ops.transpose(self.kernel[:-1])) * self._scale
+    def to_pooled(self, credit: Tensor, pooled: Tensor) -> Tensor:
+        """The head is linear, so probes of its logits show all that probes of its units would.
+
+        It undoes any scaling of the whole batch, so that part of the credit is taken out. A head
+        that is too confident would otherwise ask its block to shrink for ever.
+        """
+        credit = ops.matmul(credit, ops.transpose(self.kernel[:-1])) * self._scale
+        along = ops.divide_no_nan(ops.sum(credit * pooled), ops.sum(ops.square(pooled)))
+        return credit - along * pooled
 
     @property
     def _scale(self) -> Tensor:

@@ -119,8 +119,9 @@ def _estimate(
         logits = [ops.matmul(x, head.kernel) for head, x in zip(held, rows, strict=True)]
         on_logits, own, scores = _probe_logits(evaluator, logits, key, sigma)
         credits = {plan.blocks.logits: own}
-        for (place, grid), head, on in zip(plan.blocks.heads.items(), held, on_logits, strict=True):
-            credits[place] = grid.unpooled(head.to_pooled(on), place.within(calls))
+        on_pooled = map(heads.Head.to_pooled, held, on_logits, pooled)
+        for (place, grid), credit in zip(plan.blocks.heads.items(), on_pooled, strict=True):
+            credits[place] = grid.unpooled(credit, place.within(calls))
         with evaluator.scope():
             credits = plan.blocks.passed_back(calls, credits, sigma, drawn)
         slopes, wanted = {}, dict[Place, Tensor]()

@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 import keras_es
+from keras_es.backends import backend
 from keras_es.core.trees import to_tensors
 from keras_es.network.adapters import FAMILIES
 from keras_es.network.adapters.conv import ConvAdapter
@@ -157,6 +158,22 @@ def test_deep_networks_share_stages_and_what_flows_through_batch_norm_is_counted
     assert_agrees_with_autodiff(model, data, TARGETS)
     stages = model._run.training.scoring.stages
     assert [len(stage.layers) for stage in stages] == [1, 2, 1, 2, 1, 1]
+
+
+def test_probes_in_turn_give_the_estimate_of_probes_side_by_side(monkeypatch):
+    network, x = families.batch_norm_after_the_first()
+    monkeypatch.setattr(backend, "on_accelerator", lambda: False)
+
+    def estimate():
+        model = compiled(network, Layerwise(probes=2))
+        gradients = numbers(model.estimate_gradient(x, TARGETS, step=0))
+        return gradients, model._run.training.scoring.make_evaluator.args[0].mirrors_in_turn
+
+    side_by_side, was_deep = estimate()
+    monkeypatch.setattr("keras_es.assembly.stages._MANY_LAYERS", 1)
+    in_turn, is_deep = estimate()
+    assert is_deep and not was_deep
+    assert_close([flat(in_turn)], [flat(side_by_side)])
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_a_step_is_backprops_on_the_local_losses():
 
         def read(x):
             units, kernel = ops.reshape(x, (len(y), -1)), left.pop(0)
-            units /= ops.stop_gradient(ops.sqrt(ops.mean(units**2)))
+            units /= ops.sqrt(ops.mean(units**2))
             predictions.append(ops.softmax(units @ kernel[:-1] + kernel[-1]))
             return ops.stop_gradient(x)
 
@@ -179,7 +179,7 @@ def test_it_looks_into_custom_layers_and_perturbs_unknown_ones_whole():
 
     def local_losses():
         units = block(x)
-        rows = units / ops.stop_gradient(ops.sqrt(ops.mean(units**2)))
+        rows = units / ops.sqrt(ops.mean(units**2))
         outputs = (rows @ kernel[:-1] + kernel[-1], last(ops.stop_gradient(units)))
         penalty = 0.01 * ops.sum(last(units) ** 2) / len(x)
         return sum(ops.mean((output - y) ** 2) for output in outputs) + penalty
@@ -198,6 +198,15 @@ def test_it_trains_signs_on_accuracy_in_half_precision_past_a_bad_example():
     fit_steps(model, 200, np.r_[x, np.full_like(x[:1], np.nan)], np.r_[y, y[:1]])
     assert np.mean(np.argmax(network(x), 1) == y) > 0.9
     assert all(layer.bias.numpy().all() for layer in hidden)
+
+
+def test_a_block_does_not_fade_under_a_head_that_is_too_confident():
+    norm, (x, y) = layers.BatchNormalization(), class_data(64)
+    body = [layers.Dense(64), norm, layers.ReLU(), layers.Dense(3, "softmax")]
+    network, optimizer = keras.Sequential([keras.Input((4,)), *body]), keras.optimizers.Adam(0.01)
+    model, rng = compiled(network, "local_heads", optimizer=optimizer, loss=LOSS), np.random
+    model.fit(np.tile(x, (200, 1)), rng.choice(y, 200 * len(y)), batch_size=16, verbose=0)
+    assert np.sqrt(np.mean(norm.gamma.numpy() ** 2)) > 0.5
 
 
 def test_a_trace_for_sequences_of_any_length_takes_the_steps_of_an_eager_run():
@@ -230,6 +239,22 @@ def test_a_swarm_resumes_exactly_with_its_heads_and_the_network_has_none(tmp_pat
     assert_identical(loaded.get_weights(), model.get_weights())
     assert run_of(loaded).extras.array("swarm.walkers.extras.heads.blocks.0.kernel").any()
     assert len(model.network.weights) == 4
+
+
+def test_the_usual_callbacks_work_and_a_checkpoint_of_weights_holds_the_heads(tmp_path):
+    model = compiled(small_network(head="softmax"), "local_heads", loss=LOSS)
+    data, file = class_data(), tmp_path / "run.weights.h5"
+    callbacks = [
+        keras.callbacks.ModelCheckpoint(file, save_weights_only=True),
+        keras.callbacks.EarlyStopping(min_delta=9.0, patience=1),
+    ]
+    logs = model.fit(*data, epochs=9, validation_data=data, callbacks=callbacks, verbose=0).history
+    assert logs.keys() == {"loss", "val_loss", "sigma", "evaluations"} and len(logs["loss"]) == 2
+    fit_steps(model, 2, *data)
+    wanted = model.get_weights()
+    model.load_weights(file)
+    fit_steps(model, 2, *data)
+    assert_identical(model.get_weights(), wanted)
 
 
 def frozen_end():
