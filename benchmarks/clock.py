@@ -27,7 +27,7 @@ def _yardstick() -> keras.Model:
     return network
 
 
-def tick_seconds(steps: int = 100) -> float:
+def tick_seconds(steps: int) -> float:
     ends: list[float] = []
     note = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
@@ -40,13 +40,18 @@ def tick_seconds(steps: int = 100) -> float:
 class Clock:
     """A trainer calls `step` after each of its steps, until `done`."""
 
-    def __init__(self, ticks: float, checkpoints: tuple[float, ...] = CHECKPOINTS) -> None:
+    def __init__(
+        self,
+        ticks: float,
+        checkpoints: tuple[float, ...] = CHECKPOINTS,
+        measure_tick: Callable[[int], float] = tick_seconds,
+    ) -> None:
         self.budget, self.ticks, self.seconds, self.steps = ticks, 0.0, 0.0, 0
         self.wait = math.nan  # until the end of the first step, which is not counted
         self.curve: list[tuple[float, float]] = []  # ticks and accuracy
         self._due = [share * ticks for share in checkpoints]
         gc.collect()  # TensorFlow can take a minute to free an earlier run's tf.data iterator
-        self._tick, self._timed = tick_seconds(160), 0.0
+        self._measure_tick, self._tick, self._timed = measure_tick, measure_tick(160), 0.0
         self._last = time.perf_counter()
 
     @property
@@ -69,7 +74,7 @@ class Clock:
             self.curve.append((round(self.ticks, 1), round(accuracy(), 4)))
             self._due = [due for due in self._due if due > self.ticks]
         if self.seconds > self._timed + _RETIME_SECONDS:
-            self._tick, self._timed = (self._tick + tick_seconds()) / 2, self.seconds
+            self._tick, self._timed = (self._tick + self._measure_tick(100)) / 2, self.seconds
         self._last = time.perf_counter()
 
     def record(self) -> dict[str, Any]:

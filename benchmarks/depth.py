@@ -2,7 +2,7 @@
 
     python benchmarks/depth.py CIFAR10.npz [RUN ...]
 
-Each method of an accuracy run trains for three minutes, counted in ticks as in `bench.py`.
+Each method of an accuracy run trains for three minutes, not counting its first step.
 """
 
 import functools
@@ -15,7 +15,7 @@ import keras
 import networks
 import runs
 import train_keras
-from clock import Clock, tick_seconds
+from clock import Clock
 from speed import fitting, medians, predicting, random_data
 
 import keras_es
@@ -28,12 +28,12 @@ STRAIGHT_THROUGH_WIDTH = 1.0
 
 def accuracy(name: str, make: Callable[[bool], keras.Model], path: str) -> Iterator[str]:
     """`make` is told whether the network is for backprop."""
-    ticks = SECONDS / tick_seconds(400)
+    make_clock = functools.partial(Clock, SECONDS, (1.0,), lambda steps: 1.0)
     for strategy, rate in zip((None, "LocalHeads"), RATES[name], strict=True):
         keras.utils.set_random_seed(0)
         settings: dict[str, Any] = {"batch": BATCH, "rate": rate, "strategy": strategy}
         network, data = make(strategy is None), networks.load(path)
-        clock = train_keras.fit(network, data, lambda: Clock(ticks, (1.0,)), 0, **settings)
+        clock = train_keras.fit(network, data, make_clock, 0, **settings)
         yield (
             f"{strategy or 'backprop'}: {clock.curve[-1][1]:.2%} after {clock.steps} steps in "
             f"{clock.seconds:.0f} s; the first took {clock.wait:.1f} s"
