@@ -94,7 +94,7 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
         gradients, trials = evaluator.separable_slopes(variables.sigmas), []
 
         def add(slopes: Mapping[int, Tensor], scores: Tensor, shares: Tensor = 1.0) -> None:
-            trials.append(ops.reshape(scores * shares, (-1, ops.shape(scores)[-1])))
+            trials.append(ops.reshape(scores * shares, (math.prod(scores.shape[:-1]), -1)))
             for index, slope in slopes.items():
                 gradients[index] -= ops.cast(slope, gradients[index].dtype)
 

@@ -160,6 +160,14 @@ def test_deep_networks_share_stages_and_what_flows_through_batch_norm_is_counted
     assert [len(stage.layers) for stage in stages] == [1, 2, 1, 2, 1, 1]
 
 
+def test_a_last_batch_of_another_size_is_traced_for_any_size():
+    body = [layers.Dense(256, "tanh"), layers.Dense(3)]
+    model = compiled(keras.Sequential([keras.Input((4,)), *body]), "layerwise")
+    model.fit(*regression_data(170), batch_size=70, verbose=0)
+    assert model._run.training.scoring.make_evaluator.args[0].resamples
+    assert model.optimizer.iterations.numpy() == 3
+
+
 def test_probes_in_turn_give_the_estimate_of_probes_side_by_side(monkeypatch):
     network, x = families.batch_norm_after_the_first()
     monkeypatch.setattr(backend, "on_accelerator", lambda: False)
