@@ -310,7 +310,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         help="default: local_heads for deep, else auto",
     )
     option("--swarm", type=int, metavar="N", help="train N walkers, which takes N times as long")
-    option("--epochs", type=int, help="default: minutes' worth for lenet, half an hour's for deep")
+    option("--epochs", type=int, help="default: minutes' worth for lenet, 15 to 30 for deep")
     option("--seed", type=int, default=0)
     option("--out", type=Path, default="runs/cifar10", help="the folder to write to")
     option("--data", help="an .npz, or a folder with train/ and test/; default: download")
