@@ -64,7 +64,9 @@ def traffic() -> str:
 
     def counted(method: Any) -> Any:
         def call(worker: Process, *arguments: Any) -> Any:
-            kind = "task" if len(arguments) == 1 else "job" if arguments[0].weights else "lean job"
+            kind = "task"
+            if len(arguments) > 1:
+                kind = "lean job" if arguments[0].weights[0] is None else "job"
             sizes[kind].append(len(pickle.dumps(arguments)))
             future = method(worker, *arguments)
             if kind == "task":

@@ -52,7 +52,7 @@ def save_chain(model: ESModel, path: str | os.PathLike[str]) -> None:
     if trees.differ(backend.read(pure.weights), extras.arrays("swarm.shown.weights")):
         base, arrays = trees.to_numpy(pure.weights), {k: v[:0] for k, v in arrays.items()}
     places = {id(variable): place for place, variable in enumerate(model.network.weights)}
-    held = {places[id(v)]: v.numpy() for v in pure.buffers if id(v) in places}
+    held = {places[id(v)]: v.numpy() for v in pure.untrained if id(v) in places}
     moved = [places[id(variable)] for variable in pure.weights]
     key = None if strategy.initial_seed is None else noise.key_of(strategy.initial_seed)
     if key is None or trees.differ(base, seeded_weights(key, base)):

@@ -11,7 +11,7 @@ import keras
 from keras import ops
 from keras.saving import deserialize_keras_object, serialize_keras_object
 
-from keras_es.assembly import descent, planning
+from keras_es.assembly import descent, planning, refusals
 from keras_es.assembly.request import Choices, Compiled, Request
 from keras_es.assembly.strategy import BaseStrategy
 from keras_es.backends import Trainer, backend
@@ -487,6 +487,10 @@ class ESModel(Trainer):
         return self._run.request.calls_host
 
     @property
+    def _saves_memory(self) -> bool:
+        return self._run.prepared.scoring.layout.regenerates
+
+    @property
     def _has_unbuilt_fitness(self) -> bool:
         scorer = self._run.request.scorer
         return scorer is not None and not scorer.built
@@ -527,6 +531,7 @@ class ESModel(Trainer):
                 f"`{method_name}` needs inputs, unless the fitness is a `Gym` or a `BlackBox`. "
                 "Received: x=None"
             )
+        refusals.check_preprocessed(self.network, x)
 
     def _one_batch(self, method_name: str, x: Tree, y: Tree, sample_weight: Tree) -> Tree:
         self._require_data(method_name, x)

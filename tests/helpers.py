@@ -80,6 +80,12 @@ def unshaped(make_strategy, **options):
     return sized(make_strategy, **options, **raw)
 
 
+def summary_of(model):
+    lines = []
+    model.summary(print_fn=lambda line, **_: lines.append(line))
+    return "\n".join(lines)
+
+
 def numbers(tensors):
     return [ops.convert_to_numpy(tensor) for tensor in tensors]
 

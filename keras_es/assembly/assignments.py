@@ -18,8 +18,10 @@ def of_own_weights(tracer: Tracer) -> list[str]:
 def add_unlisted_state(pure: PureNetwork, tracer: Tracer, request: Request) -> bool:
     """Add to the buffers what Keras does not list, such as a stateful RNN's state.
 
-    Returns whether there was any.
+    Returns whether there was any. Frozen weights become buffers too, if a layer assigns one.
     """
+    if not tracer.assigned.keys().isdisjoint(map(id, pure.frozen)):
+        pure.buffers = list(pure.untrained)  # all, so that their number tells which they are
     listed = set(map(id, pure.weights + pure.buffers + pure.network.metrics_variables))
     unlisted = []
     for variable, layer in tracer.assigned.values():

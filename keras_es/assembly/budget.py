@@ -21,6 +21,7 @@ class Footprint(NamedTuple):
     activations: int  # of one pass over the batch
     noise: int  # along one direction
     signs: int
+    frozen: int = 0  # in bytes, since they may be quantised
 
     @property
     def direction(self) -> int:
@@ -30,7 +31,7 @@ class Footprint(NamedTuple):
     def size(self, directions: int) -> int:
         """In bytes, with this many directions or probes side by side."""
         numbers = self.state * (1 + self.walkers) + self.activations + directions * self.direction
-        return numbers * np.dtype(keras.config.floatx()).itemsize
+        return self.frozen + numbers * np.dtype(keras.config.floatx()).itemsize
 
     def directions_within(self, budget: int) -> int:
         return (budget - self.size(0)) // (self.size(1) - self.size(0))
@@ -62,6 +63,7 @@ def footprint(
     spec: NoiseSpec | None,
     perturbed: Sequence[int],
     factorable: frozenset[int],
+    frozen: Sequence[keras.Variable] = (),
 ) -> Footprint:
     """`others` are the buffers and slots. `sampling` is how the `perturbed` weights get noise."""
     sizes = [math.prod(weight.shape) for weight in weights]
@@ -72,4 +74,5 @@ def footprint(
         for index in perturbed
     )
     held = _STATE_COPIES * state + _ESTIMATE_COPIES * sum(sizes)
-    return Footprint(held, walkers, activations, noise, len(spec.signs) if spec else 1)
+    fixed = sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in frozen)
+    return Footprint(held, walkers, activations, noise, len(spec.signs) if spec else 1, fixed)

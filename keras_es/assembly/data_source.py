@@ -16,6 +16,7 @@ from keras_es.evaluators.candidates import BatchEvaluator, CandidatePlan, Exampl
 from keras_es.evaluators.clean import CleanPass, Problem
 from keras_es.evaluators.heads import HeadEvaluator
 from keras_es.evaluators.probes import ProbeEvaluator
+from keras_es.evaluators.singly import SingleEvaluator
 from keras_es.network import quantization
 from keras_es.network.analysis import Analysis, LayerInfo
 from keras_es.network.passes import PureNetwork, Scope
@@ -33,9 +34,13 @@ class DataSource(Source):
     def __init__(
         self, compiled: Compiled, request: Request, choices: Choices, batch: Batch
     ) -> None:
+        size = int(batch.size)
+        if not choices.first_rules:
+            batch = planning.batch_to_analyse(compiled.network, batch)
+        self._growth = size / int(batch.size)  # of the real batch, over the analysed one
         self._compiled, self._request, self._batch = compiled, request, batch
         self.choices = choices
-        self.pure = pure = PureNetwork(compiled.network)
+        self.pure = pure = PureNetwork(compiled.network, choices.first_rules)
         self._analysis = Analysis(pure, batch, choices.first_rules)
         tracer = self._analysis.tracer
         self.self_assignments = assignments.of_own_weights(tracer)
@@ -50,7 +55,9 @@ class DataSource(Source):
 
         self.check = ObjectiveCheck(batch, tracer.predictions)
         objective = self._objective(request.scorer)
-        self._problem, self.sign = Problem(pure, objective, compiled.update_metrics), objective.sign
+        prefix = [] if choices.first_rules else tracer.prefix
+        self._problem = Problem(pure, objective, compiled.update_metrics, prefix=prefix)
+        self.sign = objective.sign
         self._local = objective, batch  # what scores a candidate
         self._credited: dict[Objective, Objective] = {}
         self.make_plain = functools.partial(CleanPass, self._problem)
@@ -73,8 +80,13 @@ class DataSource(Source):
         )
 
     def batch_scores(self, spec: NoiseSpec, chunk_size: int | None) -> Scoring[CandidateEvaluator]:
-        layers = self._analysis.for_whole_batches()
         layout = self._settled_layout(self._footprint(spec, False), spec, chunk_size)
+        is_alone = layout.chunk_size <= len(spec.signs) and layout.devices.count == 1
+        is_plain = not (spec.rank or spec.is_scaled or self.choices.first_rules)
+        if is_alone and is_plain and planning.is_large(self.pure.network):
+            layout = layout._replace(regenerates=True)
+            return Scoring(functools.partial(SingleEvaluator, self._problem, layout), layout, spec)
+        layers = self._analysis.for_whole_batches()
         plan = CandidatePlan(self._problem, layout, layers, self._analysis.low_rank)
         return Scoring(functools.partial(BatchEvaluator, plan), layout, spec, layers)
 
@@ -143,6 +155,9 @@ class DataSource(Source):
             blocks=plan.blocks,
             extras=extras,
         )
+
+    def finish(self) -> None:
+        self._analysis.tracer.forget_calls()
 
     def check_fitness(self, scorer: Scorer | None) -> None:
         objective = self._objective(scorer)
@@ -219,11 +234,12 @@ class DataSource(Source):
         return budget.footprint(
             weights,
             self.pure.buffers + self._compiled.optimizer.variables + means + list(extras),
-            self._analysis.tracer.activations,
+            round(self._analysis.tracer.activations * self._growth),
             swarm.walkers + swarm.memory + 1 if swarm else 0,
             spec,
             range(len(weights)) if perturbed is None else perturbed,
             self._factorable,
+            self.pure.frozen,
         )
 
     def _settled_layout(

@@ -8,7 +8,7 @@ from keras import ops
 from keras_es.assembly.budget import Footprint
 from keras_es.assembly.request import Choices, Compiled, Request
 from keras_es.backends import backend
-from keras_es.core import compat, noise, regression
+from keras_es.core import compat, noise, regression, trees
 from keras_es.core.candidates import Layout, NoiseSpec
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.evaluators.clean import Problem
@@ -24,8 +24,30 @@ _ACCELERATOR_CHUNK = 2**27
 # many variables, as in a transformer of five blocks, that comes to most of a minute.
 _MOST_XLA_VARIABLES = 100
 
+# Beyond this many weights, memory counts for more than the time that it takes to save it.
+_LARGE = 2**23
+_ANALYSED_EXAMPLES = 3  # of a large network
+
 _POPULATIONS = (32, 64, 128)
+_LEAST_POPULATION = 16  # of a large network
 _POLICY_SHARE = 0.6
+
+
+def is_large(network: keras.Model) -> bool:
+    return sum(math.prod(weight.shape) for weight in network.weights) > _LARGE
+
+
+def batch_to_analyse(network: keras.Model, batch: Batch) -> Batch:
+    """The analysis keeps every layer's output, so a large network gets only a few examples."""
+    leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
+    has_rows = all(trees.is_dense(leaf) and leaf.shape[:1] == (batch.size,) for leaf in leaves)
+    inputs = getattr(network, "inputs", None) or ()
+    takes_any = all(x.shape[0] is None for x in inputs) and not any(
+        getattr(layer, "stateful", False) for layer in compat.layers_of(network)
+    )
+    if not (is_large(network) and has_rows and takes_any):
+        return batch
+    return trees.take(batch, ops.arange(min(int(batch.size), _ANALYSED_EXAMPLES), dtype="int32"))
 
 
 def prefers_xla(network: keras.Model, request: Request) -> bool:
@@ -78,15 +100,16 @@ def _can_use_xla(problem: Problem, batch: Batch, reward: Scorer | None) -> bool:
 
 
 def population_size(network: keras.Model, predictions: Tree) -> int:
-    """Where candidates run one pair at a time through convolutions, few serve best for their time.
+    """Where candidates run one pair at a time, few serve best for their time.
 
     There are still enough to fit the last layer, if the usual number could.
     """
-    if not _convolves_slowly(network):
+    if not (_convolves_slowly(network) or is_large(network)):
         return _POPULATIONS[-1]
+    sizes = (_LEAST_POPULATION, *_POPULATIONS) if is_large(network) else _POPULATIONS
     units = math.prod(keras.tree.flatten(predictions)[0].shape[1:])
-    enough = (size for size in _POPULATIONS if regression.applies_to_outputs(units, size // 2))
-    return next(enough, _POPULATIONS[0])
+    enough = (size for size in sizes if regression.applies_to_outputs(units, size // 2))
+    return next(enough, sizes[0])
 
 
 def directions_at_once(size: Footprint, memory_budget: int | None) -> int:
@@ -131,7 +154,8 @@ def _can_vectorize(problem: Problem, batch: Batch) -> bool:
 
 
 def _compiles_slowly(network: keras.Model) -> bool:
-    return not backend.on_accelerator() and len(network.weights) > _MOST_XLA_VARIABLES
+    is_many = len(network.weights) > _MOST_XLA_VARIABLES
+    return not backend.on_accelerator() and (is_many or is_large(network))
 
 
 def _convolves_slowly(network: keras.Model) -> bool:

@@ -1,17 +1,22 @@
 """What cannot go together, each refused as early as it can be known."""
 
+import math
+import re
 import warnings
 from collections.abc import Iterator
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_es.assembly.request import Choices, Compiled, Request
 from keras_es.backends import backend
 from keras_es.core import compat
 from keras_es.core.compat import updaters
+from keras_es.core.types import Tensor, Tree
 from keras_es.network.passes import PureNetwork
 
+_SAMPLED_WEIGHTS = 100_000
 NO_EXAMPLES = (
     "credits each example apart, but a simulator gives one score for a whole episode. Use "
     "`OpenES`, or `strategy='auto'`."
@@ -72,7 +77,27 @@ def check_compiled(compiled: Compiled, request: Request) -> None:
         )
 
 
+def check_preprocessed(network: keras.Model, x: Tree) -> None:
+    """A task of keras-hub takes raw texts, but only in its own `fit`."""
+    if getattr(network, "preprocessor", None) is None or x is None:
+        return
+    first = next(iter(keras.tree.flatten(getattr(x, "element_spec", x))), None)
+    if isinstance(first, str) or re.search("str|object|<U|\\|S", str(getattr(first, "dtype", ""))):
+        raise ValueError(
+            "`ESModel` does not run the network's `preprocessor`, so it cannot take raw texts. "
+            "Pass what `network.preprocessor(texts)` returns, or map a dataset through it."
+        )
+
+
 def check_trainable(pure: PureNetwork) -> None:
+    quantized = list(filter(compat.is_quantized, pure.layers))
+    if quantized and not any(getattr(layer, "lora_enabled", False) for layer in pure.layers):
+        cause = "Quantised kernels are integers, so they cannot be trained"
+        advice = "Call `enable_lora` on those layers or on the backbone, and `compile` again."
+        if not pure.weights:
+            raise ValueError(f"{cause}, and the network has no other trainable weights. {advice}")
+        if any(layer.trainable_variables for layer in quantized):
+            warnings.warn(f"{cause}: only their layers' biases will change. {advice}", stacklevel=2)
     if not pure.weights:
         raise ValueError(
             "The network has no trainable weights, so there is nothing to train. Add a layer with "
@@ -85,6 +110,21 @@ def check_trainable(pure: PureNetwork) -> None:
                 "Only floating-point weights can be perturbed. Create this one with "
                 f"`trainable=False`. Received: {weight.path} with dtype={weight.dtype}"
             )
+
+
+def check_sigma(sigma: float, weights: list[Tensor]) -> None:
+    """Refuse a noise that rounding would take off most of the weights."""
+    stride = 1 + sum(math.prod(weight.shape) for weight in weights) // _SAMPLED_WEIGHTS
+    samples = (ops.convert_to_numpy(ops.ravel(weight)[::stride]) for weight in weights)
+    gaps = np.hstack([np.spacing(np.abs(sample)).astype("float64") for sample in samples])
+    # Half a gap is where rounding starts to keep the noise.
+    if sigma <= (half := float(np.median(gaps)) / 2):
+        dtypes = sorted({keras.backend.standardize_dtype(weight.dtype) for weight in weights})
+        raise ValueError(
+            f"`sigma` is too small for weights of dtype {' and '.join(dtypes)}: rounding would "
+            f"undo the noise on most of them. The smallest that works is {1.01 * half:.3g}. "
+            f"Received: sigma={sigma:.3g}"
+        )
 
 
 def check_precision(optimizer: keras.Optimizer) -> None:

@@ -55,6 +55,9 @@ class SimulatorSource(Source):
 
     probe_scores = head_scores = example_scores
 
+    def finish(self) -> None:
+        """It keeps nothing for the assembly."""
+
     def check_fitness(self, scorer: Scorer | None) -> None:
         """Nothing is known of data."""
 

@@ -72,6 +72,9 @@ class Source(Protocol):
     def head_scores(self, spec: NoiseSpec, decorrelate: bool) -> Scoring[HeadEvaluator]:
         """A score for each probe of a block's head and each example. `spec` is as above."""
 
+    def finish(self) -> None:
+        """The step is assembled, so what only the assembly needed may be freed."""
+
     def check_fitness(self, scorer: Scorer | None) -> None:
         """Refuse another fitness at once, if it is known not to give what was asked for."""
 

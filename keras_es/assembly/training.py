@@ -85,6 +85,8 @@ def assemble(
         unbiased.make_evaluator if unbiased else None,
         scoring.extras,
     )
+    if descent.is_plain_sgd(optimizer, pure.weights) and not (request.swarm or request.sparsity):
+        context = context._replace(count_step=functools.partial(descent.count_step, optimizer))
     stepper = strategy._stepper(context)
     if request.sparsity:
         cut = Cut(request.sparsity, pure.weights)
@@ -104,6 +106,7 @@ def assemble(
         stepper = AdaptingStepper(stepper)
     if request.sparsity:
         stepper = ShowingStepper(stepper, cut)
+    source.finish()
     return Training(compiled, source, scoring, stepper, variables, obstacles, adapts_sigma)
 
 

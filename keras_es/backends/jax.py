@@ -1,18 +1,24 @@
 """The step on JAX, where a compiled function is handed every variable's value."""
 
+import contextlib
+import dataclasses
 import itertools
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import keras
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from keras_es.backends import data_parallel, waiting
 from keras_es.backends.graphs import Graph
 from keras_es.backends.trainer import BaseTrainer
 from keras_es.core import compat
 from keras_es.core.compat import Step
+from keras_es.core.overriding import overriding
 from keras_es.core.types import Batch, State, Tensor, Tree
 
 # Without XLA, JAX runs one operation at a time.
@@ -23,11 +29,64 @@ def _jit(function: Step, donate_argnums: object = (), **options: Any) -> Step:
     return jax.jit(function, **options)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Unchanged:
+    place: int  # among the leaves of the state
+
+
+def _jit_without_copies(step: Step, keep: Callable[[Tree], None] | None, **options: Any) -> Step:
+    """Keras's step returns all variables, and a compiled one would copy those that are frozen.
+
+    With `keep`, the new trainable weights take the old ones' memory, and it is given the new state.
+    """
+
+    def changes(first: Tree, rest: Tree, data: Tree) -> Tree:
+        state = (first, *rest)
+        places = {id(leaf): _Unchanged(place) for place, leaf in enumerate(jax.tree.leaves(state))}
+        return jax.tree.map(lambda leaf: places.get(id(leaf), leaf), step(state, data))
+
+    compiled = jax.jit(changes, donate_argnums=(0,) if keep else (), **options)
+
+    def whole(state: Tree, data: Tree) -> Tree:
+        given, changed = jax.tree.leaves(state), compiled(state[0], state[1:], data)
+        leaves, form = jax.tree.flatten(changed, lambda leaf: type(leaf) is _Unchanged)
+        return form.unflatten(given[x.place] if type(x) is _Unchanged else x for x in leaves)
+
+    if keep is None:
+        return whole
+
+    def in_place(state: Tree, data: Tree) -> Tree:
+        with _deferring_interrupts():  # meanwhile, the variables have no values
+            logs, state = whole(state, data)
+            keep(state)
+        return logs, state
+
+    return in_place
+
+
+@contextlib.contextmanager
+def _deferring_interrupts() -> Iterator[None]:
+    handler, received = signal.getsignal(signal.SIGINT), list[Any]()
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if received:
+        handler(*received[0])
+
+
 class Trainer(BaseTrainer):
-    """A step here neither empties the variables nor donates their buffers.
+    """A step here never leaves the variables empty.
 
     Keras hands its steps the only copy of the weights, so an error or Ctrl-C can lose them.
     """
+
+    _donates = False  # while the step of a large network is being made
 
     fit = data_parallel.taking_any_batch()(keras.Model.fit)
     evaluate = data_parallel.taking_any_batch()(keras.Model.evaluate)
@@ -40,14 +99,23 @@ class Trainer(BaseTrainer):
         super().__init__(**options)
 
     def train_step(self, state: Tree, data: Tree) -> tuple[dict[str, Tensor], Tree]:
-        variables = (
+        with _holding(variables := self._step_variables, state):
+            return self._advance(data), read(variables)
+
+    @property
+    def _step_variables(self) -> Tree:
+        return (
             self.trainable_variables,
             self.non_trainable_variables,
             self.optimizer.variables,
             self.metrics_variables,
         )
-        with _holding(variables, state):
-            return self._advance(data), read(variables)
+
+    def _keep(self, state: Tree) -> None:
+        pairs = zip(*map(keras.tree.flatten, (self._step_variables, state)), strict=True)
+        for variable, value in pairs:
+            variable.assign(value)
+        compat.forget_jax_state(self)
 
     def test_step(self, state: Tree, data: Tree) -> tuple[dict[str, Tensor], Tree]:
         if self._has_data:
@@ -72,7 +140,8 @@ class Trainer(BaseTrainer):
             first = compat.first_jax_batch(data, self.steps_per_execution)
             with waiting.first_step(self, not self._has_data, HAS_GRAPH_MODE):
                 self._prepare(data_parallel.whole(first) if self._has_data else first)
-                with compat.compiling_jax_steps_with(_jit):
+                donates = self._saves_memory and not self._calls_host
+                with compat.compiling_jax_steps_with(_jit), overriding(self, _donates=donates):
                     super(Trainer, self).make_train_function(force=True)
                 # Preparing may have made or set variables, so `state` is out of date.
                 state = compat.jax_state(self)
@@ -94,7 +163,8 @@ class Trainer(BaseTrainer):
         if self.run_eagerly or not (self._has_data or options.get("concatenate_outputs")):
             step = jax.disable_jit()(step)  # else the loop over chunks would still be traced
         elif self.jit_compile:
-            step = jax.jit(step, out_shardings=options.get("out_shardings"))
+            keep = self._keep if self._donates else None
+            step = _jit_without_copies(step, keep, out_shardings=options.get("out_shardings"))
 
         def finished_step(*args: Tree) -> Tree:
             # An error in a Python fitness must surface before its step's results replace the state.
@@ -190,6 +260,10 @@ def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def correlate(x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
     return None
+
+
+def current_trace() -> object:
+    return get_opaque_trace_state()
 
 
 def on_accelerator() -> bool:

@@ -58,6 +58,9 @@ class Backend(Protocol):
         Channels are last. None where the backend has no operation of its own for that.
         """
 
+    def current_trace(self) -> object:
+        """Something that compares as equal within one trace, and differs in its loops."""
+
     def on_accelerator(self) -> bool: ...
 
     def can_vectorize(self, function: Callable[[Tree], Tree], batch: Tree) -> bool:

@@ -271,6 +271,10 @@ def correlate(x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
     return tf.compat.v1.nn.conv2d_backprop_filter(x, shape, maps, strides, layer.padding.upper())
 
 
+def current_trace() -> object:
+    return tf.compat.v1.get_default_graph()
+
+
 def on_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 

@@ -25,6 +25,11 @@ class BaseTrainer(compat.Model):
         """Whether a fitness calls back into Python."""
         raise NotImplementedError
 
+    @property
+    def _saves_memory(self) -> bool:
+        """Whether the step has been assembled to hold no second copy of the weights."""
+        raise NotImplementedError
+
     # From the backend.
 
     def _compile_function(self, function: Callable[..., Tree]) -> Callable[..., Tree]:

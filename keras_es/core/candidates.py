@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_es.core import noise
+from keras_es.core import noise, trees
 from keras_es.core.devices import Devices
 from keras_es.core.directions import Direction, Full, LowRank
 from keras_es.core.types import Key, Tensor, Tree
@@ -22,6 +22,7 @@ class NoiseSpec(NamedTuple):
     mirrored: bool
     distribution: str
     rank: int | None
+    is_scaled: bool = False  # whether each weight has a standard deviation of its own
 
     @property
     def signs(self) -> tuple[float, ...]:
@@ -43,6 +44,8 @@ class Layout(NamedTuple):
     # The weights that are read in steps, and the size of noise that suits each, over its own size.
     # Their noise is Gaussian. One size of noise would never move those beyond it across a step.
     quantized: tuple[tuple[int, float], ...] = ()
+    # Whether candidates run singly, and each variable's noise is drawn only when it is needed.
+    regenerates: bool = False
 
 
 class Chunk(NamedTuple):
@@ -127,6 +130,27 @@ class Candidates:
             return [total + e.weighted_sum(row) for total, e in zip(totals, parts, strict=True)]
 
         return self._fold(visit, [ops.zeros_like(weight) for weight in self.weights])
+
+    def add_to(self, weights: list[Tensor], coefficients: Tensor) -> list[Tensor]:
+        """`weights + combine(coefficients)`. No variable waits for another, or needs a copy."""
+        keys = noise.fold_in(self.key, np.arange(self.spec.directions, dtype="int32"))
+
+        def add(index: int, direction: Tensor, weight: Tensor) -> Tensor:
+            key, size = trees.take([keys, coefficients], direction)
+            return self.moved(weight, index, key, size)
+
+        if self.spec.directions == 1:
+            return [add(index, 0, weight) for index, weight in enumerate(weights)]
+        return [
+            ops.fori_loop(0, self.spec.directions, functools.partial(add, index), weight)
+            for index, weight in enumerate(weights)
+        ]
+
+    def moved(self, weight: Tensor, index: int, key: Key, size: Tensor) -> Tensor:
+        """`weight + size * E`, with one variable's part of the direction that has this key."""
+        shapes = [tuple(one.shape) for one in self.weights]
+        drawn = noise.draw_part(key, shapes, index, self.spec.distribution)
+        return weight + ops.cast(size, weight.dtype) * ops.cast(drawn, weight.dtype)
 
     def stacked(self, position: Tensor) -> list[Tensor]:
         """The weights of one chunk's candidates, stacked in the order of their scores."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.callbacks import monitor_callback
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers.compile_utils import (
@@ -37,6 +38,7 @@ __all__ = [
     "file_utils",
     "get_data_adapter",
     "get_keras_mask",
+    "get_stateless_scope",
     "is_binary_or_sparse_categorical",
     "model_supports_jit",
     "print_msg",
@@ -123,7 +125,7 @@ class Model(keras.Model):
 
     def _purge_model_variables(self, **kinds: bool) -> None:
         """On JAX, the variables keep their values during `fit`. Nothing older may replace them."""
-        self._jax_state = None
+        forget_jax_state(self)
 
 
 # A model's trainer.
@@ -189,6 +191,11 @@ def validate_step_by_step(model: keras.Model) -> None:
 
 def jax_state(model: keras.Model) -> Tree:
     return model._get_jax_state(True, True, True, True)
+
+
+def forget_jax_state(model: keras.Model) -> None:
+    """So that Keras does not put what it has kept from an earlier step into the variables."""
+    model._jax_state = None
 
 
 def compiling_jax_steps_with(jit: Callable[..., Step]) -> Scope:
@@ -263,6 +270,22 @@ def own_buffers(layer: keras.Layer) -> list[keras.Variable]:
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     return [*own_weights(layer), *own_buffers(layer)]
+
+
+def is_quantized(operation: keras.Operation) -> bool:
+    return getattr(operation, "quantization_mode", None) is not None
+
+
+def call_name(operation: keras.Operation) -> str:
+    """The name of the method that Keras runs for it."""
+    return "quantized_call" if is_quantized(operation) else "call"
+
+
+def adopt_variables(
+    layer: keras.layers.EinsumDense, kernel: keras.Variable, bias: keras.Variable | None
+) -> None:
+    """Builds the layer on variables that exist already."""
+    layer._kernel, layer.bias, layer.built = kernel, bias, True
 
 
 def added_loss_ids(layer: keras.Layer) -> set[int]:

@@ -47,16 +47,21 @@ def draw(keys: Key, shapes: Sequence[tuple[int, ...]], distribution: str) -> lis
     The shapes take consecutive stretches of each key's stream. A hashed word gives one Gaussian
     number, or 32 signs.
     """
-    per_word, decode = (1, _gaussian) if distribution == "gaussian" else (_BITS, _signs)
-    sizes = [math.prod(shape) for shape in shapes]
-    ends = list(itertools.accumulate(math.ceil(size / per_word) for size in sizes))
+    ends = _ends(shapes, distribution)
     words = _words(keys, ends[-1])
-    if per_word > 1:
+    if distribution != "gaussian":
         words = _hashed_once(words, keys)
-    return [
-        ops.reshape(decode(words[:, start:end])[:, :size], (-1, *shape))
-        for shape, size, start, end in zip(shapes, sizes, [0, *ends[:-1]], ends, strict=True)
-    ]
+    spans = zip(shapes, itertools.pairwise(ends), strict=True)
+    return [_decoded(words[:, start:end], shape, distribution) for shape, (start, end) in spans]
+
+
+def draw_part(key: Key, shapes: Sequence[tuple[int, ...]], index: int, distribution: str) -> Tensor:
+    """`draw_one(key, shapes, distribution)[index]`, without drawing the others."""
+    keys, (start, end) = _as_vector(key), _ends(shapes, distribution)[index : index + 2]
+    words = _words(keys, end - start, start)
+    if distribution != "gaussian":
+        words = _hashed_once(words, keys)
+    return ops.squeeze(_decoded(words, shapes[index], distribution), 0)
 
 
 def draw_one(key: Key, shapes: Sequence[tuple[int, ...]], distribution: str) -> list[Tensor]:
@@ -80,6 +85,17 @@ def uniform_each(keys: Key) -> Tensor:
     return _cells(_words(keys, 1))[:, 0]
 
 
+def _ends(shapes: Sequence[tuple[int, ...]], distribution: str) -> list[int]:
+    """Of each shape's words in the stream, after a 0."""
+    per_word = 1 if distribution == "gaussian" else _BITS
+    return list(itertools.accumulate((-(-math.prod(s) // per_word) for s in shapes), initial=0))
+
+
+def _decoded(words: Tensor, shape: tuple[int, ...], distribution: str) -> Tensor:
+    numbers = _gaussian(words) if distribution == "gaussian" else _signs(words)
+    return ops.reshape(numbers[:, : math.prod(shape)], (-1, *shape))
+
+
 def _as_vector(key: Key) -> Key:
     return Key(*(ops.reshape(word, (1,)) for word in key))
 
@@ -95,9 +111,11 @@ def _xorshift(word: Tensor, bits: int) -> Tensor:
     return ops.bitwise_xor(word, ops.right_shift(word, np.uint32(bits)))
 
 
-def _words(keys: Key, count: int) -> Tensor:
+def _words(keys: Key, count: int, start: int = 0) -> Tensor:
     # Dtype "int" is int64 on TensorFlow and int32 on JAX: the one that each keeps on the device.
     index = ops.cast(ops.arange(count, dtype="int"), "uint32")
+    if start:
+        index += np.uint32(start % 2**_BITS)
     high, low = keys.high[:, None], keys.low[:, None]
     # The stride depends on the key, so no stream is a shift of another.
     word = _mix(index * ops.bitwise_or(high, np.uint32(1)) + low)

@@ -73,6 +73,8 @@ class Estimate(NamedTuple):
     inputs: Sequence[Inputs] = ()  # of the layers whose estimate a step may decorrelate
     clean: Tensor | None = None  # the network's own score, if sigma may be lowered by it
     has_slopes: Tensor = True  # False where no sigma would have told the candidates apart
+    # Where that needs no second copy of them: (weights, a factor) -> weights + factor * gradients.
+    add_to: Callable[[list[Tensor], Tensor], list[Tensor]] | None = None
 
 
 # Given an entry's name and its first value: the value that an earlier run left, or else that one.
@@ -161,3 +163,5 @@ class Context(NamedTuple, Generic[E]):
     is_new: bool = False  # whether the run has made no step yet
     make_unbiased: MakeEvaluator[E] | None = None  # for `estimate_gradient`, where that differs
     extras: Mapping[str, Tree] = _NOTHING  # the first values of what goes with the evaluator
+    # If the optimizer is plain SGD, and nothing else needs the old weights: its slots after a step.
+    count_step: Callable[[list[Tensor]], list[Tensor]] | None = None

@@ -47,6 +47,10 @@ def of_layers(extents: Iterable[Extent]) -> list[Tensor]:
     return units
 
 
+def root_mean_square(x: Tensor) -> Tensor:
+    return ops.sqrt(ops.mean(ops.square(ops.cast(finite_part(x), keras.config.floatx()))))
+
+
 def spread(x: Tensor) -> Tensor:
     """The standard deviation of all its entries; or 1 where they are equal."""
     x = ops.cast(finite_part(x), keras.config.floatx())

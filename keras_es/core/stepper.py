@@ -58,12 +58,17 @@ class OptimizerStepper(Stepper, Generic[E]):
     def step(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
         estimate, evaluator = self._estimated(self._context.make_evaluator, state, batch, info)
         metrics = evaluator.clean.metrics
-        gradients, extras = self._for_optimizer(state, estimate)
-        if info.gain is not None and self._divides_by_sigma:
-            gradients = [ops.cast(info.gain, g.dtype) * g for g in gradients]
-        moved = self._context.descend(evaluator.observed(state), gradients, info.rate)
-        applied = ops.logical_and(estimate.informed, trees.all_finite([moved.weights, moved.slots]))
-        moved = moved.with_extras(**estimate.extras, **extras)
+        gain = info.gain if self._divides_by_sigma else None
+        if estimate.add_to and self._context.count_step:
+            after, applied = self._in_place(state, evaluator.observed(state), estimate, gain)
+        else:
+            gradients, extras = self._for_optimizer(state, estimate)
+            if gain is not None:
+                gradients = [ops.cast(gain, g.dtype) * g for g in gradients]
+            moved = self._context.descend(evaluator.observed(state), gradients, info.rate)
+            is_finite = trees.all_finite([moved.weights, moved.slots])
+            applied = ops.logical_and(estimate.informed, is_finite)
+            after = trees.select(applied, moved.with_extras(**estimate.extras, **extras), state)
         passes = np.uint32(estimate.scores.shape[0]) if estimate.passes is None else estimate.passes
         report = Report(
             metrics,
@@ -73,7 +78,20 @@ class OptimizerStepper(Stepper, Generic[E]):
             clean=estimate.clean,
             has_slopes=estimate.has_slopes,
         )
-        return trees.select(applied, moved, state), report
+        return after, report
+
+    def _in_place(
+        self, state: State, observed: State, estimate: Estimate, gain: Tensor | None
+    ) -> tuple[State, Tensor]:
+        """A step of plain SGD, and whether it applies. That is settled before any weight moves."""
+        assert estimate.add_to and self._context.count_step
+        rate = ops.cast(self._context.learning_rate(), estimate.scores.dtype)
+        rate = rate if gain is None else rate * ops.cast(gain, rate.dtype)
+        applied = ops.logical_and(estimate.informed, ops.isfinite(rate))
+        moved = observed._replace(slots=self._context.count_step(state.slots))
+        after = trees.select(applied, moved.with_extras(**estimate.extras), state)
+        weights = estimate.add_to(after.weights, ops.where(applied, -rate, 0.0))
+        return after._replace(weights=weights), applied
 
     def _for_optimizer(self, state: State, estimate: Estimate) -> tuple[list[Tensor], Tree]:
         """The gradients, and the extras that change."""

@@ -30,6 +30,11 @@ def finite_part(x: Tensor) -> Tensor:
     return ops.where(ops.isfinite(x), x, 0.0) if _is_float(x) else x
 
 
+def is_dense(x: Tree) -> bool:
+    """Whether it is a tensor, and neither sparse nor ragged."""
+    return bool(ops.is_tensor(x)) and not hasattr(x, "indices") and not hasattr(x, "row_splits")
+
+
 def differ(tree: Tree, reference: Tree) -> Tensor:
     """Whether any leaf is further from the reference's than rounding explains."""
 

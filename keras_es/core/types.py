@@ -27,7 +27,7 @@ class State(NamedTuple):
     """All that a step changes in one network: lists of variables, or of their values."""
 
     weights: list[Tensor]  # trainable, so perturbed
-    buffers: list[Tensor]  # not trainable: BatchNorm statistics, frozen weights
+    buffers: list[Tensor]  # what layers keep, such as BatchNorm statistics; not frozen weights
     slots: list[Tensor]  # the optimizer's own
     extras: dict[str, Tree]  # whatever else is kept, by owner. The names are part of the format.
 

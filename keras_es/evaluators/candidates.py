@@ -78,7 +78,7 @@ class _Candidates(CleanPass):
             call = record.candidate_call(movements.get(record), sign, seen.get(record, []))
             calls |= record.calls(call)
         with self._scope(weights) as scope:
-            yield scope, self._problem.pure.run(self._batch.x, calls)
+            yield scope, self._rerun(calls)
 
 
 class BatchEvaluator(_Candidates):

@@ -13,6 +13,7 @@ from keras_es.core.protocols import Clean, Evaluator, UpdateMetrics
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
 from keras_es.network.analysis import LayerInfo
 from keras_es.network.passes import Calls, PureNetwork, merged
+from keras_es.network.prefix import Prefix
 from keras_es.network.records import LayerRecord
 from keras_es.objectives import penalties
 from keras_es.objectives.objective import Objective
@@ -25,6 +26,7 @@ class Problem(NamedTuple):
     objective: Objective
     update_metrics: UpdateMetrics
     by_token: bool = False  # whether each of an example's positions is scored apart
+    prefix: Sequence[keras.Layer] = ()  # the layers whose outputs no trainable weight can change
 
 
 class CleanPass(Evaluator):
@@ -43,8 +45,10 @@ class CleanPass(Evaluator):
         self.records = [layer.record() for layer in layers]
         self._problem, self._batch, self._state, self._key = problem, batch, state, key
         self._scope = functools.partial(problem.pure.scope, buffers=state.buffers, key=key)
+        self._prefix = Prefix(problem.pure, problem.prefix)
         with self._scope(state.weights) as self._clean_scope:
-            calls = calls or merged(record.recording() for record in self.records)
+            recordings = [self._prefix.recording(), *(r.recording() for r in self.records)]
+            calls = calls or merged(recordings)
             self._predictions = problem.pure.run(batch.x, calls)
             self._score = problem.objective.total(batch, self._predictions)
             self._penalty = penalties.joint_penalty(self._clean_scope, problem.pure.weights)
@@ -71,8 +75,12 @@ class CleanPass(Evaluator):
         """As `clean_shared`, with other values for some weights."""
         values = [weights.get(index, w) for index, w in enumerate(self._state.weights)]
         with self._scope(values) as scope:
-            self._problem.pure.run(self._batch.x, {})
+            self._rerun({})
             return -ops.reshape(penalties.joint_penalty(scope, self._problem.pure.weights), (1,))
+
+    def _rerun(self, calls: Calls) -> Tree:
+        """The predictions of another pass. Call it inside a scope."""
+        return self._problem.pure.run(self._batch.x, {**self._prefix.replaying(), **calls})
 
     def observed(self, state: State) -> State:
         # One bad example spoils a batch statistic, even where the others can still train.

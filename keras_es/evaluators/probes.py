@@ -91,14 +91,14 @@ class ProbeEvaluator(ExampleScores):
             for place, record in enumerate(self.records[first:], first)
         )
         with self._scope(self._weights):
-            parts = self._parts(self._problem.pure.run(self._batch.x, calls))
+            parts = self._parts(self._rerun(calls))
         return parts, {self.records.index(record): note for record, note in notes.items()}
 
     def examples_with(self, weights: Mapping[int, Tensor]) -> Tensor:
         """Each example's score, with other values for some of the `rest`."""
         calls = self._clean_calls(self.plan.before_rest)
         with self._scope([weights.get(index, w) for index, w in enumerate(self._weights)]):
-            return self._examples(self._problem.pure.run(self._batch.x, calls))
+            return self._examples(self._rerun(calls))
 
     def _examples(self, predictions: Tree) -> Tensor:
         return ops.sum(self._parts(predictions), 0)

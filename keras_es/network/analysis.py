@@ -44,6 +44,8 @@ class Analysis:
             (a.layer for a in self.adapters if not tracer.alone_reads(a)),
             "something else reads its weights too",
         )
+        shared = (layer for layer in tracer.layers if getattr(layer, "has_heads", False))
+        self.obstacles |= dict.fromkeys(shared, "each example meets all of its noise")
 
     def for_whole_batches(self) -> list[LayerInfo]:
         """The layers whose product with the noise a mirrored pair of candidates can share."""

@@ -1,7 +1,7 @@
 """A Keras network as a pure function: a pass reads given values and changes nothing."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import keras
@@ -13,6 +13,7 @@ from keras_es.core.compat import call_network
 from keras_es.core.overriding import overriding
 from keras_es.core.types import Key, Tensor, Tree
 from keras_es.network import loops
+from keras_es.network.lora import Factored
 
 # Replacements for the `call` of some layers.
 Calls: TypeAlias = Mapping[keras.Layer, Callable[..., Tensor]]
@@ -48,14 +49,38 @@ def is_seed(variable: keras.Variable) -> bool:
 class PureNetwork:
     """A built network, with its variables in a fixed order."""
 
-    def __init__(self, network: keras.Model) -> None:
-        self.network = network
+    def __init__(self, network: keras.Model, first_rules: bool = False) -> None:
+        """Under `first_rules`, layers with LoRA or quantisation run as in the first release."""
+        self.network, self._first_rules = network, first_rules
         self.weights = list(network.trainable_variables)
-        self.buffers = [v for v in network.non_trainable_variables if not is_seed(v)]
+        self.untrained = [v for v in network.non_trainable_variables if not is_seed(v)]
+        within = compat.layers_of(network)
+        held = (
+            compat.own_variables(one) if compat.is_quantized(one) else compat.own_weights(one)
+            for one in within
+        )
+        frozen = {id(variable) for variables in held for variable in variables}
+        # A pass reads frozen weights where they are, so only the rest is part of a step's state.
+        self.buffers = [v for v in self.untrained if id(v) not in frozen]
+        served = [] if first_rules else filter(Factored.serves, within)
+        self.factored = {layer: Factored(layer) for layer in served}
+        self.layers = within[1:] + [f for one in self.factored.values() for f in one.factors]
         # Layers that were given one seed, to crop an image and its mask alike, share a stream.
         seeds = {id(v): int(v.numpy()[0]) for v in network.variables if is_seed(v)}
         distinct = list(dict.fromkeys(seeds.values()))
         self._streams = {name: 1 + distinct.index(seed) for name, seed in seeds.items()}
+
+    @property
+    def frozen(self) -> list[keras.Variable]:
+        changing = set(map(id, self.buffers))
+        return [variable for variable in self.untrained if id(variable) not in changing]
+
+    def call_of(self, operation: keras.Operation) -> Callable[..., Tree]:
+        """What a pass runs for it, unless that is replaced."""
+        return self.factored.get(operation) or getattr(operation, self._call_name(operation))
+
+    def _call_name(self, operation: keras.Operation) -> str:
+        return "call" if self._first_rules else compat.call_name(operation)
 
     def random_state(self, key: Key) -> Callable[[keras.Variable], Tensor | None]:
         """The state of each `SeedGenerator` under `key`, and None for other variables.
@@ -73,10 +98,10 @@ class PureNetwork:
         return state
 
     def scope(
-        self, weights: list[Tensor | Callable[[], Tensor]], buffers: list[Tensor], key: Key
+        self, weights: Sequence[Tensor | Callable[[], Tensor]], buffers: list[Tensor], key: Key
     ) -> Scope:
         """A scope for one pass. A weight given as a function is formed only if it is read."""
-        values = dict(zip(map(id, self.weights + self.buffers), weights + buffers, strict=True))
+        values = dict(zip(map(id, self.weights + self.buffers), [*weights, *buffers], strict=True))
         random_state = self.random_state(key)
 
         def lookup(variable: keras.Variable) -> Tensor | None:
@@ -93,8 +118,8 @@ class PureNetwork:
     def run(self, x: Tree, calls: Calls) -> Tree:
         """The predictions in training mode. Call it inside a scope."""
         with contextlib.ExitStack() as stack:
-            for layer, call in calls.items():
-                stack.enter_context(overriding(layer, call=call))
+            for layer, call in {**self.factored, **calls}.items():
+                stack.enter_context(overriding(layer, **{self._call_name(layer): call}))
             stack.enter_context(loops.threaded(calls.values(), Scope))
             return call_network(self.network, x, training=True)
 

@@ -30,7 +30,7 @@ def quantized(pure: PureNetwork, x: Tree) -> dict[int, float]:
     sizes: dict[int, float | None] = {}
 
     def trying(layer: keras.Layer) -> Callable[..., Tree]:
-        original = layer.call
+        original = pure.call_of(layer)
         own = [variable for variable in compat.own_weights(layer) if id(variable) in positions]
 
         def call(*args: Any, **kwargs: Any) -> Tree:

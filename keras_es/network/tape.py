@@ -49,7 +49,7 @@ class Tape:
         return {operation: self._recorded(operation) for operation in self._operations}
 
     def _recorded(self, operation: keras.Operation) -> Callable[..., Tree]:
-        original = operation.call
+        original = getattr(operation, compat.call_name(operation))
 
         def call(*args: Tree, **kwargs: Tree) -> Tree:
             if self._is_open:

@@ -28,7 +28,7 @@ class Call(NamedTuple):
 class Tracer:
     def __init__(self, pure: PureNetwork, x: Tree) -> None:
         self.positions = {id(variable): index for index, variable in enumerate(pure.weights)}
-        self.layers = compat.layers_of(pure.network)[1:]
+        self.layers = pure.layers
         self.calls: dict[keras.Layer, list[Call]] = collections.defaultdict(list)
         self.outputs: dict[keras.Layer, Tree] = {}  # of its last call
         self.activations = 0  # how many numbers the layers put out
@@ -37,24 +37,39 @@ class Tracer:
         self.work_of: dict[keras.Layer, float] = {}  # in its last call
         self.first_read: dict[int, float] = {}  # the work done before a weight, by its position
         self.early: set[keras.Layer] = set()  # called before any trainable variable was read
+        self._fixed: set[keras.Layer] = set()  # and ended before one was, with no side effect
         self._readers: dict[int, set[keras.Layer | None]] = collections.defaultdict(set)
         self._callers: dict[keras.Layer, set[keras.Layer | None]] = collections.defaultdict(set)
         self._open: list[keras.Layer | None] = [None]
         # The variables that the pass assigned, by their `id`, each with the layer that did.
         self.assigned: dict[int, tuple[keras.Variable, keras.Layer]] = {}
-        scope = Scope(self._note_read)
+        self._scope = scope = Scope(self._note_read)
+        self._updates = 0
 
         def note_update(update: tuple[keras.Variable, Tensor]) -> None:
             if not is_seed(update[0]):
+                self._updates += 1
                 self.assigned[id(update[0])] = update[0], self._open[-1] or pure.network
             Scope.add_update(scope, update)
 
         with overriding(scope, add_update=note_update), scope:
-            self.predictions = pure.run(x, {layer: self._traced(layer) for layer in self.layers})
+            calls = {layer: self._traced(layer, pure.call_of(layer)) for layer in self.layers}
+            self.predictions = pure.run(x, calls)
         self._loops: dict[keras.Layer, list[keras.Layer]] = collections.defaultdict(list)
         for rnn in (one for one in self.layers if isinstance(one, keras.layers.RNN)):
             for layer in compat.layers_of(rnn.cell) if self.calls[rnn] else ():
                 self._loops[layer].append(rnn)
+
+    @property
+    def prefix(self) -> list[keras.Layer]:
+        """The outermost layers that ran once, and to their end before any trainable weight."""
+        once = {layer for layer in self._fixed if len(self.calls[layer]) == 1}
+        return [one for one in self.layers if one in once and once.isdisjoint(self._callers[one])]
+
+    def forget_calls(self) -> None:
+        """Frees the layers' inputs and outputs."""
+        self.calls.clear()
+        self.outputs.clear()
 
     def adapters(self, families: Sequence[type[LayerAdapter]]) -> list[LayerAdapter]:
         """For the layers of a known family that do not assign their own weights."""
@@ -115,20 +130,22 @@ class Tracer:
             self._readers[id(variable)].add(self._open[-1])
             self.first_read.setdefault(self.positions[id(variable)], self.work)
 
-    def _traced(self, layer: keras.Layer) -> Callable[..., Tree]:
-        original = layer.call
-        own = sum(math.prod(v.shape) for v in compat.own_weights(layer))
+    def _traced(self, layer: keras.Layer, original: Callable[..., Tree]) -> Callable[..., Tree]:
+        held = compat.own_variables if compat.is_quantized(layer) else compat.own_weights
+        own = sum(math.prod(v.shape) for v in held(layer))
 
         def call(*args: Any, **kwargs: Any) -> Tree:
             options = {name: v for name, v in kwargs.items() if name in ("training", "mask")}
             self.calls[layer].append(Call(args[0] if args else kwargs.get("inputs"), options))
             if not self._readers:
                 self.early.add(layer)
-            before = self.work
+            before, effects = self.work, (self._updates, len(self._scope.losses))
             self._callers[layer].add(self._open[-1])
             self._open.append(layer)
             outputs = original(*args, **kwargs)
             self._open.pop()
+            if not self._readers and effects == (self._updates, len(self._scope.losses)):
+                self._fixed.add(layer)
             self.outputs[layer] = outputs
             for output in filter(ops.is_tensor, keras.tree.flatten(outputs)):
                 sides = [side or 1 for side in output.shape] or [1]

@@ -34,9 +34,12 @@ def walker(network: keras.Model, request: Request, extras: Extras, index: int) -
         weights = Cut(request.sparsity, pure.weights)(weights)
     if request.simulates:
         weights = pure.constrain(trees.to_tensors(weights))
-    values = dict(zip(map(id, pure.weights + pure.buffers), weights + buffers, strict=True))
+    held = pure.buffers if len(buffers) == len(pure.buffers) else pure.untrained
+    values = dict(zip(map(id, pure.weights + held), weights + buffers, strict=True))
     copy = copy_network(network)
-    copy.set_weights([values[id(variable)] for variable in network.weights])
+    for own, copied in zip(network.weights, copy.weights, strict=True):
+        if id(own) in values:
+            copied.assign(values[id(own)])
     return copy
 
 

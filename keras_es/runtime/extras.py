@@ -4,6 +4,7 @@ They are weights of the model, so callbacks that copy or restore its weights cov
 a run can do without are not, just as an optimizer's slots are not.
 """
 
+import itertools
 import warnings
 from collections.abc import Mapping
 
@@ -71,6 +72,15 @@ class Extras:
     def drop(self, entry: str) -> None:
         self._replace({n: v.value for n, v in self.variables.items() if _entry(n) != entry})
         self._loaded.discard(entry)
+
+    def narrow(self, name: str, kept: list[bool]) -> None:
+        """If the list under `name` has an entry for each flag, keep only the flagged ones."""
+        names = [f"{name}.{index}" for index in range(len(kept))]
+        if all(kept) or {n for n in self.variables if n.startswith(f"{name}.")} != set(names):
+            return
+        values = {n: variable.value for n, variable in self.variables.items()}
+        entries = itertools.compress([values.pop(n) for n in names], kept)
+        self._replace(values | dict(zip(names, entries, strict=False)))
 
     def array(self, name: str) -> np.ndarray | None:
         return self.variables[name].numpy() if name in self.variables else None

@@ -29,7 +29,7 @@ from keras_es.objectives.scorer import FitnessLog
 from keras_es.runtime.extras import Extras
 from keras_es.runtime.logs import Alarm, MeanLog, PopulationLog
 from keras_es.runtime.progress import Progress
-from keras_es.runtime.saving import LOST, load_state
+from keras_es.runtime.saving import LOST, drop_frozen_copies, load_state
 from keras_es.runtime.training_data import TrainingData
 
 TRAINING_LOGS = (
@@ -113,6 +113,7 @@ class Run:
         """Build everything and make the automatic choices, eagerly, on a real batch."""
         is_new = not self.progress.step.numpy()
         training = assemble(compiled, self.request, self.choices, batch, is_new)
+        drop_frozen_copies(self.extras, training.source.pure)
         first = training.first_state(self.extras.restore)
         self._state = training.variables._replace(extras=self.extras.hold(first.extras))
         _assign(self._state.weights, first.weights)

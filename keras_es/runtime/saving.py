@@ -18,6 +18,7 @@ from keras_es.core import checks, compat
 from keras_es.core.compat import ask_to_proceed_with_overwrite, file_utils
 from keras_es.core.settings import Settings, argument_names
 from keras_es.features.swarm.settings import Swarm
+from keras_es.network.passes import PureNetwork
 from keras_es.objectives.simulators import BlackBox, Gym, Simulator
 from keras_es.objectives.wrappers import Minimize, NumPy
 from keras_es.runtime.extras import Extras
@@ -238,6 +239,13 @@ def load_state(progress: Progress, extras: Extras, store: MutableMapping[str, An
             variable.assign(value)
     extras.load({_name_here(n): np.asarray(store[n]) for n in remembered})
     return "rules" not in names
+
+
+def drop_frozen_copies(extras: Extras, pure: PureNetwork) -> None:
+    """In a swarm of the first release, each walker has a copy of the frozen weights."""
+    frozen = set(map(id, pure.frozen))
+    for owner in ("walkers", "past.0", "shown"):
+        extras.narrow(f"swarm.{owner}.buffers", [id(v) not in frozen for v in pure.untrained])
 
 
 @contextlib.contextmanager

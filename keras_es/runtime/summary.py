@@ -1,5 +1,6 @@
 """The lines that `ESModel.summary` adds to the network's own."""
 
+import itertools
 from collections.abc import Callable
 
 import keras
@@ -35,10 +36,14 @@ def describe(run: Run) -> list[str]:
     else:
         how = _whole_model(run) if scoring.stages is None else _in_stages(scoring)
     positions = {id(weight): index for index, weight in enumerate(training.variables.weights)}
+    pure = training.source.pure
+    factors = {} if scoring.blocks else {layer: one.factors for layer, one in pure.factored.items()}
     layers = [layer for layer in compat.layers_of(network) if compat.own_variables(layer)]
+    layers += itertools.chain(*factors.values())
     order = {id(variable): index for index, variable in enumerate(network.variables)}
     for layer in sorted(layers, key=lambda layer: order[id(layer.variables[0])]):
         own = {positions[id(v)] for v in compat.own_weights(layer) if id(v) in positions}
+        own -= {positions.get(id(v)) for factor in factors.get(layer, ()) for v in factor.weights}
         text = how(layer, own) if own else "not trainable, so not perturbed"
         if own & dict(scoring.layout.quantized).keys():
             text += "; its weights act in steps, so their noise is larger, and Gaussian"

@@ -7,6 +7,7 @@ from typing import ClassVar
 import keras
 from keras import ops
 
+from keras_es.assembly import refusals
 from keras_es.assembly.source import Scoring, Source
 from keras_es.assembly.strategy import BaseStrategy, Sigma
 from keras_es.backends import backend
@@ -15,6 +16,7 @@ from keras_es.core.candidates import Candidates, NoiseSpec
 from keras_es.core.protocols import Bonus, CandidateEvaluator, Context, Estimate, Stepper
 from keras_es.core.settings import Default, Settings
 from keras_es.core.stepper import OptimizerStepper
+from keras_es.core.trees import all_finite, finite_part
 from keras_es.core.types import Key, State, Tensor, Tree
 from keras_es.strategies import contract
 from keras_es.strategies.population import Population, Sampling, ScoredPopulation
@@ -82,6 +84,8 @@ class Strategy(BaseStrategy[CandidateEvaluator]):
         weights = backend.read(source.pure.weights)
         state = self._first_state(weights)
         spec, scales = self._asked(state, weights)
+        if scales is None and not isinstance(self.sigma, Default):
+            refusals.check_sigma(float(self._sigma_at(0)), weights)
         scoring = source.batch_scores(spec, self.chunk_size)
         if source.simulations:  # on data, tracing the step makes these checks before it runs
             sigma, scores = self._sigma_at(0), ops.arange(spec.size, dtype=keras.config.floatx())
@@ -123,7 +127,18 @@ class Strategy(BaseStrategy[CandidateEvaluator]):
             blend = second, bonus.weight
         population = ScoredPopulation(candidates, sigma, scores.compared, blend)
         gradients, extras["strategy"] = self._told(own, population, weights)
-        return Estimate(gradients, scores.logged, ops.any(ops.isfinite(scores.compared)), extras)
+        informed, along = (
+            ops.any(ops.isfinite(scores.compared)),
+            population.coefficients_of(gradients),
+        )
+        if along is None or not evaluator.layout.regenerates:
+            return Estimate(gradients, scores.logged, informed, extras)
+
+        def add_to(weights: list[Tensor], factor: Tensor) -> list[Tensor]:
+            return candidates.add_to(weights, finite_part(factor * along))
+
+        informed = ops.logical_and(informed, all_finite(along))
+        return Estimate(gradients, scores.logged, informed, extras, add_to=add_to)
 
     def _learnt_scale(self, state: State) -> Tensor:
         if (scales := self._asked(state.extras["strategy"], state.weights)[1]) is None:
@@ -148,6 +163,7 @@ class Strategy(BaseStrategy[CandidateEvaluator]):
         spec = NoiseSpec(int(self.population_size), asked.mirrored, asked.distribution, rank)
         if asked.scales is None:
             return spec, None
+        spec = spec._replace(is_scaled=True)
         return spec, contract.like_weights(name, "`scales`", asked.scales, weights, or_numbers=True)
 
     def _told(self, state: Tree, population: Population, weights: list[Tensor]) -> Tree:

@@ -59,7 +59,8 @@ class PerExampleES(BaseStrategy[ExampleEvaluator]):
 
     Args:
         population_size: The number of candidates in a step; even. Where none is given, it is
-            `128`, or as few as `32` for a network with convolutions on a CPU.
+            `128`, or as few as `32` for a network with convolutions on a CPU, and `16` for one
+            with over 2**23 weights.
         sigma: How far the noise moves a unit's pre-activation: a number, or a Keras
             `LearningRateSchedule` over steps. A layer's weights get a share of this, divided by
             the norm of the layer's input. Defaults to `0.3`, which is adapted where it is too

@@ -101,6 +101,7 @@ class ScoredPopulation:
     ) -> None:
         self.size, self.sigma = candidates.spec.size, sigma
         self._candidates, self._raw, self._bonus = candidates, scores, bonus
+        self._sums: list[tuple[list[Tensor], Tensor]] = []  # each result, and its coefficients
 
     @property
     def scores(self) -> Tensor:
@@ -128,7 +129,15 @@ class ScoredPopulation:
         signs = self._candidates.spec.signs
         table = ops.reshape(coefficients, (-1, len(signs)))
         signed = table if squared else table * ops.array(signs, table.dtype)
-        return self._candidates.combine(ops.sum(signed, 1), squared)
+        totals = self._candidates.combine(by_direction := ops.sum(signed, 1), squared)
+        if not squared:
+            self._sums.append((list(totals), by_direction))
+        return totals
+
+    def coefficients_of(self, gradients: Sequence[Tensor]) -> Tensor | None:
+        """One for each direction, if these are just what `combine_noise` has returned."""
+        wanted = list(map(id, gradients))
+        return next((c for totals, c in self._sums if list(map(id, totals)) == wanted), None)
 
     def _check_shape(self, method: str, shape: tuple[int, ...]) -> None:
         if shape != (self.size,):

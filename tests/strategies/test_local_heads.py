@@ -20,16 +20,11 @@ from tests.helpers import (
     numbers,
     regression_data,
     small_network,
+    summary_of,
     tensorflow_only,
 )
 
 LOSS = "sparse_categorical_crossentropy"
-
-
-def summary_of(model):
-    lines = []
-    model.summary(print_fn=lambda line, **_: lines.append(line))
-    return "\n".join(lines)
 
 
 def with_random_heads(model, *batch):

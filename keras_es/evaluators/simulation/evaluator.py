@@ -27,7 +27,7 @@ def job_for(pure: PureNetwork, state: State) -> Job:
     """New weights, and those that a user has set, may lie outside their constraints."""
     variables = map(id, pure.weights + pure.buffers)
     values = dict(zip(variables, pure.constrain(state.weights) + state.buffers, strict=True))
-    weights = [values[id(variable)] for variable in pure.network.weights]
+    weights = [values.get(id(variable), variable.value) for variable in pure.network.weights]
     return Job(trees.to_numpy(weights), trees.to_numpy(state.extras.get("observations")), None)
 
 

@@ -1,6 +1,6 @@
 """What passes between a step and the process that runs its simulator. It is all NumPy."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -24,9 +24,20 @@ class Noise(NamedTuple):
 class Job(NamedTuple):
     """What a worker is sent once for all of a step's tasks."""
 
-    weights: list[np.ndarray]  # as `network.get_weights()` lists them; empty if unchanged
+    weights: list[np.ndarray]  # as `network.get_weights()` lists them
     observations: Moments | None
     noise: Noise | None  # None for the unperturbed network
+
+    def less(self, held: list[np.ndarray]) -> "Job":
+        """For a worker that holds these weights already: it has None for each that is the same."""
+        pairs = zip(self.weights, held, strict=True)
+        weights: list[Any] = [None if a is b or np.array_equal(a, b) else a for a, b in pairs]
+        return self._replace(weights=weights)
+
+    def completed(self, held: list[np.ndarray]) -> "Job":
+        """The inverse of that."""
+        pairs = zip(self.weights, held, strict=True)
+        return self._replace(weights=[old if new is None else new for new, old in pairs])
 
 
 class Task(NamedTuple):

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from keras_es.evaluators.simulation.errors import Failure
 from keras_es.evaluators.simulation.messages import Job, Outcome, Task
 
@@ -39,14 +41,17 @@ class Pool:
     def __init__(self, start: Callable[[], Worker], size: int, timeout: float | None) -> None:
         self._start, self._size, self._timeout = start, size, timeout or math.inf
         self._workers: dict[int, Worker] = {}
-        self._weights: dict[Worker, object] = {}  # that each was last sent
+        self._weights: dict[Worker, list[np.ndarray]] = {}  # that each holds
 
     def run(self, job: Job, tasks: list[Task]) -> list[Outcome]:
         """The outcomes, in the order of the tasks. A simulator's own error is raised as it is."""
         waiting = collections.deque(range(len(tasks)))
         outcomes: dict[int, Outcome] = {}
         failures: collections.Counter[int | None] = collections.Counter()
-        load = functools.partial(self._load, job, job._replace(weights=[]), tasks[0])
+        # Workers that hold the same weights get the same message, which Ray then stores once.
+        held = {id(weights): weights for weights in self._weights.values()}
+        changes = {key: job.less(weights) for key, weights in held.items()}
+        load = functools.partial(self._load, job, changes, tasks[0])
         calls = dict(map(load, range(min(self._size, len(tasks)))))
         while calls:
             future, call = _next_to_end(calls)
@@ -75,11 +80,13 @@ class Pool:
         while self._workers:
             self._workers.popitem()[1].kill()
 
-    def _load(self, job: Job, lean: Job, example: Task, slot: int) -> tuple[Future[Any], _Call]:
+    def _load(
+        self, job: Job, changes: dict[int, Job], example: Task, slot: int
+    ) -> tuple[Future[Any], _Call]:
         if slot not in self._workers:
             self._workers[slot] = self._start()
         worker = self._workers[slot]
-        sent = lean if self._weights.get(worker) is job.weights else job
+        sent = changes[id(self._weights[worker])] if worker in self._weights else job
         self._weights[worker] = job.weights
         return _submitted(worker, worker.load, sent, example), _Call(slot, None, math.inf)
 

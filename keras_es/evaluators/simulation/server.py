@@ -58,7 +58,7 @@ class TaskServer:
         self._warm: set[tuple[bool, int]] = set()
 
     def load(self, setup: Setup | None, job: Job, example: Task) -> Failure | None:
-        """The first call brings the setup. A job with no weights has those of the last one."""
+        """The first call brings the setup. A later job lacks the weights that are unchanged."""
         return self._attempt(self._load, setup, job, example)
 
     def run(self, task: Task) -> Outcome | Failure:
@@ -67,7 +67,7 @@ class TaskServer:
     def _load(self, setup: Setup | None, job: Job, example: Task) -> None:
         if setup is not None:
             self._runner = setup.runner()
-        self._job = job if job.weights else job._replace(weights=self._job.weights)
+        self._job = job if setup else job.completed(self._job.weights)
         if (form := (job.noise is None, example.width)) not in self._warm:
             self._runner.warm_up(self._job, example)
             self._warm.add(form)

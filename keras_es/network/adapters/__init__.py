@@ -1,11 +1,13 @@
 """Private: one adapter for each family of layers. A new family is a file, and a line here."""
 
-from keras_es.network.adapters import cells, conv, dense, einsum, embedding, normalization
+from keras_es.network.adapters import cells, conv, dense, einsum, embedding, lora, normalization
 from keras_es.network.adapters.base import LayerAdapter
 
 # The first that serves a layer is taken.
 FAMILIES: tuple[type[LayerAdapter], ...] = (
     dense.DenseAdapter,
+    lora.MatrixSecondFactorAdapter,
+    lora.SecondFactorAdapter,
     einsum.MatrixEinsumAdapter,
     einsum.EinsumDenseAdapter,
     cells.SimpleRNNCellAdapter,

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_es.core.directions import Direction, LowRank
 from keras_es.core.overriding import overriding
-from keras_es.core.scales import Extent
+from keras_es.core.scales import Extent, root_mean_square
 from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor, Tree
 from keras_es.network.loops import Uses
@@ -111,8 +111,8 @@ class LayerAdapter:
 
     def extent(self, x: Tensor, z: Tensor, kernel: Tensor) -> Extent:
         """Of the pre-activation `z`, which `kernel` made of `x`."""
-        z, kernel = (ops.cast(finite_part(v), keras.config.floatx()) for v in (z, kernel))
-        size, weight = (ops.sqrt(ops.mean(ops.square(v))) for v in (z, kernel))
+        size, weight = root_mean_square(z), root_mean_square(kernel)
+        z = ops.cast(finite_part(z), size.dtype)
         expected = ops.cast(self.input_norm(x), z.dtype) * weight
         # One number has no spread.
         return Extent(ops.where(ops.size(z) > 1, ops.std(z), expected), size, expected)

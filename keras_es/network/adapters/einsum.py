@@ -12,7 +12,7 @@ from keras_es.network.adapters.matrix import MatrixAdapter
 
 
 class EinsumDenseAdapter(NodeAdapter):
-    layer_types = (keras.layers.EinsumDense,)
+    layer_types: tuple[type, ...] = (keras.layers.EinsumDense,)
 
     def input_norm(self, x: Tensor) -> Tensor:
         _, kernel, outputs = self.layer.equation.replace("->", ",").split(",")

@@ -160,7 +160,7 @@ class Scripted:
         self.script, self.events = script, events
 
     def load(self, job, example):
-        self.events.append("load" if job.weights else "keep")
+        self.events.append("keep" if job.weights[0] is None else "load")
         future = Future()
         future.set_result(None)
         return future
