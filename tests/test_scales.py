@@ -15,11 +15,11 @@ X = RNG.normal(size=(640 * 32, 8)).astype("float32")
 CLASSES = (X @ RNG.normal(size=(8, 4))).argmax(1)
 
 
-def predictions(make_network, x, y, rate, batch_size=32, **options):
+def predictions(make_network, x, y, rate, batch_size=32, seed=0, **options):
     """After one epoch of the default, and after one of backprop from the same weights."""
     results = []
     for wrap in (keras_es.ESModel, lambda network: network):
-        keras.utils.set_random_seed(0)
+        keras.utils.set_random_seed(seed)
         network = make_network()
         model = wrap(network)
         model.compile(keras.optimizers.Adam(rate), **options, steps_per_execution=32)
@@ -38,8 +38,10 @@ def test_targets_of_any_size(width, batch_size, steps, scale, slack):
 
     x = X[: steps * batch_size]
     y = scale * (5 + x[:, :1])
-    found = predictions(network, x, y, 0.02, batch_size, loss="mse")
-    ours, backprops = (np.mean((prediction - y) ** 2) for prediction in found)
+    # On single examples, rounding alone changes either method's last error tenfold.
+    seeds = range(3 if batch_size == 1 else 1)
+    found = [predictions(network, x, y, 0.02, batch_size, seed, loss="mse") for seed in seeds]
+    ours, backprops = np.median(np.mean((np.array(found) - y) ** 2, (2, 3)), 0)
     assert ours < slack * backprops
 
 
