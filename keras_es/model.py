@@ -488,7 +488,7 @@ class ESModel(Trainer):
 
     @property
     def _saves_memory(self) -> bool:
-        return self._run.prepared.scoring.layout.regenerates
+        return self._run.prepared.in_place
 
     @property
     def _has_unbuilt_fitness(self) -> bool:

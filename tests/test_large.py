@@ -101,8 +101,12 @@ def test_ctrl_c_during_a_step_in_place_leaves_a_whole_step(large, monkeypatch):
         keep(self, state)
 
     monkeypatch.setattr(type(model), "_keep", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        fit_steps(model, 5, *regression_data())
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fit_steps(model, 5, *regression_data())
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert steps[-1]  # the step had taken the weights' memory
     assert_identical(model.get_weights(), wanted.get_weights())
 
@@ -123,6 +127,12 @@ def test_it_is_analysed_on_a_few_examples(large):
     assert set(sizes) == {3}
     fit_steps(model, 100, *data)
     assert model.evaluate(*data, verbose=0) < 0.1 * data[1].var()
+
+
+def test_one_that_takes_a_single_size_of_batch_is_analysed_on_that(large):
+    fixed = layers.Lambda(lambda x: keras.ops.reshape(x, (16, 3)), output_shape=(3,))
+    model = compiled(keras.Sequential([small_network(), fixed]), OpenES(population_size=2))
+    assert np.isfinite(model.train_on_batch(*regression_data()))
 
 
 def test_a_sigma_that_rounding_would_undo_is_refused_with_one_that_works():

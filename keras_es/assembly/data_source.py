@@ -34,13 +34,13 @@ class DataSource(Source):
     def __init__(
         self, compiled: Compiled, request: Request, choices: Choices, batch: Batch
     ) -> None:
+        self.pure = pure = PureNetwork(compiled.network, choices.first_rules)
         size = int(batch.size)
-        if not choices.first_rules:
-            batch = planning.batch_to_analyse(compiled.network, batch)
+        if not (choices.first_rules or request.scorer):  # a fitness may need a whole batch
+            batch = planning.batch_to_analyse(compiled, pure, batch)
         self._growth = size / int(batch.size)  # of the real batch, over the analysed one
         self._compiled, self._request, self._batch = compiled, request, batch
         self.choices = choices
-        self.pure = pure = PureNetwork(compiled.network, choices.first_rules)
         self._analysis = Analysis(pure, batch, choices.first_rules)
         tracer = self._analysis.tracer
         self.self_assignments = assignments.of_own_weights(tracer)

@@ -1,5 +1,6 @@
 """The automatic choices of XLA, chunk size and a policy's sigma: fixed rules on shapes."""
 
+import contextlib
 import math
 
 import keras
@@ -12,7 +13,7 @@ from keras_es.core import compat, noise, regression, trees
 from keras_es.core.candidates import Layout, NoiseSpec
 from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.evaluators.clean import Problem
-from keras_es.network.passes import Scope
+from keras_es.network.passes import PureNetwork, Scope
 from keras_es.network.tracer import convolves
 from keras_es.objectives.scorer import Scorer
 
@@ -37,24 +38,26 @@ def is_large(network: keras.Model) -> bool:
     return sum(math.prod(weight.shape) for weight in network.weights) > _LARGE
 
 
-def batch_to_analyse(network: keras.Model, batch: Batch) -> Batch:
+def batch_to_analyse(compiled: Compiled, pure: PureNetwork, batch: Batch) -> Batch:
     """The analysis keeps every layer's output, so a large network gets only a few examples."""
     leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
     has_rows = all(trees.is_dense(leaf) and leaf.shape[:1] == (batch.size,) for leaf in leaves)
-    inputs = getattr(network, "inputs", None) or ()
-    takes_any = all(x.shape[0] is None for x in inputs) and not any(
-        getattr(layer, "stateful", False) for layer in compat.layers_of(network)
-    )
-    if not (is_large(network) and has_rows and takes_any):
+    if not (is_large(pure.network) and has_rows):
         return batch
-    return trees.take(batch, ops.arange(min(int(batch.size), _ANALYSED_EXAMPLES), dtype="int32"))
+    few = trees.take(batch, ops.arange(min(int(batch.size), _ANALYSED_EXAMPLES), dtype="int32"))
+    # A layer or the loss may take only one size of batch. Any other error comes again on that.
+    with contextlib.suppress(Exception), Scope():
+        compiled.update_metrics(few, pure.run(few.x, {}))
+        return few
+    return batch
 
 
 def prefers_xla(network: keras.Model, request: Request) -> bool:
-    """XLA wins but on a CPU, for convolutions and for networks that it is slow to compile."""
+    """XLA wins but on a CPU, for convolutions, large transformers and what it compiles slowly."""
     if not backend.HAS_GRAPH_MODE:
         return True
-    return not (_convolves_slowly(network) or _compiles_slowly(network) or request.calls_host)
+    is_slow = _convolves_slowly(network) or _attends_slowly(network) or _compiles_slowly(network)
+    return not (is_slow or request.calls_host)
 
 
 def uses_xla(
@@ -76,7 +79,7 @@ def may_fuse(compiled: Compiled, request: Request, choices: Choices, layout: Lay
 def can_fuse_stages(compiled: Compiled, problem: Problem, batch: Batch) -> bool:
     return (
         compiled.supports_xla  # not after `enable_op_determinism`
-        and not _compiles_slowly(compiled.network)
+        and not (_compiles_slowly(compiled.network) or _attends_slowly(compiled.network))
         and _can_use_xla(problem, batch, None)
     )
 
@@ -154,8 +157,13 @@ def _can_vectorize(problem: Problem, batch: Batch) -> bool:
 
 
 def _compiles_slowly(network: keras.Model) -> bool:
-    is_many = len(network.weights) > _MOST_XLA_VARIABLES
-    return not backend.on_accelerator() and (is_many or is_large(network))
+    return not backend.on_accelerator() and len(network.weights) > _MOST_XLA_VARIABLES
+
+
+def _attends_slowly(network: keras.Model) -> bool:
+    """On a CPU, XLA takes about twice the time and the memory for a large transformer."""
+    attends = any(isinstance(one, keras.layers.EinsumDense) for one in compat.layers_of(network))
+    return not backend.on_accelerator() and attends and is_large(network)
 
 
 def _convolves_slowly(network: keras.Model) -> bool:

@@ -34,6 +34,7 @@ class Training:
     variables: State  # the model's own, without extras
     obstacles: dict[tuple[int, ...], str | None]  # to decorrelation: see `decorrelating.settle`
     adapts_sigma: bool
+    in_place: bool  # whether a step needs no second copy of the weights
 
     def first_state(self, restore: Restore) -> State:
         state = backend.read(self.variables)
@@ -85,7 +86,8 @@ def assemble(
         unbiased.make_evaluator if unbiased else None,
         scoring.extras,
     )
-    if descent.is_plain_sgd(optimizer, pure.weights) and not (request.swarm or request.sparsity):
+    in_place = scoring.layout.regenerates and not (request.swarm or request.sparsity)
+    if in_place := in_place and descent.is_plain_sgd(optimizer, pure.weights):
         context = context._replace(count_step=functools.partial(descent.count_step, optimizer))
     stepper = strategy._stepper(context)
     if request.sparsity:
@@ -107,7 +109,9 @@ def assemble(
     if request.sparsity:
         stepper = ShowingStepper(stepper, cut)
     source.finish()
-    return Training(compiled, source, scoring, stepper, variables, obstacles, adapts_sigma)
+    return Training(
+        compiled, source, scoring, stepper, variables, obstacles, adapts_sigma, in_place
+    )
 
 
 def _adapts_sigma(request: Request) -> bool:

@@ -46,6 +46,7 @@ def _jit_without_copies(step: Step, keep: Callable[[Tree], None] | None, **optio
         places = {id(leaf): _Unchanged(place) for place, leaf in enumerate(jax.tree.leaves(state))}
         return jax.tree.map(lambda leaf: places.get(id(leaf), leaf), step(state, data))
 
+    changes.__name__ = getattr(step, "__name__", "step")  # for JAX's logs and profiles
     compiled = jax.jit(changes, donate_argnums=(0,) if keep else (), **options)
 
     def whole(state: Tree, data: Tree) -> Tree:
