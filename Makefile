@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-jax lint bench gpu docs
+.PHONY: demo test test-jax test-hub lint bench gpu docs
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --strategy open_es --out runs/open_es
@@ -13,6 +13,11 @@ test: $(VENV)/.examples $(VENV)/.test
 
 test-jax: $(VENV)/.examples $(VENV)/.test $(VENV)/.jax
 	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist loadfile
+
+# keras-hub needs an older Keras, so it has an environment of its own. It downloads two models.
+test-hub:
+	$(MAKE) VENV=$(VENV)-hub $(VENV)-hub/.hub $(VENV)-hub/.test
+	$(VENV)-hub/bin/python -m pytest -n 2 tests/hub
 
 # docs/results.md says how to make the two files. ARGS may name runs, or be --quick.
 MNIST ?= mnist.npz

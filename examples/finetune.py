@@ -1,0 +1,267 @@
+"""Fine-tune a pretrained model on a file of texts, from forward passes alone.
+
+    python examples/finetune.py --data sst2.tsv --lora 4
+    python examples/finetune.py --data sst2.tsv --model distilbert/distilgpt2 --lora 4
+
+Needs `pip install ".[hub]"`. The file is a table with a header, in UTF-8. It has the columns `text`
+and `label`, and may have `split`: its rows `train` are trained on, and `dev`, or else `test`, is
+held out. An encoder, such as BERT, learns the labels. A language model learns to continue texts.
+"""
+
+import argparse
+import contextlib
+import csv
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# TensorFlow leaves oneDNN off on many processors, where it makes matrix products faster.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+import keras
+import numpy as np
+
+import keras_es
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+HELD_OUT = ("dev", "validation", "valid", "val", "test")
+TIMEOUT_SECONDS = 10
+
+
+class Table(NamedTuple):
+    texts: np.ndarray
+    labels: np.ndarray | None  # as they are written, but in lower case
+    splits: np.ndarray | None
+
+
+def read_table(path: Path) -> Table:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        header = file.readline()
+        file.seek(0)
+        delimiter = max("\t,;|", key=header.count)
+        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+        rows = [
+            [cell.strip() for cell in row]
+            for row in csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True)
+        ]
+    names = [name.strip('"').lower() for name in rows[0]] if rows else []
+    if names.count("text") != 1:
+        raise ValueError(f"Its first line must name one column `text`, but it names {names}.")
+    for number, row in enumerate(rows[1:], 2):
+        if any(row) and len(row) != len(names):
+            raise ValueError(
+                f"Row {number} has {len(row)} cells, and the header has {len(names)}. Look for a "
+                f"stray {delimiter!r} in its text."
+            )
+    cells = np.array([row for row in rows[1:] if any(row)], object).reshape(-1, len(names))
+    columns = dict(zip(names, cells.T, strict=True))
+    labels, splits = (
+        np.char.lower(columns[name].astype(str)) if name in columns else None
+        for name in ("label", "split")
+    )
+    return Table(columns["text"], labels, splits)
+
+
+def split(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on, and those to hold out: a tenth, if the file names none."""
+    splits = np.full(len(table.texts), "train") if table.splits is None else table.splits
+    if unknown := sorted(set(splits.tolist()) - {"train", *HELD_OUT}):
+        raise ValueError(f"A `split` is 'train' or one of {HELD_OUT}, but some are {unknown}.")
+    train = np.random.default_rng(0).permutation(np.flatnonzero(splits == "train"))
+    if len(train) < 2:
+        raise ValueError(f"Training needs at least two rows, and there are {len(train)}.")
+    if name := next((name for name in HELD_OUT if name in splits), None):
+        return train, np.flatnonzero(splits == name)
+    held_out = math.ceil(len(train) / 10)
+    return train[held_out:], train[:held_out]
+
+
+def class_numbers(
+    table: Table, train: np.ndarray, held_out: np.ndarray
+) -> tuple[list[str], np.ndarray]:
+    """The classes in order, and each row's place among them."""
+    if table.labels is None:
+        raise ValueError("This model learns labels, so the file needs a column `label`.")
+    labels = table.labels
+    if not labels[np.r_[train, held_out]].astype(bool).all():
+        raise ValueError("Some rows have an empty `label`. Label them, or remove them.")
+    with contextlib.suppress(ValueError):  # 1 and 1.0 are one class, and 10 comes after 9
+        labels = labels.astype("float64")
+    classes = np.unique(labels[train])
+    if len(classes) < 2 or not np.isin(labels[held_out], classes).all():
+        raise ValueError(
+            f"The training rows need two classes or more, and all that the held-out rows have. "
+            f"They have {classes.tolist()}, and those have {np.unique(labels[held_out]).tolist()}."
+        )
+    return classes.tolist(), np.searchsorted(classes, labels).astype("int32")
+
+
+def find_preset(model: str) -> str:
+    """keras-hub's name for it. Left alone, a download that cannot start is retried for minutes."""
+    import huggingface_hub
+
+    if (folder := Path(model).expanduser()).is_dir():
+        return str(folder)
+    name = model.removeprefix("hf://")
+    try:
+        if not isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+            url = huggingface_hub.hf_hub_url(name, "config.json")
+            huggingface_hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
+    except Exception as error:
+        raise ValueError(
+            f"{model} is no folder, and could not be fetched from Hugging Face: {error}\n"
+            "Check the name, or download the model's files elsewhere and pass --model FOLDER."
+        ) from error
+    return f"hf://{name}"
+
+
+def task_class(backbone: keras.Model) -> Any:
+    """keras-hub's text classifier for the backbone, or else its causal language model."""
+    from keras_hub import models
+
+    tasks: list[Any] = [task for task in vars(models).values() if isinstance(task, type)]
+    for kind in (models.TextClassifier, models.CausalLM):
+        for task in tasks:
+            if issubclass(task, kind) and task.backbone_cls is type(backbone):
+                return task
+    raise ValueError(f"keras-hub cannot classify or continue texts with {type(backbone).__name__}.")
+
+
+def classifier(backbone: keras.Model, classes: int) -> keras.Model:
+    """It reads the mean of the tokens, which needs less training than the first token does."""
+    tokens = backbone(backbone.input)
+    tokens = tokens["sequence_output"] if isinstance(tokens, dict) else tokens
+    is_real = keras.ops.cast(backbone.input["padding_mask"], "bool")
+    mean = keras.layers.GlobalAveragePooling1D()(tokens, mask=is_real)
+    head = keras.layers.Dense(classes, kernel_initializer="zeros", name="head")
+    return keras.Model(backbone.input, head(mean))
+
+
+def load_backbone(
+    preset: str, lora: int | None, quantize: str | None, **options: Any
+) -> keras.Model:
+    import keras_hub
+
+    backbone = keras_hub.models.Backbone.from_preset(preset, **options)
+    if quantize == "int8":  # rounding the activations too would add noise to every score
+        config = keras.quantizers.Int8QuantizationConfig(activation_quantizer=None)
+        backbone.quantize(config=config)
+    elif quantize:
+        backbone.quantize(quantize)
+    if lora:
+        backbone.enable_lora(lora)
+    return backbone
+
+
+def encode(task: Any, preset: str, texts: np.ndarray, length: int) -> Any:
+    """The model's inputs. For a language model, also the next tokens and which of them count."""
+    encoded = task.preprocessor_cls.from_preset(preset, sequence_length=length)(texts.tolist())
+    return keras.tree.map_structure(keras.ops.convert_to_numpy, encoded)
+
+
+def rows_of(data: Any, rows: np.ndarray) -> Any:
+    return keras.tree.map_structure(lambda array: None if array is None else array[rows], data)
+
+
+def token_loss() -> keras.Loss:
+    """Its mean is over the real tokens, so that its exponential is the perplexity."""
+    return keras.losses.SparseCategoricalCrossentropy(
+        from_logits=True, reduction="mean_with_sample_weight"
+    )
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Fine-tune a pretrained model without backprop.")
+    option = parser.add_argument
+    option("--data", type=Path, required=True, help="a table with the columns text and label")
+    option("--model", default=MODEL, help="a name on Hugging Face, or a folder")
+    option("--lora", type=int, metavar="RANK", help="train LoRA factors, and freeze the rest")
+    option("--quantize", type=str.lower, choices=["int8", "int4"], help="needs --lora")
+    option("--steps", type=int, default=400)
+    option("--length", type=int, default=32, help="the tokens of a text that the model reads")
+    option("--seed", type=int, default=0)
+    option("--out", type=Path, default="runs/finetune", help="the folder to write to")
+    args = parser.parse_args(argv)
+    if args.steps < 1 or args.length < 3 or (args.lora is not None and args.lora < 1):
+        parser.error("--steps and --lora must be at least 1, and --length at least 3")
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 2**32 - 1")
+    if args.quantize and not args.lora:
+        parser.error("quantised weights are integers and cannot be trained; add --lora 4")
+    return args
+
+
+def make_optimizer(steps: int, has_lora: bool, has_head: bool) -> keras.Optimizer:
+    """A new head must go far. The pretrained layers' estimate is noisy, so they move little."""
+
+    def adam(rate: float) -> keras.Optimizer:
+        return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps))
+
+    if not has_head:
+        return adam(3e-3 if has_lora else 2e-5)
+    head, rest = adam(0.02), adam(1e-4 if has_lora else 2e-6)
+    return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(rest, {"head/.*": head}))
+
+
+def prepare(args: argparse.Namespace) -> tuple[keras.Model, Any, Any, list[str] | None]:
+    """The network, the data to train on, the data to hold out, and the classes if there are any."""
+    try:
+        table = read_table(args.data.expanduser())
+        train, held_out = split(table)
+    except (ValueError, OSError, csv.Error) as error:
+        raise ValueError(f"Cannot use {args.data} as a table in UTF-8. {error}") from error
+    args.out.mkdir(parents=True, exist_ok=True)
+    preset = find_preset(args.model)
+    backbone = load_backbone(preset, args.lora, args.quantize)
+    task, classes = task_class(backbone), None
+    if args.length > (most := getattr(backbone, "max_sequence_length", math.inf)):
+        raise ValueError(f"The model reads at most {most} tokens. Lower --length.")
+    data = encode(task, preset, table.texts, args.length)
+    if hasattr(task, "generate"):
+        network = task(backbone, preprocessor=None)
+    else:
+        classes, labels = class_numbers(table, train, held_out)
+        network, data = classifier(backbone, len(classes)), (data, labels, None)
+    return network, rows_of(data, train), rows_of(data, held_out), classes
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    keras.utils.set_random_seed(args.seed)
+    try:
+        network, train, held_out, classes = prepare(args)
+    except ImportError as error:
+        sys.exit(f'error: {error}. Run: pip install ".[hub]"')
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+    # One pair of candidates on many examples learns more than many pairs on a few.
+    model = keras_es.ESModel(network, keras_es.strategies.PerExampleES(population_size=2))
+    optimizer = make_optimizer(args.steps, bool(args.lora), bool(classes))
+    loss = keras.losses.SparseCategoricalCrossentropy(True) if classes else token_loss()
+    model.compile(optimizer, loss, metrics=["accuracy"] if classes else None)
+    batch_size = 16 if classes else 2
+
+    def measured() -> str:
+        x, y, weights = held_out
+        logs = model.evaluate(x, y, 16, verbose=0, sample_weight=weights, return_dict=True)
+        if classes:
+            return f"accuracy: {logs['accuracy']:.4f}"
+        return f"perplexity: {math.exp(logs['loss']):.1f}"
+
+    print(f"Before training, held-out {measured()}", flush=True)
+    x, y, weights = rows_of(train, np.arange(args.steps * batch_size) % len(train[1]))
+    verbose = 1 if sys.stdout.isatty() else 2
+    model.fit(x, y, batch_size, sample_weight=weights, shuffle=False, verbose=verbose)
+
+    network.save(args.out / "network.keras")
+    print(f"Wrote network.keras to {args.out}")
+    if classes:
+        print(f"Its logits are for the classes {classes}")
+    print(f"held-out {measured()}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""The example's reading of its file. tests/hub runs it on real models."""
+
+import numpy as np
+import pytest
+
+from examples import finetune
+
+TEXTS = ['a "good, fine" film', "dull", "café"]
+
+
+def read(tmp_path, text):
+    (path := tmp_path / "data.txt").write_text(text, "utf-8", newline="")
+    table = finetune.read_table(path)
+    train, held_out = finetune.split(table)
+    labels = finetune.class_numbers(table, train, held_out)[1]
+    return table.texts.tolist(), labels.tolist(), sorted(train), held_out.tolist()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'split\tlabel\ttext\ntrain\t1\ta "good, fine" film\ntrain\t0\tdull\ndev\t1\tcafé',
+        '\ufeffText;Label;Split\r\n"a ""good, fine"" film";1.0;Train\r\ndull;0;train\r\n'
+        "café; 1 ;DEV\r\n\r\n",
+        'id,split,text,label\n7,train,"a ""good, fine"" film",Pos\n8,train,dull,neg\n'
+        "9,test,café,pos\n",
+    ],
+)
+def test_a_table_reads_alike_however_it_is_written(tmp_path, text):
+    assert read(tmp_path, text) == (TEXTS, [1, 0, 1], [0, 1], [2])
+
+
+def test_a_tenth_is_held_out_where_the_file_names_no_split():
+    train, held_out = finetune.split(finetune.Table(np.array(["a"] * 30), None, None))
+    assert len(held_out) == 3 and sorted([*train, *held_out]) == list(range(30))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "one column `text`"),
+        ("sentence,label\na,1\n", "one column `text`"),
+        ("text,label\na, b,1\n", "Row 2 has 3 cells"),
+        ("text,label\n", "at least two rows"),
+        ("text,split\na,train\nb,train\nc,dev\n", "needs a column `label`"),
+        ("text,label\na,1\nb,\nc,0\n", "empty `label`"),
+        ("text,label,split\na,1,trian\n", "trian"),
+        ("text,label,split\na,1,train\nb,0,train\nc,2,dev\n", "all that the held-out rows"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_cause(tmp_path, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path, text)
+
+
+def test_the_command_says_what_to_do(tmp_path, capsys):
+    with pytest.raises(SystemExit, match=r"Cannot use .*absent"):
+        finetune.main(["--data", str(tmp_path / "absent.tsv")])
+    with pytest.raises(SystemExit):
+        finetune.main(["--data", "any", "--quantize", "INT8"])
+    assert "add --lora" in capsys.readouterr().err
