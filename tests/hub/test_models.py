@@ -31,6 +31,7 @@ def fit(model, steps, *batch):
 def test_a_classifier_in_bfloat16_learns_and_is_saved_as_plain_keras(tmp_path):
     backbone = models.BertBackbone(**SIZES, dtype="mixed_bfloat16")
     backbone.enable_lora(2)
+    backbone.pooled_dense.kernel.assign(np.eye(8))  # a new one would let next to nothing through
     network = models.BertTextClassifier(backbone, 2, dropout=0.0)
     x = padded() | {"segment_ids": np.zeros((16, 6), "int32")}
     frozen = numbers(network.non_trainable_weights)
