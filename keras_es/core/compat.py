@@ -7,7 +7,7 @@ this is the file to read against its source.
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -274,6 +274,20 @@ def own_variables(layer: keras.Layer) -> list[keras.Variable]:
 
 def is_quantized(operation: keras.Operation) -> bool:
     return getattr(operation, "quantization_mode", None) is not None
+
+
+def own_parameters(layer: keras.Layer) -> list[keras.Variable]:
+    """Its `own_weights`; and once it is quantised, also what has replaced its kernel."""
+    return own_variables(layer) if is_quantized(layer) else own_weights(layer)
+
+
+def is_stock(layer: keras.Layer, bases: Iterable[type], methods: Sequence[str]) -> bool:
+    """Whether it is of one of these classes, and has replaced none of these methods."""
+    return "call" not in vars(layer) and any(
+        isinstance(layer, base)
+        and all(getattr(type(layer), m, None) is getattr(base, m, None) for m in methods)
+        for base in bases
+    )
 
 
 def call_name(operation: keras.Operation) -> str:

@@ -35,6 +35,11 @@ def is_dense(x: Tree) -> bool:
     return bool(ops.is_tensor(x)) and not hasattr(x, "indices") and not hasattr(x, "row_splits")
 
 
+def copied(tree: Tree) -> Tree:
+    """The same leaves in new containers."""
+    return keras.tree.map_structure(lambda leaf: leaf, tree)
+
+
 def differ(tree: Tree, reference: Tree) -> Tensor:
     """Whether any leaf is further from the reference's than rounding explains."""
 

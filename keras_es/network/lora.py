@@ -55,14 +55,9 @@ class Factored:
     @staticmethod
     def serves(layer: keras.Layer) -> bool:
         """Whether it is a Dense or EinsumDense with LoRA, which computes what Keras's own does."""
-        if not getattr(layer, "lora_enabled", False) or "call" in vars(layer):
-            return False
+        bases = (keras.layers.Dense, keras.layers.EinsumDense)
         methods = ("call", "quantized_call", "kernel")
-        if not any(
-            isinstance(layer, base)
-            and all(getattr(type(layer), m) is getattr(base, m) for m in methods)
-            for base in (keras.layers.Dense, keras.layers.EinsumDense)
-        ):
+        if not (getattr(layer, "lora_enabled", False) and compat.is_stock(layer, bases, methods)):
             return False
         inputs, kernel, outputs = _equation(layer).replace("->", ",").split(",")
         return kernel[-1] == outputs[-1] and kernel[-1] not in inputs

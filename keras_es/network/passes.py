@@ -55,11 +55,7 @@ class PureNetwork:
         self.weights = list(network.trainable_variables)
         self.untrained = [v for v in network.non_trainable_variables if not is_seed(v)]
         within = compat.layers_of(network)
-        held = (
-            compat.own_variables(one) if compat.is_quantized(one) else compat.own_weights(one)
-            for one in within
-        )
-        frozen = {id(variable) for variables in held for variable in variables}
+        frozen = {id(variable) for one in within for variable in compat.own_parameters(one)}
         # A pass reads frozen weights where they are, so only the rest is part of a step's state.
         self.buffers = [v for v in self.untrained if id(v) not in frozen]
         served = [] if first_rules else filter(Factored.serves, within)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import keras
 
 from keras_es.backends import backend
-from keras_es.core import compat
+from keras_es.core import compat, trees
 from keras_es.core.types import Tensor, Tree
 from keras_es.network.passes import Calls, PureNetwork
 
@@ -20,7 +20,7 @@ class _Result:
     def __call__(self, *args: Tree, **options: Tree) -> Tree:
         # A later layer may share a generator, and must draw what it drew in the clean pass.
         compat.get_stateless_scope().state_mapping.update(self.seeds)
-        return _copied(self.outputs)
+        return trees.copied(self.outputs)  # a caller may change the containers
 
 
 class Prefix:
@@ -46,12 +46,7 @@ class Prefix:
             seeds = {key: value for key, value in assigned.items() if value is not before.get(key)}
             # No value may leave a traced loop or branch.
             is_free = backend.current_trace() == self._trace
-            self._results[layer].append(_Result(_copied(outputs), seeds) if is_free else None)
+            self._results[layer].append(_Result(trees.copied(outputs), seeds) if is_free else None)
             return outputs
 
         return call
-
-
-def _copied(outputs: Tree) -> Tree:
-    """A layer's caller may change the containers that it is given."""
-    return keras.tree.map_structure(lambda leaf: leaf, outputs)

@@ -131,8 +131,7 @@ class Tracer:
             self.first_read.setdefault(self.positions[id(variable)], self.work)
 
     def _traced(self, layer: keras.Layer, original: Callable[..., Tree]) -> Callable[..., Tree]:
-        held = compat.own_variables if compat.is_quantized(layer) else compat.own_weights
-        own = sum(math.prod(v.shape) for v in held(layer))
+        own = sum(math.prod(v.shape) for v in compat.own_parameters(layer))
 
         def call(*args: Any, **kwargs: Any) -> Tree:
             options = {name: v for name, v in kwargs.items() if name in ("training", "mask")}

@@ -16,7 +16,7 @@ from keras_es.core.candidates import Candidates, NoiseSpec
 from keras_es.core.protocols import Bonus, CandidateEvaluator, Context, Estimate, Stepper
 from keras_es.core.settings import Default, Settings
 from keras_es.core.stepper import OptimizerStepper
-from keras_es.core.trees import all_finite, finite_part
+from keras_es.core.trees import all_finite, copied, finite_part
 from keras_es.core.types import Key, State, Tensor, Tree
 from keras_es.strategies import contract
 from keras_es.strategies.population import Population, Sampling, ScoredPopulation
@@ -154,7 +154,7 @@ class Strategy(BaseStrategy[CandidateEvaluator]):
 
     def _asked(self, state: Tree, weights: list[Tensor]) -> tuple[NoiseSpec, list[Tensor] | None]:
         with contract.calling(self, "ask") as name:
-            asked = self.ask(_copy(state))
+            asked = self.ask(copied(state))
         if not isinstance(asked, Sampling):
             raise TypeError(f"{name} must return a `strategies.Sampling`. Received: {asked!r:.200}")
         if asked.mirrored:
@@ -168,15 +168,11 @@ class Strategy(BaseStrategy[CandidateEvaluator]):
 
     def _told(self, state: Tree, population: Population, weights: list[Tensor]) -> Tree:
         with contract.calling(self, "tell") as name:
-            result = self.tell(_copy(state), population)
+            # It may change the containers that it is given. A skipped step needs the old ones.
+            result = self.tell(copied(state), population)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(
                 f"{name} must return a pair: `return gradients, state`. Received: {result!r:.200}"
             )
         gradients = contract.like_weights(name, "the gradients", result[0], weights)
         return gradients, contract.like_state(name, {} if result[1] is None else result[1], state)
-
-
-def _copy(state: Tree) -> Tree:
-    """A method may change the containers that it is given. A skipped step needs the old ones."""
-    return keras.tree.map_structure(lambda leaf: leaf, state)

@@ -9,7 +9,7 @@ from sklearn.metrics import f1_score
 
 from keras_es import fitness
 from keras_es.strategies import Layerwise, OpenES, PerExampleES
-from tests.helpers import compiled, cosine, fit_steps, mean_estimate, regression_data
+from tests.helpers import compiled, cosine, fit_steps, mean_estimate, regression_data, summary_of
 from tests.network.test_credits import prepared
 
 on_shares = pytest.mark.parametrize("make_strategy", [PerExampleES, Layerwise])
@@ -22,12 +22,6 @@ def correlation(y, predictions):
 
 def linear(activation=None):
     return keras.Sequential([keras.Input((4,)), layers.Dense(1, activation)])
-
-
-def summary_of(model):
-    lines = []
-    model.summary(print_fn=lambda text, **_: lines.append(text))
-    return "\n".join(lines)
 
 
 @on_shares

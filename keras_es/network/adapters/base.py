@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_es.core import compat
 from keras_es.core.directions import Direction, LowRank
 from keras_es.core.overriding import overriding
 from keras_es.core.scales import Extent, root_mean_square
@@ -53,13 +54,9 @@ class LayerAdapter:
     def is_stock(cls, layer: keras.Layer) -> bool:
         """Whether the layer computes just what one of Keras's own classes does."""
         methods = ("call", "convolution_op", *cls.kernel_names)
-        stock = any(
-            isinstance(layer, base)
-            and all(getattr(type(layer), m, None) is getattr(base, m, None) for m in methods)
-            for base in cls.layer_types
-        )
+        stock = compat.is_stock(layer, cls.layer_types, methods)
         altered = layer.quantization_mode or getattr(layer, "lora_enabled", False)
-        return stock and layer.built and "call" not in vars(layer) and not altered
+        return stock and layer.built and not altered
 
     def pre_activation(self, x: Tensor, **options: Tree) -> Tensor:
         with overriding(self.layer, activation=None):
