@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import warnings
 import zipfile
 import zlib
 from pathlib import Path
@@ -46,6 +47,12 @@ def save_chain(model: ESModel, path: str | os.PathLike[str]) -> None:
     extras, pure = run_of(model).extras, PureNetwork(model.network)
     if (length := extras.array("chain.length")) is None:
         raise ValueError("There is no chain yet. Call `fit` before `save_chain`.")
+    if extras.array("observations.size"):
+        warnings.warn(
+            "A chain rebuilds the network alone, and this one expects normalised observations. To "
+            "act with it, save `model.export_policy()`; or train with `Gym(normalize=False)`.",
+            stacklevel=2,
+        )
     base, arrays = extras.arrays("chain.base"), {}
     for name in ("seeds", "sigmas"):
         arrays[name] = np.asarray(extras.array(f"chain.{name}"))[: int(length)]

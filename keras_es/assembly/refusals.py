@@ -139,3 +139,12 @@ def check_precision(optimizer: keras.Optimizer) -> None:
                         f"its `beta_2` rounds to 1. Use the policy 'mixed_{dtype}', or pass "
                         f"`beta_2=0.99`. Received: beta_2={part.beta_2}"
                     )
+
+
+def required(behavior: Tree, reader: str) -> Tensor:
+    if not ops.is_tensor(behavior):
+        raise ValueError(
+            f"{reader} has no behaviour to read: the `BlackBox` function returns only a score. "
+            "Return `(score, behavior)`, with a vector such as the final position."
+        )
+    return behavior

@@ -17,11 +17,11 @@ from keras_es.objectives.scorer import Scorer
 
 
 class SimulatorSource(Source):
-    def __init__(self, compiled: Compiled, request: Request) -> None:
+    def __init__(self, compiled: Compiled, request: Request, first_rules: bool) -> None:
         jit_compile = compiled.jit_compile
         if jit_compile is None and not planning.prefers_xla(compiled.network, request):
             jit_compile = False
-        compiling = Compiling(compiled.run_eagerly, jit_compile)
+        compiling = Compiling(compiled.run_eagerly, jit_compile, first_rules)
         self.simulations = [
             Simulation(compiled.network, scorer.simulator, scorer.sign, compiling)
             for scorer in (request.scorer, request.reward)
@@ -30,7 +30,7 @@ class SimulatorSource(Source):
         self.pure = pure = PureNetwork(compiled.network)
         refusals.check_trainable(pure)
         descent.build(compiled.optimizer, pure.weights)
-        self.choices = Choices(sigma=planning.policy_sigma(pure.weights))
+        self.choices = Choices(sigma=planning.policy_sigma(pure.weights), first_rules=first_rules)
         matrices = frozenset(i for i, weight in enumerate(pure.weights) if len(weight.shape) == 2)
         self._block_layout = Layout(self.simulations[0].player.block_size, matrices, bind=bind)
         self._update_metrics = compiled.update_metrics

@@ -2,11 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
-from keras import ops
-
-from keras_es.assembly import decorrelating, descent, refusals
+from keras_es.assembly import decorrelating, descent, refusals, swarms
 from keras_es.assembly.data_source import DataSource
 from keras_es.assembly.request import Choices, Compiled, Request
 from keras_es.assembly.simulator_source import SimulatorSource
@@ -14,13 +11,10 @@ from keras_es.assembly.source import Scoring, Source
 from keras_es.backends import backend
 from keras_es.core import noise, trees
 from keras_es.core.protocols import Context, Restore, Stepper
-from keras_es.core.types import Batch, State, Tensor, Tree
+from keras_es.core.types import Batch, State, Tree
 from keras_es.features.adaptation import AdaptingStepper
 from keras_es.features.novelty import NoveltyBonus
 from keras_es.features.sparsity import Cut, CuttingStepper, ShowingStepper
-from keras_es.features.swarm import distances, step_sizes
-from keras_es.features.swarm.settings import Swarm
-from keras_es.features.swarm.stepper import SwarmStepper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +44,7 @@ def assemble(
     """Put together the step of a compiled `ESModel`, eagerly, on a real batch."""
     refusals.check_compiled(compiled, request)
     source: Source = (
-        SimulatorSource(compiled, request)
+        SimulatorSource(compiled, request, choices.first_rules)
         if request.simulates
         else DataSource(compiled, request, choices, batch)
     )
@@ -73,7 +67,7 @@ def assemble(
 
     bonus = None
     if request.novelty:
-        bonus = NoveltyBonus(request.novelty, _required(behavior(), "`Novelty`").shape[0])
+        bonus = NoveltyBonus(request.novelty, refusals.required(behavior(), "`Novelty`").shape[0])
     context = Context(
         scoring.make_evaluator,
         functools.partial(descent.descend, optimizer, variables),
@@ -93,17 +87,9 @@ def assemble(
     if request.sparsity:
         cut = Cut(request.sparsity, pure.weights)
         stepper = CuttingStepper(stepper, cut, request.sparsity.every)
-    if swarm := request.swarm:
-        automatic = 20 if strategy._uses_optimizer else 1
-        stepper = SwarmStepper(
-            stepper,
-            swarm,
-            context._replace(make_evaluator=source.make_plain),
-            automatic if swarm.clone_every == "auto" else swarm.clone_every,  # type: ignore[arg-type]
-            _distance(swarm, behavior if request.simulates else None),
-            source.make_judge,
-            step_sizes.bounds(swarm, float(strategy._sigma_at(0)), float(context.learning_rate())),
-        )
+    if request.swarm:
+        plain = context._replace(make_evaluator=source.make_plain)
+        stepper = swarms.around(stepper, request, source, plain, behavior)
     if adapts_sigma := _adapts_sigma(request):
         stepper = AdaptingStepper(stepper)
     if request.sparsity:
@@ -119,24 +105,3 @@ def _adapts_sigma(request: Request) -> bool:
     if request.swarm and request.swarm.sigma_range:
         return False
     return request.has_default_sigma
-
-
-def _distance(swarm: Swarm, behavior: Callable[[], Tree] | None) -> distances.Distance:
-    """`behavior` is None on data. On a simulator it costs a rollout."""
-    if callable(swarm.distance):
-        if behavior is not None:
-            _required(behavior(), "The swarm's `distance` function")
-        return distances.from_function(swarm.distance)
-    if swarm.distance in distances.NAMES:
-        return distances.NAMES[swarm.distance]
-    comparable = behavior is None or ops.is_tensor(behavior())
-    return distances.NAMES["predictions" if comparable else "weights"]
-
-
-def _required(behavior: Tree, reader: str) -> Tensor:
-    if not ops.is_tensor(behavior):
-        raise ValueError(
-            f"{reader} has no behaviour to read: the `BlackBox` function returns only a score. "
-            "Return `(score, behavior)`, with a vector such as the final position."
-        )
-    return behavior

@@ -13,7 +13,7 @@ from keras_es.core.types import Tensor
 
 _MOST_UNITS = 48  # beyond this, the sums cost more than the candidates' passes
 _MOST_UNITS_PER_PAIR = 0.75
-_MOST_OUTPUTS = 32
+MOST_OUTPUTS = 32
 _LEAST_PAIRS = 16  # fewer could not tell a good fit from a lucky one
 _RIDGE = 1e-4
 _ITERATIONS = 16
@@ -33,7 +33,7 @@ def applies(units: int, pairs: int) -> bool:
 
 def applies_to_outputs(units: int, pairs: int) -> bool:
     """For a fit on the last layer's units, which leaves next to nothing unexplained."""
-    return units <= _MOST_OUTPUTS and pairs >= 1.25 * units + 3
+    return units <= MOST_OUTPUTS and pairs >= 1.25 * units + 3
 
 
 def zeros(examples: Tensor, units: int, outputs: int) -> Sums:

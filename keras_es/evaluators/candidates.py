@@ -8,16 +8,18 @@ from typing import NamedTuple
 import keras
 from keras import ops
 
+from keras_es.backends import backend
 from keras_es.core.candidates import Candidates, Layout
 from keras_es.core.directions import Direction, Full, LowRank
 from keras_es.core.protocols import Scores
+from keras_es.core.shaping import mirrored_gains
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
 from keras_es.evaluators.clean import CleanPass, ExampleScores, Problem
 from keras_es.network.adapters.base import LayerAdapter
 from keras_es.network.adapters.normalization import BatchNormalizationPerturbation
 from keras_es.network.analysis import LayerInfo
 from keras_es.network.credits import Credit
-from keras_es.network.passes import Scope
+from keras_es.network.passes import Scope, merged
 from keras_es.network.records import LayerRecord
 from keras_es.objectives import penalties
 
@@ -140,6 +142,24 @@ class ExampleEvaluator(_Candidates, ExampleScores):
             list(map(movement, self.credits)),
             [ops.cast(plus - minus, keras.config.floatx()) / 2 for plus, minus in ends],
         )
+
+    def probed_slopes(self, last: LayerRecord, size: Tensor) -> Tensor:
+        """Each example's slope along each of the last layer's units, by moving that unit alone.
+
+        Nothing before that layer can change the result, so a compiled step drops those layers.
+        """
+        held, units = self._records_where(lambda layer: layer.held), last.z.shape[-1]
+
+        def scores(movement: Tensor) -> Tensor:
+            calls = merged(record.calls(record.candidate_call(None, 1, [])) for record in held)
+            calls |= last.calls(last.candidate_call(movement, 1, []))
+            with self._scope(self._state.weights):
+                return ops.sum(self._parts(self._rerun(calls)), 0)
+
+        axes = size * ops.eye(units, dtype=size.dtype)
+        movements = ops.reshape(ops.stack([axes, -axes], 1), (-1, units))
+        table = ops.reshape(backend.map_rows(scores, movements), (units, 2, -1))
+        return ops.transpose(mirrored_gains(table, ops.sum(self.clean_parts, 0))) / size
 
 
 def _movements(

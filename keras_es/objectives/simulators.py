@@ -62,9 +62,15 @@ class BlackBox(Simulator):
 class Gym(Simulator):
     """The return in a Gymnasium environment. Train with `model.fit(epochs=, steps_per_epoch=)`.
 
-    The network takes a `Box` observation. For a `Discrete` action it has one output for each
-    choice, and the largest wins. For a `Box` action its outputs are clipped to the bounds, and
-    rounded towards zero if the `Box` holds integers.
+    The network gets a `Box` or `MultiBinary` observation in its own shape, and a `Discrete` or
+    `MultiDiscrete` one as one-hot vectors. It takes the parts of a `Dict` or `Tuple` as inputs of
+    that structure, or, if it has one input, all in one vector. An RNN with `stateful=True` starts
+    afresh in each episode.
+
+    For a `Discrete` action the network has one output for each choice, and the largest wins; a
+    `MultiDiscrete` has such a group for each entry. A `MultiBinary` action is 1 where the output is
+    above 0, or above 0.5 after a sigmoid. For a `Box` the outputs are clipped to the bounds, and
+    rounded towards zero if it holds integers.
 
     Args:
         env_id: An id for `gymnasium.make`, or a function that makes an environment.
@@ -73,10 +79,12 @@ class Gym(Simulator):
         max_steps: Episodes are cut off after this many steps, at most 10^9. Defaults to `None`:
             the environment's own limit.
         normalize: Whether the network sees observations less their running mean, over their
-            running standard deviation. Defaults to `True`.
+            running standard deviation. Images of `uint8` are divided by 255 instead, and
+            one-hot vectors and bits stay as they are. Defaults to `True`.
         behavior: What `Novelty` and a `Swarm` compare: `"final_state"` (the default),
             `"reward_to_go"`, or a function `(observations, actions, rewards)` of one episode's
             arrays that gives a vector. There is one more observation than there are actions.
+            Observations other than a `Box` come as `gymnasium.spaces.flatten` gives them.
         action_noise: The standard deviation of Gaussian noise on the candidates' `Box` actions.
             Defaults to `0.0`.
         workers: As in `BlackBox`. Defaults to `1`.

@@ -92,6 +92,8 @@ def from_config(config: dict[str, Any], entry: str) -> Any:
         except (TypeError, ValueError):  # it is not registered in this process
             return LOST
         return LOST if _has_address(thing) else thing
+    if kind == "Swarm" and isinstance(value, dict):  # in the first release, walkers only copied
+        value = {"cloning": to_config("copy")} | value
     require(value, argument_names(_HOLDERS[kind]), entry)
     fields = {name: from_config(part, f"{entry}.{name}") for name, part in value.items()}
     if fields.get("address") is not None or any(part is LOST for part in fields.values()):

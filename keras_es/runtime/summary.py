@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import keras
 
+from keras_es.assembly import swarms
 from keras_es.assembly.source import Scoring
 from keras_es.core import compat
 from keras_es.network.blocks import Blocks
@@ -29,6 +30,9 @@ def describe(run: Run) -> list[str]:
         lines.append(
             "Sigma is adapted where it does not suit the scores, until a callback sets it."
         )
+    if request.swarm:
+        blends = swarms.blends(request, run.choices)
+        lines.append("Related walkers blend." if blends else "A clone only copies its source.")
     lines += training.source.remarks
     if scoring.blocks:
         lines.append("The estimate is of each block's local loss, and not of the model's.")

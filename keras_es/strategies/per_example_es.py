@@ -49,8 +49,9 @@ class PerExampleES(BaseStrategy[ExampleEvaluator]):
 
     A layer that an example meets at many positions, as on a sequence, in attention or in an RNN,
     is credited with the noise within the span of those inputs. A narrow last layer is fitted by
-    least squares. Every other variable gets `1 / (P sigma_layer) * sum_p mean_i(d_pi) * E_p`. For
-    a score of the whole batch, each example's share is first found by perturbing the outputs.
+    least squares; where the pairs are too few for that, its units are moved one at a time. Every
+    other variable gets `1 / (P sigma_layer) * sum_p mean_i(d_pi) * E_p`. For a score of the whole
+    batch, each example's share is first found by perturbing the outputs.
 
     Where decorrelation acts, two more things happen. A convolution is credited per example too,
     with each patch of its input in the place of `x_i`. That learns faster, but is exact only where
@@ -115,7 +116,8 @@ class PerExampleES(BaseStrategy[ExampleEvaluator]):
         weights, pairs, widths = state.weights, self._spec.directions, _widths(evaluator)
         units, batch_size = sum(widths.values()), ops.shape(evaluator.clean_parts)[1]
         last = evaluator.last
-        last = last if last and regression.applies_to_outputs(widths[last], pairs) else None
+        last = last if last and widths[last] <= regression.MOST_OUTPUTS else None
+        fitted_last = last if last and regression.applies_to_outputs(widths[last], pairs) else None
         fits = self.decorrelate and regression.applies(units, pairs) and list(widths) != [last]
         sizes = zip(_scales(weights, evaluator, last), weights, strict=True)
         sigmas = [ops.cast(ops.cast(sigma, s.dtype) * s, weight.dtype) for s, weight in sizes]
@@ -127,10 +129,10 @@ class PerExampleES(BaseStrategy[ExampleEvaluator]):
             ops.zeros(()),
             [regression.zeros(batch_size, units, outputs)] if fits else [],
         )
-        if last:
-            zeros[-1].append(regression.zeros(batch_size, widths[last], 1))
+        if fitted_last:
+            zeros[-1].append(regression.zeros(batch_size, widths[fitted_last], 1))
         scores, (gains, totals, finite, sums) = candidates.scan(
-            functools.partial(_chunk_sums, candidates, evaluator, fits, last), zeros
+            functools.partial(_chunk_sums, candidates, evaluator, fits, fitted_last), zeros
         )
         slopes = evaluator.separable_slopes(sigmas)
         gradients = [
@@ -147,9 +149,12 @@ class PerExampleES(BaseStrategy[ExampleEvaluator]):
         for credit, total in zip(evaluator.credits, totals, strict=True):
             own = scaled(credit, credit.estimate(total)) if credit.is_exact else []
             if credit is last:
-                along = regression.fitted_slopes(sums[-1])[..., 0] / -ops.cast(
-                    batch_size, sigma.dtype
-                )
+                if fitted_last:
+                    along = regression.fitted_slopes(sums[-1])[..., 0]
+                else:
+                    unit = ops.cast(scales.of_units(credit.record.extent()), sigma.dtype)
+                    along = evaluator.probed_slopes(credit.record, sigma * unit)
+                along /= -ops.cast(batch_size, along.dtype)
                 own = credit.record.adapter.to_weights(
                     credit.record.x, ops.cast(along, total.dtype)
                 )

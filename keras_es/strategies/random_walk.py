@@ -60,6 +60,8 @@ class RandomWalk(BaseStrategy[Evaluator]):
             yield "`RandomWalk` learns only by cloning. Pass `swarm=keras_es.Swarm()` as well."
         elif request.swarm.learning_rate_range:
             yield "`RandomWalk` has no learning rate for `learning_rate_range`. Use `sigma_range`."
+        elif request.swarm.cloning == "blend":
+            yield "A mean of walkers is no chain of seeds, so `RandomWalk` needs `cloning='copy'`."
         if request.sparsity:
             yield (
                 "`Sparsity` cannot go with `RandomWalk`: a chain of seeds could not rebuild the "

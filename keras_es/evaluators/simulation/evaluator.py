@@ -54,6 +54,8 @@ class SimulatorEvaluator:
         task = Task(0, 1, self._seeds, len(self._seeds))
         (outcome,) = self._simulation.run(self._job, [task])
         mean = _mean_returns(outcome)
+        if not (self._outcomes or self._simulation.first_rules):
+            self._outcomes = [outcome]  # for the statistics, unless there are candidates
         with Scope():
             metrics = self._update_metrics(precision.rounded(mean))
         behavior = [] if outcome.behaviors is None else precision.rounded(outcome.behaviors[0])
@@ -86,7 +88,8 @@ class SimulatorEvaluator:
         if "observations" not in state.extras:
             return state
         sums = [outcome.observations for outcome in self._outcomes if outcome.observations]
-        moments = trees.to_numpy(state.extras["observations"]).including(sums)
+        moments = trees.to_numpy(state.extras["observations"])
+        moments = moments.including(sums, self._simulation.learns)
         return state.with_extras(observations=trees.to_tensors(moments))
 
     @functools.cached_property

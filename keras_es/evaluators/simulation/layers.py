@@ -1,32 +1,33 @@
 """Refuses the layers whose work a simulator would drop. It runs a network as a pure function."""
 
 import contextlib
+from collections.abc import Callable
 
 import keras
 
 from keras_es.core import compat
-from keras_es.core.compat import call_network
 from keras_es.core.types import Tree
 from keras_es.network.passes import Scope
 
 
-def check_kinds(network: keras.Model) -> None:
+def check_kinds(network: keras.Model, has_episodes: bool) -> None:
     """Refuse Keras's own such layers, which are known without any input."""
     for layer in compat.layers_of(network):
-        if getattr(layer, "stateful", False):
+        is_carried = has_episodes and isinstance(layer, keras.layers.RNN)
+        if getattr(layer, "stateful", False) and not is_carried:
             raise _keeps_state(layer)
         if isinstance(layer, keras.layers.SpectralNormalization) and layer.trainable_weights:
             raise _assigns_weights(layer)
 
 
-def check_assignments(network: keras.Model, x: Tree) -> list[int]:
-    """Refuse any other, by running on `x`.
+def check_assignments(network: keras.Model, run: Callable[[bool], Tree]) -> list[int]:
+    """Refuse any other, by a `run` of the network, which is told whether it is training.
 
     Returns the ids of the variables besides weights that a pass assigns: the seeds that it uses.
     """
-    acting, training = _assigned(network, x, training=False), []
+    acting, training = _assigned(run, training=False), []
     with contextlib.suppress(Exception):  # a policy need not have a training mode that works
-        training = _assigned(network, x, training=True)
+        training = _assigned(run, training=True)
     for layer in compat.layers_of(network):
         for variable in compat.own_variables(layer):
             if id(variable) in acting:
@@ -36,18 +37,18 @@ def check_assignments(network: keras.Model, x: Tree) -> list[int]:
     return acting
 
 
-def _assigned(network: keras.Model, x: Tree, training: bool) -> list[int]:
+def _assigned(run: Callable[[bool], Tree], training: bool) -> list[int]:
     with Scope() as scope:
-        call_network(network, x, training)
+        run(training)
     return list(scope.state_mapping)
 
 
 def _keeps_state(layer: keras.Layer) -> ValueError:
     return ValueError(
-        "A simulator cannot run a stateful layer: no call of the policy would see what the last "
-        "one left. Make the state an input and an output of the network, and keep it in a "
-        "`BlackBox` function; or stack recent observations with "
-        f"`gymnasium.wrappers.FrameStackObservation`. Received: {_named(layer)}"
+        "This simulator cannot run this stateful layer: no call of the policy would see what the "
+        "last one left. A `Gym` carries the state of an RNN with `stateful=True`. For any other "
+        "state, make it an input and an output of the network, and keep it in a `BlackBox` "
+        f"function. Received: {_named(layer)}"
     )
 
 

@@ -74,8 +74,11 @@ class Player(Protocol):
     episodes: int  # for each candidate
     counts_steps: bool
 
-    def check(self, network: keras.Model) -> Moments | None:
-        """Refuse a network that does not fit. Returns the first statistics, if any are kept."""
+    def check(self, network: keras.Model) -> tuple[Moments, np.ndarray] | None:
+        """Refuse a network that does not fit.
+
+        If statistics are kept, returns the first, and which of their entries follow what is seen.
+        """
 
     def exported(self, network: keras.Model, moments: Moments | None) -> keras.Model:
         """A model that does to raw inputs what the network does in this simulator."""

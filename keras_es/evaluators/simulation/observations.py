@@ -6,6 +6,7 @@ import numpy as np
 
 # An input that hardly varies is left at its scale, or its rounding errors would be blown up.
 _LEAST_VARIANCE = 1e-10
+_MOST_WAITING = 2**16
 
 
 class Sums(NamedTuple):
@@ -14,6 +15,27 @@ class Sums(NamedTuple):
     size: float
     first: np.ndarray
     second: np.ndarray
+
+
+class Tally:
+    """Gathers `Sums`. It adds up many time steps at once, which is far quicker."""
+
+    def __init__(self, mean: np.ndarray) -> None:
+        self._mean, self._waiting, self._numbers = mean.astype("float64"), list[np.ndarray](), 0
+        self._sums = Sums(0, *np.zeros((2, *mean.shape)))
+
+    def add(self, rows: np.ndarray) -> None:
+        self._waiting.append(rows)
+        self._numbers += rows.size
+        if self._numbers > _MOST_WAITING:
+            self.total()
+
+    def total(self) -> Sums:
+        if self._waiting:
+            seen, (size, first, second) = np.concatenate(self._waiting) - self._mean, self._sums
+            self._sums = Sums(size + len(seen), first + seen.sum(0), second + (seen**2).sum(0))
+            self._waiting, self._numbers = [], 0
+        return self._sums
 
 
 class Moments(NamedTuple):
@@ -32,7 +54,8 @@ class Moments(NamedTuple):
     def normalize(self, observations: np.ndarray) -> np.ndarray:
         return (observations - self.mean) / self.deviation
 
-    def including(self, parts: list[Sums]) -> "Moments":
+    def including(self, parts: list[Sums], learns: np.ndarray | bool = True) -> "Moments":
+        """Only the entries for which `learns` holds change."""
         parts = [part for part in parts if part.size and np.isfinite(part.second).all()]
         if not parts:
             return self
@@ -40,5 +63,6 @@ class Moments(NamedTuple):
         size = float(self.size) + added
         shift = first / size
         variance = (float(self.size) * self.variance.astype("float64") + second) / size - shift**2
-        values = (size, self.mean + shift, np.maximum(variance, 0))
+        mean = np.where(learns, self.mean + shift, self.mean)
+        values = (size, mean, np.where(learns, np.maximum(variance, 0), self.variance))
         return Moments(*(np.asarray(value, "float32") for value in values))

@@ -11,9 +11,10 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import trees
-from keras_es.core.compat import call_network
 from keras_es.core.types import Tensor, Tree
 from keras_es.evaluators.simulation.layers import check_assignments
+from keras_es.evaluators.simulation.perceptron import Perceptron
+from keras_es.evaluators.simulation.recurrence import Recurrence
 from keras_es.network.passes import Scope
 
 
@@ -22,37 +23,67 @@ class Compiling(NamedTuple):
 
     run_eagerly: bool
     jit_compile: bool | None
+    first_rules: bool = False  # as in `Choices`
 
 
 class Policies:
-    def __init__(self, network: keras.Model, compiling: Compiling) -> None:
-        self._network = network
+    def __init__(
+        self,
+        network: keras.Model,
+        compiling: Compiling,
+        prepare: Callable[[Tree], Tree] = lambda x: x,
+    ) -> None:
+        """`prepare` turns what a policy is given into the network's inputs."""
+        self._network, self._prepare, self._recurrence = network, prepare, Recurrence(network)
         self._seeds: list[int] | None = None  # as `check_assignments` gives them
         compiler: Callable[..., Tree] = _eagerly
         if not compiling.run_eagerly:
             compiler = functools.partial(backend.compile_policy, jit_compile=compiling.jit_compile)
         self._single, self._stacked = compiler(self._run), compiler(self._run_stacked)
+        self._needs_backend = compiling.run_eagerly or compiling.first_rules
 
     def single(self, weights: list[np.ndarray], seed: int) -> Callable[[Tree], Tree]:
         """From a batch of inputs to outputs. `seed` is for layers that are random in inference."""
         policy, calls = self._single(weights), itertools.count()
-        return lambda x: policy((x, self._draw(x, seed, next(calls))))
+        return lambda x: policy((x, self._draw(x, seed, next(calls)), []))[0]
 
     def stacked(
-        self, weights: list[np.ndarray], stacks: dict[int, np.ndarray], seed: int
+        self, weights: list[np.ndarray], stacks: dict[int, np.ndarray], seed: int, width: int
     ) -> Callable[[np.ndarray], np.ndarray]:
-        """From a batch of inputs for each candidate to their outputs, in one call."""
-        if not stacks:
-            alone = self.single(weights, seed)
-            return lambda x: alone(x[0])[None]
-        shared = {index: weight for index, weight in enumerate(weights) if index not in stacks}
-        policy, calls = self._stacked((shared, stacks)), itertools.count()
-        return lambda x: policy((x, self._draw(x[0], seed, next(calls))))
+        """From `width` inputs for each candidate to their outputs, in one call.
+
+        Each is an episode's, and recurrent layers carry their state from call to call.
+        """
+        if self._perceptron:
+            return self._perceptron.bound([stacks.get(i, w) for i, w in enumerate(weights)])
+        states, calls = self._recurrence.first_states(width), itertools.count()
+        if stacks:
+            count = len(next(iter(stacks.values())))
+            states = keras.tree.map_structure(lambda one: np.stack([one] * count), states)
+            shared = {index: weight for index, weight in enumerate(weights) if index not in stacks}
+            policy = self._stacked((shared, stacks))
+        else:
+            policy = self._single(weights)
+
+        def call(x: np.ndarray) -> np.ndarray:
+            nonlocal states
+            seeds = self._draw(x[0], seed, next(calls))
+            outputs, states = policy((x if stacks else x[0], seeds, states))
+            return outputs
+
+        return call
+
+    @functools.cached_property
+    def _perceptron(self) -> Perceptron | None:
+        return None if self._needs_backend else Perceptron.of(self._network)
 
     def _draw(self, x: Tree, seed: int, call: int) -> list[np.ndarray]:
         """A state for each seed that the network uses. The first call checks its layers."""
         if self._seeds is None:
-            self._seeds = check_assignments(self._network, trees.to_tensors(x))
+            inputs = self._prepare(trees.to_tensors(x))
+            states = self._recurrence.first_states(len(x)) if self._recurrence.layers else []
+            run = functools.partial(self._recurrence.call, inputs, states)
+            self._seeds = check_assignments(self._network, run)
         if not self._seeds:
             return []
         rng = np.random.default_rng([seed, call])
@@ -60,24 +91,28 @@ class Policies:
 
     def _run(self, weights: list[Tensor], inputs: Tree) -> Tree:
         values = dict(zip(map(id, self._network.weights), weights, strict=True))
-        x, states = inputs[0], dict(zip(self._seeds or (), inputs[1], strict=True))
+        x, seeds, states = (
+            inputs[0],
+            dict(zip(self._seeds or (), inputs[1], strict=True)),
+            inputs[2],
+        )
 
         def lookup(variable: keras.Variable) -> Tensor | None:
-            if id(variable) in states:
-                return ops.cast(states[id(variable)], variable.dtype)
+            if id(variable) in seeds:
+                return ops.cast(seeds[id(variable)], variable.dtype)
             return values.get(id(variable))
 
         with Scope(lookup):
-            return call_network(self._network, x, training=False)
+            return self._recurrence.call(self._prepare(x), states)
 
-    def _run_stacked(self, weights: Tree, inputs: Tree) -> Tensor:
-        (shared, stacks), (x, states) = weights, inputs
+    def _run_stacked(self, weights: Tree, inputs: Tree) -> Tree:
+        (shared, stacks), (x, seeds, states) = weights, inputs
 
-        def one(row: Tree) -> Tensor:
+        def one(row: Tree) -> Tree:
             merged = {**shared, **row[0]}
-            return self._run([merged[index] for index in sorted(merged)], (row[1], states))
+            return self._run([merged[index] for index in sorted(merged)], (row[1], seeds, row[2]))
 
-        return ops.vectorized_map(one, (stacks, x))
+        return ops.vectorized_map(one, (stacks, x, states))
 
 
 def _eagerly(function: Callable[[Tree, Tree], Tree]) -> Callable[[Tree], Callable[[Tree], Tree]]:

@@ -22,11 +22,11 @@ class Runner:
     def __init__(
         self, network: keras.Model, simulator: BlackBox | Gym, compiling: Compiling
     ) -> None:
-        self._network, policies = network, Policies(network, compiling)
+        self._network = network
         self.player: Player = (
-            GymPlayer(simulator, policies)
+            GymPlayer(simulator, network, compiling)
             if isinstance(simulator, Gym)
-            else BlackBoxPlayer(simulator, policies)
+            else BlackBoxPlayer(simulator, Policies(network, compiling))
         )
 
     def run(self, job: Job, task: Task) -> Outcome:

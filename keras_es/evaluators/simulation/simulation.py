@@ -23,13 +23,14 @@ class Simulation:
     def __init__(
         self, network: keras.Model, simulator: BlackBox | Gym, sign: float, compiling: Compiling
     ) -> None:
-        layers.check_kinds(network)
+        layers.check_kinds(network, isinstance(simulator, Gym))
         self.sign = sign
         self.steps = 0  # environment steps, for whoever counts them to reset
         self._network, self._simulator, self._compiling = network, simulator, compiling
         self._runner = Runner(network, simulator, compiling)
         self.player = self._runner.player
-        self.first_moments = self.player.check(network)
+        self.first_moments, self.learns = self.player.check(network) or (None, np.array(False))
+        self.first_rules = compiling.first_rules
         self._pool: Pool | None = None
         self._in_session = False
 

@@ -25,16 +25,16 @@ _LIMITS = {
 class Swarm(Settings):
     """Trains several whole networks, which clone better ones by the fractal rule.
 
-    In a step, every walker moves by the model's strategy, and all are then scored on the same
-    data. One more walker, the elite, does not move: it is the best so far, and `model.network`
-    holds it. Now and then each walker picks another at random, and may become a copy of it if that
-    one has the higher virtual reward: its reward times its distance from others, both rescaled.
-    That is the fractal rule.
+    Every walker moves by the model's strategy, with a sigma and a learning rate of its own. Now and
+    then each picks another at random, and may become a clone of it if that one has the higher
+    virtual reward: its reward times its distance from others, both rescaled. That is the fractal
+    rule. `model.network` holds one more walker, the elite, which takes no steps of its own.
 
     Args:
         walkers: The number of walkers that move, from 2 to 100,000. Defaults to `8`.
         clone_every: The number of steps between clonings, at most a billion. `None` leaves the
-            walkers independent. Defaults to `"auto"`: 1 under `RandomWalk`, else 20.
+            walkers independent. Defaults to `"auto"`: 10 where walkers blend, 1 under
+            `RandomWalk`, and else 20.
         balance: The power of the reward in the virtual reward, beside a power of 1 for the
             distance. Defaults to `1.0`.
         distance: `"predictions"`, `"weights"`, `"wasserstein"` or `"entropy"`; a `keras.ops`
@@ -48,10 +48,15 @@ class Swarm(Settings):
         memory: How many past walkers are remembered, at most 100,000. A walker that is far from
             them is more likely to survive. Defaults to `0`.
         sigma_range: `(lowest, highest)`. Each walker gets its own sigma; they start spread evenly
-            over this range on a log scale, and stay within it. Defaults to `None`.
+            over this range on a log scale, and stay within it. Defaults to `None`: walkers that
+            blend search around the strategy's sigma, and others keep it.
         learning_rate_range: The same, for the optimizer's learning rate. Defaults to `None`.
         jitter: The largest factor by which a clone's sigma and learning rate differ from its
             source's. Defaults to `1.5`.
+        cloning: Under `"blend"`, related walkers take their mean at each cloning, and the elite is
+            a running mean of them. Under `"copy"`, the rule as published, a clone only copies its
+            source, and the elite is the best walker so far. Defaults to `"auto"`: `"blend"`, but
+            under `RandomWalk` or with `clone_every=None`.
     """
 
     walkers: int = 8
@@ -64,6 +69,7 @@ class Swarm(Settings):
     sigma_range: tuple[float, float] | None = None
     learning_rate_range: tuple[float, float] | None = None
     jitter: float = 1.5
+    cloning: str = "auto"
 
     def __post_init__(self) -> None:
         for name, (least, most) in _LIMITS.items():
@@ -74,8 +80,15 @@ class Swarm(Settings):
         self._set("jitter", checks.positive("jitter", self.jitter))
         if self.jitter < 1:
             raise ValueError(f"`jitter` is a factor of at least 1. Received: jitter={self.jitter}")
-        if isinstance(self.distance, str):
-            self._set("distance", self.distance.lower())
+        for name in ("distance", "cloning"):
+            if isinstance(value := getattr(self, name), str):
+                self._set(name, value.lower())
+        checks.choice("cloning", self.cloning, ("auto", "blend", "copy"))
+        if self.cloning == "blend" and self.clone_every is None:
+            raise ValueError(
+                "Walkers blend when they clone, so `cloning='blend'` needs a `clone_every`. Leave "
+                "one of them out. Received: clone_every=None"
+            )
         if not callable(self.distance):
             checks.choice("distance", self.distance, ("auto", *NAMES, None))
         for name in ("sigma_range", "learning_rate_range"):

@@ -1,10 +1,11 @@
-"""The swarm's step: every walker moves, all are scored, and now and then some clone others.
+"""The published swarm: every walker moves, all are scored, and now and then some copy others.
 
 The state's own weights and extras are the elite's. The moving walkers are a stack of such states,
 which one traced loop passes through the inner stepper.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
@@ -26,11 +27,19 @@ from keras_es.core.types import Batch, Key, State, StepInfo, Tensor, Tree
 from keras_es.features.swarm import cloning, step_sizes
 from keras_es.features.swarm.distances import Distance
 from keras_es.features.swarm.settings import Swarm
-from keras_es.features.swarm.state import SwarmState, Verdict, first_state, network_of
+from keras_es.features.swarm.state import (
+    SwarmState,
+    Verdict,
+    first_state,
+    living_mean,
+    network_of,
+    promoted,
+    rated,
+)
 
 MEAN_LOGS = ("swarm_best_reward", "swarm_mean_reward", "swarm_clone_rate", "swarm_diversity")
 LATEST_LOGS = ("swarm_sigma", "swarm_learning_rate")
-_MOVE, _SCORE, _COMPANIONS, _CLONE, _JITTER, _PAST, _REMEMBER = range(7)
+_MOVE, SCORE, _COMPANIONS, _CLONE, _JITTER, _PAST, _REMEMBER = range(7)
 
 
 class _Round(NamedTuple):
@@ -41,6 +50,14 @@ class _Round(NamedTuple):
     alive: Tensor
 
 
+class _Moves(NamedTuple):
+    """From the walkers' reports."""
+
+    scores: Tensor
+    applied: Tensor
+    passes: Tensor  # of all together
+
+
 @dataclasses.dataclass(frozen=True)
 class SwarmStepper(Wrapper):
     inner: Stepper
@@ -49,52 +66,71 @@ class SwarmStepper(Wrapper):
     clone_every: int | None
     distance: Distance  # logged as the diversity, even where cloning ignores it
     make_judge: MakeEvaluator[Evaluator] | None  # for the reward, where that is not the objective
-    bounds: np.ndarray  # of the step sizes
+    ranges: step_sizes.Ranges
 
     def init(self, state: State, restore: Restore) -> State:
         elite = self.inner.init(state, restore)
-        return elite.with_extras(
-            swarm=restore("swarm", first_state(elite, self.settings, self.bounds))
-        )
+        return elite.with_extras(swarm=restore("swarm", self._first_state(elite)))
 
     def step(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
         elite, swarm = self._take_up(state.without("swarm"), state.extras["swarm"])
-        score_key = noise.fold_in(info.key, _SCORE)
+        score_key, count = noise.fold_in(info.key, SCORE), self.settings.walkers
         elite_verdict, metrics = self._judge(elite, batch, score_key)
-        walkers, verdicts, (scores, applied, passes) = self._move(swarm, batch, info, score_key)
+
+        def judged(walker: State, report: Report) -> tuple[State, Verdict]:
+            evaluator = self.context.make_evaluator(walker, batch, score_key)
+            verdict = self._judge(walker, batch, score_key, evaluator)[0]
+            if not report.scores.shape[0]:  # no candidate has added to a simulator's statistics
+                walker = walker._replace(extras=evaluator.observed(walker).extras)
+            return walker, verdict
+
+        (walkers, verdicts), moves = self._move(swarm, batch, info, judged)
         verdicts = trees.append(verdicts, elite_verdict)
-        swarm = _rated(
-            swarm._replace(walkers=walkers), verdicts, batch, self.settings.reward_batches
-        )
-        elite, swarm, rows = _promoted(elite, swarm)
+        swarm = swarm._replace(walkers=walkers, moves=swarm.moves + np.uint32([1] * count + [0]))
+        swarm = rated(swarm, verdicts, batch, self.settings.reward_batches)
+        elite, swarm, rows = promoted(elite, swarm)
 
         alive = ops.isfinite(swarm.rewards)
-        features = trees.take(verdicts.behavior, rows)
-        if self.distance.of_weights:
-            features = trees.append(walkers.weights, elite.weights)
-        others = cloning.companions(noise.fold_in(info.key, _COMPANIONS), alive)
-        distances = self.distance.between(features, trees.take(features, others))
+        found = self._compared(elite, swarm, trees.take(verdicts.behavior, rows), alive, info)
         rewards, leader = swarm.rewards, ops.argmax(swarm.ranking[:-1])
-        swarm, clone_rate = self._maybe_clone(
-            elite, swarm, _Round(features, distances, alive), batch, info
+        swarm, due = swarm._replace(sources=ops.cast(np.arange(count), "uint32")), ops.array(True)
+        if every := self.clone_every:
+            due, before = ops.cast(info.step, "int") % every == every - 1, swarm
+            swarm = ops.cond(
+                due, lambda: self._clone(elite, before, found, batch, info), lambda: before
+            )
+        report = Report(
+            metrics,
+            ops.take(moves.scores, leader, axis=0) if moves.scores.shape[1] else verdicts.reward,
+            ops.any(ops.logical_and(alive[:-1], moves.applied)),
+            moves.passes + np.uint32(count + 1),
+            self._means(swarm, rewards, living_mean(found.distances, alive), due, batch),
+            self._latest(elite, swarm, info),
         )
+        return elite.with_extras(swarm=swarm._replace(shown=elite._replace(extras={}))), report
 
-        size = ops.cast(batch.size, rewards.dtype)
-        means = [(rewards[-1], size), (_mean(rewards[:-1], alive[:-1]), size), clone_rate]
-        means.append((_mean(distances[:-1], alive[:-1]), size))
+    def _first_state(self, elite: State) -> SwarmState:
+        return first_state(elite, self.settings, self.ranges)
+
+    def _means(
+        self, swarm: SwarmState, rewards: Tensor, diversity: Tensor, due: Tensor, batch: Batch
+    ) -> dict[str, tuple[Tensor, Tensor]]:
+        size, places = ops.cast(batch.size, rewards.dtype), np.arange(self.settings.walkers)
+        cloned = ops.cast(swarm.sources, "int32") != ops.cast(places, "int32")
+        means = [
+            (rewards[-1], size),
+            (living_mean(rewards, ops.isfinite(rewards)), size),
+            (ops.mean(ops.cast(cloned, size.dtype)), ops.cast(due, size.dtype)),
+            (diversity, size),
+        ]
+        return dict(zip(MEAN_LOGS, means, strict=True))
+
+    def _latest(self, elite: State, swarm: SwarmState, info: StepInfo) -> dict[str, Tensor]:
         latest = {"swarm_sigma": info.sigma * swarm.sizes[-1, 0]}
         if elite.slots:
             rate = ops.cast(self.context.learning_rate(), swarm.sizes.dtype)
             latest["swarm_learning_rate"] = rate * swarm.sizes[-1, 1]
-        report = Report(
-            metrics,
-            ops.take(scores, leader, axis=0) if scores.shape[1] else verdicts.reward,
-            ops.any(ops.logical_and(alive[:-1], applied)),
-            ops.cast(ops.sum(ops.cast(passes, "int")) + self.settings.walkers + 1, "uint32"),
-            dict(zip(MEAN_LOGS, means, strict=True)),
-            latest,
-        )
-        return elite.with_extras(swarm=swarm._replace(shown=elite._replace(extras={}))), report
+        return latest
 
     def _take_up(self, given: State, swarm: SwarmState) -> tuple[State, SwarmState]:
         """All walkers take over what a user or a callback has set since the last step."""
@@ -113,25 +149,32 @@ class SwarmStepper(Wrapper):
         changed = ops.any(ops.stack([restart, *changes]))
         return ops.cond(changed, taken_up, lambda: (shown._replace(extras=given.extras), swarm))
 
-    def _move(self, swarm: SwarmState, batch: Batch, info: StepInfo, score_key: Key) -> Tree:
+    def _move(
+        self, swarm: SwarmState, batch: Batch, info: StepInfo, then: Callable[[State, Report], Tree]
+    ) -> tuple[Tree, _Moves]:
+        """Every walker takes a step. What `then` makes of each is stacked."""
         key = noise.fold_in(info.key, _MOVE)
 
         def move(row: tuple[Tensor, State, Tensor]) -> Tree:
             place, walker, sizes = row
-            rate = sizes[1] if self.settings.learning_rate_range else None
+            rate = sizes[1] if self.ranges.has_rates else None
             # The key goes with the place, so a clone parts ways with its source.
             own = info._replace(
                 key=noise.fold_in(key, place), sigma=info.sigma * sizes[0], rate=rate, walker=place
             )
             walker, report = self.inner.step(walker, batch, own)
             figures = trees.to_tensors((report.scores, report.applied, report.passes))
-            return walker, self._judge(walker, batch, score_key)[0], figures
+            return then(walker, report), figures
 
         places = ops.arange(self.settings.walkers, dtype="int32")
-        return backend.map_rows(move, (places, swarm.walkers, swarm.sizes[:-1]))
+        results, figures = backend.map_rows(move, (places, swarm.walkers, swarm.sizes[:-1]))
+        passes = ops.cast(ops.sum(ops.cast(figures[2], "int")), "uint32")
+        return results, _Moves(figures[0], figures[1], passes)
 
-    def _judge(self, walker: State, batch: Batch, key: Key) -> tuple[Verdict, list[Tensor]]:
-        clean = judged = self.context.make_evaluator(walker, batch, key).clean
+    def _judge(
+        self, walker: State, batch: Batch, key: Key, evaluator: Evaluator | None = None
+    ) -> tuple[Verdict, list[Tensor]]:
+        clean = judged = (evaluator or self.context.make_evaluator(walker, batch, key)).clean
         if self.make_judge is not None:
             judged = self.make_judge(walker, batch, key).clean
         score, reward, remainder = (
@@ -143,20 +186,16 @@ class SwarmStepper(Wrapper):
         reward = ops.where(sound, reward, np.nan)
         return Verdict(score, reward, remainder, clean.behavior), clean.metrics
 
-    def _maybe_clone(
-        self, elite: State, swarm: SwarmState, found: _Round, batch: Batch, info: StepInfo
-    ) -> tuple[SwarmState, tuple[Tensor, Tensor]]:
-        """Also gives the share of walkers that cloned, and a weight of 1 if there was a cloning."""
-        swarm = swarm._replace(sources=ops.cast(np.arange(self.settings.walkers), "uint32"))
-        if self.clone_every is None:
-            return swarm, (ops.zeros(()), ops.ones(()))
-        due = ops.cast(info.step, "int") % self.clone_every == self.clone_every - 1
-        swarm = ops.cond(due, lambda: self._clone(elite, swarm, found, batch, info), lambda: swarm)
-        cloned = ops.cast(swarm.sources, "int32") != ops.arange(
-            self.settings.walkers, dtype="int32"
+    def _compared(
+        self, elite: State, swarm: SwarmState, behaviors: Tree, alive: Tensor, info: StepInfo
+    ) -> _Round:
+        features = behaviors
+        if self.distance.of_weights:
+            features = trees.append(swarm.walkers.weights, elite.weights)
+        others = cloning.companions(noise.fold_in(info.key, _COMPANIONS), alive)
+        return _Round(
+            features, self.distance.between(features, trees.take(features, others)), alive
         )
-        dtype = keras.config.floatx()
-        return swarm, (ops.mean(ops.cast(cloned, dtype)), ops.cast(due, dtype))
 
     def _clone(
         self, elite: State, swarm: SwarmState, found: _Round, batch: Batch, info: StepInfo
@@ -190,7 +229,7 @@ class SwarmStepper(Wrapper):
         self, swarm: SwarmState, found: _Round, batch: Batch, info: StepInfo
     ) -> Tensor:
         """Past walkers are run again, since predictions compare only on the same minibatch."""
-        past, key = swarm.past[0], noise.fold_in(info.key, _SCORE)
+        past, key = swarm.past[0], noise.fold_in(info.key, SCORE)
         if self.distance.of_weights:
             features = past.weights
         else:
@@ -201,46 +240,8 @@ class SwarmStepper(Wrapper):
         return self.distance.between(found.features, trees.take(features, picks))
 
 
-def _rated(swarm: SwarmState, verdicts: Verdict, batch: Batch, batches: int) -> SwarmState:
-    """Count this minibatch in the running rewards by its size: an epoch's last may be tiny."""
-    size = ops.cast(batch.size, swarm.seen.dtype)
-    largest = ops.maximum(swarm.largest_batch, size)
-    seen = ops.minimum(swarm.seen + size, batches * largest)
-    change = (verdicts.reward - swarm.rewards) + (verdicts.remainder - swarm.remainders)
-    change = swarm.remainders + size / seen * change
-    blended = swarm.rewards + change
-    afresh = ops.logical_or(size == seen, ops.logical_not(ops.isfinite(swarm.rewards)))
-    rewards = ops.where(afresh, verdicts.reward, blended)
-    moved = np.uint32(np.arange(rewards.shape[0]) < rewards.shape[0] - 1)
-    return swarm._replace(
-        rewards=rewards,
-        remainders=ops.where(afresh, verdicts.remainder, change - (blended - swarm.rewards)),
-        moves=swarm.moves + moved,
-        seen=seen,
-        largest_batch=largest,
-        scored=ops.stack([verdicts.score, rewards], 1),
-    )
-
-
-def _promoted(elite: State, swarm: SwarmState) -> tuple[State, SwarmState, Tensor]:
-    """A walker that beats the elite becomes the elite. Also gives the rows that say so."""
-    ranking, count = swarm.ranking, swarm.rewards.shape[0] - 1
-    leader = ops.cast(ops.argmax(ranking[:-1]), "int32")
-    better = ops.take(ranking, leader) > ranking[-1]
-    heir = ops.where(better, leader, count)
-    rows = ops.concatenate([ops.arange(count, dtype="int32"), ops.reshape(heir, (1,))])
-    swarm = swarm.with_rows(rows)._replace(
-        heir=ops.cast(heir, "uint32"), copy_owed=ops.where(better, 1.0, swarm.copy_owed)
-    )
-    return trees.select(better, trees.take(swarm.walkers, leader), elite), swarm, rows
-
-
 def _remembering(swarm: SwarmState, everyone: State, alive: Tensor, key: Key) -> SwarmState:
     """A living walker, drawn at random, replaces the oldest of the remembered ones."""
     newest = trees.take(everyone._replace(slots=[]), cloning.companions(key, alive)[-1])
     younger = keras.tree.map_structure(lambda stack: stack[1:], swarm.past[0])
     return swarm._replace(past=[trees.append(younger, newest)])
-
-
-def _mean(values: Tensor, alive: Tensor) -> Tensor:
-    return ops.sum(ops.where(alive, values, 0.0)) / ops.sum(ops.cast(alive, values.dtype))

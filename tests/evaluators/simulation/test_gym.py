@@ -195,7 +195,7 @@ def test_a_policy_that_gives_nan_scores_nan_and_nothing_moves():
         (Gym("CartPole-v1"), lambda: linear(3, 2), r"observations, of shape \(4,\)"),
         (Gym("CartPole-v1"), lambda: linear(4, 1), r"Discrete\(2\).*`Dense\(2\)`"),
         (Gym(Drift), lambda: linear(2, 1), r"Box.*`Dense\(2\)`"),
-        (Gym("FrozenLake-v1"), linear, "FlattenObservation"),
+        (Gym("FrozenLake-v1"), linear, r"Discrete\(16\).*`keras.Input\(\(16,\)\)`"),
         (Gym("CartPole-v1", action_noise=0.1), linear, "for `Box` actions"),
         (Gym(Drift, behavior="reward_to_go"), linear, "Pass `max_steps`"),
         (Gym(Drift, behavior="reward_to_go", max_steps=10**9), linear, "1,000,000 or fewer"),

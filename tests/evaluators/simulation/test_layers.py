@@ -49,19 +49,23 @@ class Assigning(layers.Layer):
         return x * self.value
 
 
+def test_a_black_box_refuses_a_stateful_rnn_by_name():
+    network = keras.Sequential([keras.Input((1, 2), 1), layers.GRU(2, stateful=True)])
+    with pytest.raises(ValueError, match=r"stateful.*GRU layer"):
+        simulated(ACTING, network).fit(verbose=0)
+
+
 @pytest.mark.parametrize("simulator", [ACTING, Gym(Drift)])
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda: [layers.Reshape((1, 2)), layers.GRU(2, stateful=True)], "stateful.*GRU layer"),
         (lambda: [layers.SpectralNormalization(layers.Dense(2))], "assigns.*SpectralNormalization"),
         (lambda: [Assigning(in_training=False)], "stateful.*Assigning layer 'own'"),
         (lambda: [Assigning(in_training=True)], "assigns.*Assigning layer 'own'"),
     ],
 )
 def test_a_layer_whose_work_would_be_dropped_is_refused_by_name(simulator, body, message):
-    batch = 1 if "GRU" in message else None
-    network = keras.Sequential([keras.Input((2,), batch), *body(), layers.Dense(2)])
+    network = keras.Sequential([keras.Input((2,)), *body(), layers.Dense(2)])
     before = network.get_weights()
     with pytest.raises(ValueError, match=message):
         simulated(simulator, network).fit(verbose=0)

@@ -39,7 +39,8 @@ class Drifting(Stepper):
 def evaluator(state, batch, key):
     """The score is minus the distance from the weight to the batch's mean."""
     weight = state.weights[0]
-    return SimpleNamespace(clean=Clean(-ops.abs(weight[0] - ops.mean(batch.x)), weight, []))
+    clean = Clean(-ops.abs(weight[0] - ops.mean(batch.x)), weight, [])
+    return SimpleNamespace(clean=clean, observed=lambda state: state)
 
 
 class Walkers:
@@ -55,7 +56,7 @@ class Walkers:
             swarm.clone_every,
             distances.NAMES["predictions"],
             None,
-            step_sizes.bounds(swarm, 1.0, 1.0),
+            step_sizes.ranges(swarm, 1.0, 1.0, False),
         )
         start = State(*([ops.zeros((1,))] for _ in range(3)), {})
         self.state, self.steps = self.stepper.init(start, lambda name, first: first), 0
