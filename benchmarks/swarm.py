@@ -15,12 +15,15 @@ from keras import ops
 from networks import Split, accuracy, cross_entropy, held_out, linear, load, mlp
 
 import keras_es
+from examples.trap import make_model
 from keras_es import Swarm
 from keras_es.strategies import OpenES, PerExampleES, RandomWalk
 
-SEEDS = range(3)
+SEEDS = range(5)
 WALKERS = 8
-FAST = PerExampleES(population_size=32, noise_rank=4)
+POPULATION, BATCH, STEPS = 32, 128, 1656  # of the single walker that the swarm is measured against
+RATES = np.geomspace(1e-4, 0.3, WALKERS)
+TUNED_RATE = 0.01  # the best start for its cosine decay, as the run `tune` finds
 
 
 def batches(split: Split, size: int, steps: int) -> dict[str, Any]:
@@ -42,24 +45,6 @@ def random_walk(path: str) -> Iterator[str]:
         model.compile()
         model.fit(**batches(train, 1024, steps))
         yield f"{label}: {accuracy(model.network, test):.2%} in {time.perf_counter() - start:.0f} s"
-
-
-def rates(path: str) -> Iterator[str]:
-    """A swarm that must find its learning rate, beside a single run on its best cosine decay."""
-
-    def run(rate: float, swarm: Swarm | None, validate: bool) -> tuple[float, dict[str, Any]]:
-        train, report = (held_out if validate else load)(path)
-        keras.utils.set_random_seed(0)
-        model = keras_es.ESModel(mlp(), FAST, swarm=swarm)
-        decay = keras.optimizers.schedules.CosineDecay(rate, 1200)
-        model.compile(keras.optimizers.Adam(rate if swarm else decay), cross_entropy())
-        history = model.fit(**batches(train, 128, 1200)).history
-        return accuracy(model.network, report), history
-
-    best = max((3e-3, 1e-2, 3e-2), key=lambda rate: run(rate, None, True)[0])
-    yield f"one walker, decaying from {best}: {run(best, None, False)[0]:.2%}"
-    score, history = run(1e-3, Swarm(walkers=WALKERS, learning_rate_range=(1e-5, 1)), False)
-    yield f"swarm: {score:.2%}; rate by epoch {np.round(history['swarm_learning_rate'], 5)}"
 
 
 def cost(path: str) -> Iterator[str]:
@@ -98,38 +83,77 @@ class Rastrigin(keras.Model):
 def variants(distance: str) -> dict[str, Swarm | None]:
     return {
         "one walker": None,
-        "independent walkers": Swarm(walkers=WALKERS, clone_every=None),
+        "restarts": Swarm(walkers=WALKERS, clone_every=None),
         "cloning by reward": Swarm(walkers=WALKERS, distance=None),
         "fractal cloning": Swarm(walkers=WALKERS, distance=distance),
+        "the same, copying only": Swarm(walkers=WALKERS, distance=distance, cloning="copy"),
     }
 
 
-def compared(trial: Callable[[Swarm | None], float], distance: str) -> Iterator[str]:
-    for label, swarm in variants(distance).items():
-        scores = []
-        for seed in SEEDS:
-            keras.utils.set_random_seed(seed)
-            scores.append(trial(swarm))
-        yield f"{label}: {np.round(scores, 2)}, mean {np.mean(scores):.2f}"
+def over_seeds(label: str, trial: Callable[..., float], *arguments: Any) -> str:
+    scores = []
+    for seed in SEEDS:
+        keras.utils.set_random_seed(seed)
+        scores.append(trial(*arguments))
+        keras.backend.clear_session()
+    return f"{label}: {np.round(scores, 2)}, mean {np.mean(scores):.2f}"
 
 
-def equal_steps(model: keras_es.ESModel, steps: int) -> int:
-    """Without a swarm: as many as make the same evaluations, the scoring of walkers included."""
-    share = WALKERS + (WALKERS + 1) / vars(model.strategy)["population_size"]
-    return steps if model.swarm else round(steps * share)
+def steps_within(evaluations: int, population: int, swarm: Swarm | None) -> int:
+    """The evaluations are for each example, and the scoring of walkers counts among them."""
+    if swarm is None:
+        return evaluations // population
+    blends = swarm.cloning != "copy" and swarm.clone_every
+    judging = 1 + (WALKERS + 1) / 10 if blends else WALKERS + 1
+    return int(evaluations / (WALKERS * population + judging))
+
+
+def on_digits(
+    data: tuple[Split, Split], rate: float, population: int, swarm: Swarm | None, share: float = 1
+) -> float:
+    """Accuracy in percent. A single walker gets a cosine decay, and a swarm a constant rate."""
+    steps = steps_within(round(share * STEPS * POPULATION), population, swarm)
+    strategy = PerExampleES(population_size=population, noise_rank=4)
+    model = keras_es.ESModel(mlp(64), strategy, swarm=swarm)
+    decay = keras.optimizers.schedules.CosineDecay(rate, steps)
+    model.compile(keras.optimizers.Adam(rate if swarm else decay), cross_entropy())
+    rows = np.concatenate([np.random.permutation(len(data[0][0])) for _ in range(steps // 400 + 1)])
+    x, y = (part[rows[: steps * BATCH]] for part in data[0])
+    model.fit(x, y, BATCH, shuffle=False, verbose=0)
+    return 100 * accuracy(model.network, data[1])
+
+
+def tune(path: str) -> Iterator[str]:
+    """Single walkers on held-out training images: with all evaluations, and with an eighth."""
+    data = held_out(path)
+    for share, rates in ((1, (3e-3, 1e-2, 2e-2)), (1 / WALKERS, RATES)):
+        scores = {f"{r:.2g}": round(on_digits(data, r, POPULATION, None, share), 2) for r in rates}
+        yield f"{share:.0%} of the evaluations: {scores}"
 
 
 def mnist(path: str) -> Iterator[str]:
-    """Test accuracy in percent, at equal evaluations."""
-    train, test = load(path)
+    """Test accuracy at equal evaluations. The walkers share one walker's population among them."""
+    data, small = load(path), POPULATION // WALKERS
+    yield over_seeds("one walker", on_digits, data, TUNED_RATE, POPULATION, None)
+    for label, population, swarm in (
+        ("the swarm", small, Swarm()),
+        ("by reward alone", small, Swarm(distance=None)),
+        ("copying only", small, Swarm(cloning="copy")),
+        ("with the whole population each", POPULATION, Swarm()),
+    ):
+        yield over_seeds(label, on_digits, data, TUNED_RATE, population, swarm)
 
-    def trial(swarm: Swarm | None) -> float:
-        model = keras_es.ESModel(mlp(64), FAST, swarm=swarm)
-        model.compile(keras.optimizers.Adam(3e-3), cross_entropy())
-        model.fit(**batches(train, 128, equal_steps(model, 200)))
-        return 100 * accuracy(model.network, test)
 
-    return compared(trial, "predictions")
+def rates(path: str) -> Iterator[str]:
+    """A swarm that is compiled with a wrong rate, beside a search over eight rates."""
+    data = load(path)
+
+    def search() -> float:  # it may even choose by the test set
+        return max(on_digits(data, rate, POPULATION, None, 1 / WALKERS) for rate in RATES)
+
+    for rate in (TUNED_RATE * 30, TUNED_RATE / 30):
+        yield over_seeds(f"from {rate:.2g}", on_digits, data, rate, POPULATION // WALKERS, Swarm())
+    yield over_seeds("the best of eight single runs", search)
 
 
 def rastrigin(path: str) -> Iterator[str]:
@@ -140,14 +164,27 @@ def rastrigin(path: str) -> Iterator[str]:
         model = keras_es.ESModel(Rastrigin(), OpenES(population_size=8, sigma=0.1), swarm=swarm)
         model.compile(keras.optimizers.Adam(0.3), "mae", jit_compile=False)
         best = _Best()
-        model.fit(**batches((blank, blank), 1, equal_steps(model, 400)), callbacks=[best])
+        model.fit(**batches((blank, blank), 1, steps_within(29_200, 8, swarm)), callbacks=[best])
         return best.loss
 
-    return compared(trial, "weights")
+    for label, swarm in variants("weights").items():
+        yield over_seeds(label, trial, swarm)
+
+
+def trap(path: str) -> Iterator[str]:
+    """The highest return in the task of examples/trap.py. Above -730, a policy has escaped."""
+
+    def trial(swarm: Swarm | None) -> float:
+        model = make_model(population=20, swarm=swarm)
+        history = model.fit(epochs=steps_within(12_000, 20, swarm), verbose=0).history
+        return float(max(history["fitness"]))
+
+    for label, swarm in variants("auto").items():
+        yield over_seeds(label, trial, swarm)
 
 
 class _Best(keras.callbacks.Callback):
-    """A swarm keeps its best walker, so a single walker is credited with its best step too."""
+    """Every method is credited with its best step."""
 
     loss = np.inf
 
@@ -156,7 +193,7 @@ class _Best(keras.callbacks.Callback):
         self.model.reset_metrics()
 
 
-RUNS = {run.__name__: run for run in (random_walk, rates, cost, mnist, rastrigin)}
+RUNS = {run.__name__: run for run in (random_walk, cost, tune, mnist, rates, rastrigin, trap)}
 
 if __name__ == "__main__":
     runs.main(__doc__, RUNS, "mnist")

@@ -7,8 +7,8 @@ Needs `pip install ".[gym]"`, or `".[mujoco]"` for the second. Writes policy.ker
 --out. The saved policy is plain Keras: it takes a batch of raw observations and returns their
 actions.
 
-Swimmer-v5, Hopper-v5 and HalfCheetah-v5 get the linear policies and the settings of augmented
-random search (Mania et al. 2018, arXiv 1803.07055), and train until they reach its returns.
+Swimmer-v5, Hopper-v5 and HalfCheetah-v5 get a linear policy, which augmented random search (Mania
+et al. 2018, arXiv 1803.07055) trains until it reaches the return that the paper aims at.
 """
 
 import argparse
@@ -23,7 +23,7 @@ import numpy as np
 
 import keras_es
 
-STEPS_PER_EPOCH, EPISODES = 10, 100
+STEPS_PER_EPOCH, EPISODES, HORIZON = 10, 100, 1000
 EPOCHS = {"CartPole-v1": 4, "Acrobot-v1": 10, "Pendulum-v1": 36}
 MOST_FRAMES, FRAMES_PER_SECOND, FRAME_SIDE = 300, 25, 320
 
@@ -35,12 +35,13 @@ class Recipe(NamedTuple):
     top_pairs: int
     goal: float  # a mean return
     most_steps: int  # of the environment
-    normalize: bool = True
+    horizon: int = HORIZON  # the steps of an episode in training
     bonus: float = 0.0  # what a whole episode earns just by staying upright
 
 
+# Swimmer's settings are our own: with the paper's, a million steps were not enough.
 RECIPES = {
-    "Swimmer-v5": Recipe(0.02, 0.01, 1, 1, 325, 1_000_000, normalize=False),
+    "Swimmer-v5": Recipe(0.1, 0.2, 4, 2, 325, 1_000_000, horizon=250),
     "Hopper-v5": Recipe(0.01, 0.025, 8, 4, 3120, 7_000_000, bonus=1000),
     "HalfCheetah-v5": Recipe(0.02, 0.03, 32, 4, 3430, 6_000_000),
 }
@@ -64,7 +65,7 @@ def make_model(args: argparse.Namespace, recipe: Recipe | None) -> keras_es.ESMo
     # With the bonus, a policy would learn to stand still.
     options = {"healthy_reward": 0} if recipe.bonus else {}
     make = functools.partial(gymnasium.make, args.env, **options)
-    gym = keras_es.fitness.Gym(make, normalize=recipe.normalize, workers=args.workers)
+    gym = keras_es.fitness.Gym(make, max_steps=recipe.horizon, workers=args.workers)
     strategy = keras_es.strategies.ARS(
         population_size=2 * recipe.pairs, sigma=recipe.sigma, top_pairs=recipe.top_pairs
     )
@@ -74,8 +75,8 @@ def make_model(args: argparse.Namespace, recipe: Recipe | None) -> keras_es.ESMo
 
 
 def mean_return(model: keras_es.ESModel, env_id: str, recipe: Recipe | None) -> float:
-    """In fresh episodes, with the environment's usual rewards."""
-    if recipe and recipe.bonus:
+    """In fresh episodes, with the environment's usual rewards and length."""
+    if recipe and (recipe.bonus or recipe.horizon != HORIZON):
         gym = keras_es.fitness.Gym(env_id, normalize=False)
         model = keras_es.ESModel(model.export_policy(), fitness=gym)
         model.compile()
@@ -91,7 +92,7 @@ class StopAtGoal(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         recipe, steps = self.recipe, int(logs["environment_steps"])
-        is_close = logs["fitness"] + recipe.bonus > 0.9 * recipe.goal
+        is_close = logs["fitness"] * HORIZON / recipe.horizon + recipe.bonus > 0.9 * recipe.goal
         if is_close and mean_return(self.model, self.env_id, recipe) >= recipe.goal:
             print(f"Reached a mean return of {recipe.goal} after {steps:,} environment steps.")
             self.model.stop_training = True

@@ -81,23 +81,31 @@ def escapes(path: np.ndarray) -> bool:
     return bool(-np.linalg.norm(path[1:] - GOAL, axis=1).sum() > -730)
 
 
-def train(novelty: keras_es.Novelty | None, seed: int, steps: int) -> list[np.ndarray]:
-    """The policy's path after every five steps, until it escapes."""
-    keras.utils.set_random_seed(seed)
+def make_model(population: int = 100, **features: Any) -> keras_es.ESModel:
     body = [keras.layers.Rescaling(0.1), Toeplitz(16), Toeplitz(16), Toeplitz(2)]
     network = keras.Sequential([keras.Input((6,)), *body])
     gym = keras_es.fitness.Gym(
         Trap, max_steps=STEPS, normalize=False, behavior=lambda states, *_: states[-1, :2]
     )
     strategy = keras_es.strategies.OpenES(
-        population_size=100, sigma=0.005, shaping="z_score", distribution="gaussian", chunk_size=100
+        population_size=population,
+        sigma=0.005,
+        shaping="z_score",
+        distribution="gaussian",
+        chunk_size=population,
     )
-    model = keras_es.ESModel(network, strategy, fitness=gym, novelty=novelty)
+    model = keras_es.ESModel(network, strategy, fitness=gym, **features)
     model.compile(optimizer=keras.optimizers.SGD(4e-4))
-    paths: list[np.ndarray] = []
+    return model
+
+
+def train(novelty: keras_es.Novelty | None, seed: int, steps: int) -> list[np.ndarray]:
+    """The policy's path after every five steps, until it escapes."""
+    keras.utils.set_random_seed(seed)
+    model, paths = make_model(novelty=novelty), list[np.ndarray]()
 
     def watch(epoch: int, logs: Any) -> None:
-        paths.append(path_of(network))
+        paths.append(path_of(model.network))
         model.stop_training = escapes(paths[-1])
 
     callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=watch)]
