@@ -4,8 +4,10 @@ python benchmarks/swarm.py MNIST.npz [RUN ...]
 """
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -15,7 +17,6 @@ from keras import ops
 from networks import Split, accuracy, cross_entropy, held_out, linear, load, mlp
 
 import keras_es
-from examples.trap import make_model
 from keras_es import Swarm
 from keras_es.strategies import OpenES, PerExampleES, RandomWalk
 
@@ -173,10 +174,13 @@ def rastrigin(path: str) -> Iterator[str]:
 
 def trap(path: str) -> Iterator[str]:
     """The highest return in the task of examples/trap.py. Above -730, a policy has escaped."""
+    sys.path.append(str(Path(__file__).parents[1]))
+    from examples.trap import make_model
 
     def trial(swarm: Swarm | None) -> float:
-        model = make_model(population=20, swarm=swarm)
-        history = model.fit(epochs=steps_within(12_000, 20, swarm), verbose=0).history
+        population = 96 // WALKERS if swarm else 96
+        model = make_model(population, swarm=swarm)
+        history = model.fit(epochs=steps_within(96 * 90, population, swarm), verbose=0).history
         return float(max(history["fitness"]))
 
     for label, swarm in variants("auto").items():

@@ -6,15 +6,15 @@ a population that many times larger would.
 
 import dataclasses
 
-import keras
 import numpy as np
 from keras import ops
-from keras.backend import is_float_dtype
 
 from keras_es.backends import backend
 from keras_es.core import noise, trees
 from keras_es.core.protocols import Report
 from keras_es.core.types import Batch, State, StepInfo, Tensor, Tree
+from keras_es.features.swarm.excursions import Excursion
+from keras_es.features.swarm.means import finite_rows, mean_of, parts_of, toward, with_parts
 from keras_es.features.swarm.state import (
     Blend,
     SwarmState,
@@ -43,18 +43,24 @@ class BlendingStepper(SwarmStepper):
         elite, swarm = self._take_up(state.without("swarm"), state.extras["swarm"])
         count, step = self.settings.walkers, ops.cast(info.step, "int")
         verdict, metrics = self._judge(elite, batch, noise.fold_in(info.key, SCORE))
-        wait = self.clone_every - 1 - (step + self.clone_every - 1) % self.clone_every
-        judges = ops.logical_or(wait < self.settings.reward_batches, swarm.seen == 0)
-        due = ops.logical_and(wait == 0, swarm.seen > 0)
-        unchanged = trees.to_tensors((np.arange(count, dtype="uint32"), np.uint32(count)))
-        before = elite, swarm._replace(sources=unchanged[0], heir=unchanged[1])
+        passed, afresh = step % self.clone_every, swarm.seen == 0
+        due = ops.logical_and(passed == 0, ops.logical_not(afresh))
+        is_near = passed > self.clone_every - self.settings.reward_batches
+        judges = ops.any(ops.stack([due, is_near, afresh]))
+        excursion = swarm.blend[0].excursion.noting(verdict.reward, verdict.remainder, afresh)
+        blends = ops.logical_and(due, ops.logical_not(excursion.is_away))
+        sources, heir = trees.to_tensors((np.arange(count, dtype="uint32"), np.uint32(count)))
+        before = elite, _noting(swarm._replace(sources=sources, heir=heir), excursion=excursion)
         elite, swarm = ops.cond(
             judges, lambda: self._judged(*before, verdict, due, batch, info), lambda: before
         )
 
-        walkers, moves = self._move(swarm, batch, info, lambda walker, _: walker)
+        excursion, own = swarm.blend[0].excursion, swarm.sizes[:-1]
+        sizes = excursion.sizes(own, ops.cast(passed, own.dtype) / self.clone_every)
+        sizes = ops.minimum(ops.maximum(sizes, swarm.bounds[0]), swarm.bounds[1])
+        walkers, moves = self._move(swarm, batch, info, lambda walker, _: walker, sizes / own)
         swarm = swarm._replace(walkers=walkers, moves=swarm.moves + np.uint32(1))
-        sound = _finite_rows(walkers.weights)
+        sound = finite_rows(walkers.weights)
         leader = ops.argmax(ops.where(sound, swarm.ranking[:-1], -np.inf))
         elite, swarm = self._following(elite, swarm, sound, leader)
         rewards = ops.concatenate([swarm.scored[:-1, 1], ops.reshape(verdict.reward, (1,))])
@@ -62,11 +68,11 @@ class BlendingStepper(SwarmStepper):
             scored=trees.append(swarm.scored[:-1], ops.stack([verdict.score, verdict.reward]))
         )
         alive = ops.logical_and(sound, ops.isfinite(swarm.rewards[:-1]))
-        passes = 1 + count * ops.cast(judges, "int") + ops.cast(due, "int")
+        passes = 1 + count * ops.cast(judges, "int") + ops.cast(blends, "int")
         report = Report(
             metrics,
             ops.take(moves.scores, leader, axis=0) if moves.scores.shape[1] else rewards,
-            ops.any(ops.logical_and(alive, moves.applied)),
+            ops.logical_or(ops.any(ops.logical_and(alive, moves.applied)), excursion.is_away),
             moves.passes + ops.cast(passes, "uint32"),
             self._means(swarm, rewards, swarm.blend[0].diversity, due, batch),
             self._latest(elite, swarm, info),
@@ -78,7 +84,8 @@ class BlendingStepper(SwarmStepper):
         swarm = super()._first_state(elite)
         rates = ops.convert_to_numpy(swarm.sizes)[:-1, 1]
         members = ops.cast(rates <= np.median(rates), swarm.rewards.dtype)
-        return swarm._replace(blend=[Blend(members, ops.zeros(()), ops.zeros(()))])
+        zero = ops.zeros(())
+        return swarm._replace(blend=[Blend(members, zero, zero, Excursion.first(zero))])
 
     def _judged(
         self,
@@ -94,9 +101,15 @@ class BlendingStepper(SwarmStepper):
         verdicts = backend.map_rows(lambda one: self._judge(one, batch, key)[0], swarm.walkers)
         verdicts = trees.append(verdicts, verdict)
         swarm = rated(swarm, verdicts, batch, self.settings.reward_batches)
-        return ops.cond(
-            due, lambda: self._blended(elite, swarm, verdicts, batch, info), lambda: (elite, swarm)
-        )
+
+        def cloned() -> tuple[State, SwarmState]:
+            return ops.cond(
+                swarm.blend[0].excursion.is_away,
+                lambda: _after_round(elite, swarm),
+                lambda: self._blended(elite, swarm, verdicts, batch, info),
+            )
+
+        return ops.cond(due, cloned, lambda: (elite, swarm))
 
     def _blended(
         self, elite: State, swarm: SwarmState, verdicts: Verdict, batch: Batch, info: StepInfo
@@ -106,8 +119,8 @@ class BlendingStepper(SwarmStepper):
         gaps -= ops.min(gaps)
         limit = _FURTHEST_BEHIND * ops.sort(gaps)[max(1, (count - 1) // 3)]
         near = ops.logical_and(ops.isfinite(gaps), gaps <= limit)
-        mean = self._constrained(_mean(_blendable(swarm.walkers), near))
-        centre = _with_blendable(trees.take(swarm.walkers, ops.argmax(swarm.ranking[:-1])), mean)
+        mean = self._constrained(mean_of(parts_of(swarm.walkers), near))
+        centre = with_parts(trees.take(swarm.walkers, ops.argmax(swarm.ranking[:-1])), mean)
         own = self._judge(centre, batch, noise.fold_in(info.key, SCORE))[0]
         # In one basin the mean does no worse than its walkers on average. Whatever luck a walker
         # has on this batch is, to first order, in both sides of that comparison.
@@ -120,19 +133,20 @@ class BlendingStepper(SwarmStepper):
         alive = ops.where(related, members, ops.isfinite(swarm.rewards))
         found = self._compared(elite, swarm, trees.take(verdicts.behavior, rows), alive, info)
         swarm = self._clone(elite, swarm, found, batch, info)
-        pooled = _with_blendable(swarm.walkers, trees.repeat(mean, count))
+        pooled = with_parts(swarm.walkers, trees.repeat(mean, count))
         typical = ops.exp(ops.mean(ops.log(swarm.sizes[:-1]), 0))
-        flag = ops.cast(related, typical.dtype)
-        return elite, swarm._replace(
+        swarm = swarm._replace(
             walkers=trees.select(related, pooled, swarm.walkers),
             sizes=ops.where(related, trees.append(swarm.sizes[:-1], typical), swarm.sizes),
-            blend=[
-                Blend(
-                    flag * ops.ones((count,)),
-                    flag * swarm.blend[0].age,
-                    living_mean(found.distances, alive),
-                )
-            ],
+        )
+        excursion = swarm.blend[0].excursion.after_cloning(related)
+        follows = ops.cast(ops.logical_and(related, excursion.left == 0), typical.dtype)
+        return elite, _noting(
+            swarm,
+            members=follows * ops.ones((count,)),
+            age=follows * swarm.blend[0].age,
+            diversity=living_mean(found.distances, alive),
+            excursion=excursion,
         )
 
     def _following(
@@ -142,56 +156,32 @@ class BlendingStepper(SwarmStepper):
         (blend,) = swarm.blend
         members = ops.logical_and(blend.members > 0, sound)
         share, follows = 1 / (1 + _AVERAGED_SHARE * blend.age), ops.any(members)
-
-        def toward(old: Tensor, new: Tensor) -> Tensor:
-            start = ops.cast(old, dtype := _wide(old))
-            moved = start + ops.cast(share, dtype) * (ops.cast(new, dtype) - start)
-            return ops.cast(moved, old.dtype)
-
-        old, mean = _blendable(elite), _mean(_blendable(swarm.walkers), members)
-        moved = self._constrained(keras.tree.map_structure(toward, old, mean))
-        elite = _with_blendable(
-            trees.take(swarm.walkers, leader), trees.select(follows, moved, old)
-        )
+        old, mean = parts_of(elite), mean_of(parts_of(swarm.walkers), members)
+        moved = trees.select(follows, self._constrained(toward(old, mean, share)), old)
+        # It keeps the optimizer's state too, for walkers that come back with nothing.
+        rest = trees.select(blend.excursion.is_away, elite, trees.take(swarm.walkers, leader))
         age = blend.age + ops.cast(follows, blend.age.dtype)
-        return elite, swarm._replace(blend=[blend._replace(age=age)])
+        return with_parts(rest, moved), _noting(swarm, age=age)
 
     def _constrained(self, parts: Tree) -> Tree:
         return parts | {"weights": self.context.constrain(parts["weights"])}
 
 
-def _blendable(state: State) -> Tree:
-    """All that decides what a walker predicts, as far as it can be averaged."""
-    return {
-        "weights": state.weights,
-        "buffers": {str(i): b for i, b in enumerate(state.buffers) if is_float_dtype(b.dtype)},
-        "extras": {name: part for name, part in state.extras.items() if name == "observations"},
-    }
+def _after_round(elite: State, swarm: SwarmState) -> tuple[State, SwarmState]:
+    """Of an excursion. At its end, all start again from the best of the walkers and the elite."""
+    excursion, count = swarm.blend[0].excursion, swarm.sources.shape[0]
+    best, home, _ = promoted(elite, swarm)
+    rows = ops.full((count + 1,), count, "int32")
+    home = home.with_rows(rows)._replace(
+        walkers=trees.repeat(best, count),
+        sizes=swarm.sizes,
+        sources=ops.cast(rows[:-1], "uint32"),
+        copy_owed=swarm.copy_owed,
+    )
+    home = _noting(home, members=ops.ones((count,)))
+    elite, swarm = trees.select(excursion.left == 1, (best, home), (elite, swarm))
+    return elite, _noting(swarm, excursion=excursion.after_round(home.heir != np.uint32(count)))
 
 
-def _with_blendable(state: State, parts: Tree) -> State:
-    buffers = [parts["buffers"].get(str(i), buffer) for i, buffer in enumerate(state.buffers)]
-    return state._replace(weights=parts["weights"], buffers=buffers).with_extras(**parts["extras"])
-
-
-def _mean(stacks: Tree, members: Tensor) -> Tree:
-    """Taken from one member, so that the mean of equal rows is exact."""
-    first = ops.argmax(ops.cast(members, "int32"))
-
-    def mean(stack: Tensor) -> Tensor:
-        rows = ops.cast(stack, _wide(stack))
-        start = ops.take(rows, first, axis=0)
-        counted = ops.reshape(members, (-1,) + (1,) * len(start.shape))
-        total = ops.sum(ops.where(counted, rows - start, 0.0), 0)
-        return ops.cast(start + total / ops.sum(ops.cast(members, rows.dtype)), stack.dtype)
-
-    return keras.tree.map_structure(mean, stacks)
-
-
-def _finite_rows(stacks: list[Tensor]) -> Tensor:
-    rows = (ops.reshape(ops.isfinite(stack), (stack.shape[0], -1)) for stack in stacks)
-    return ops.all(ops.stack([ops.all(row, 1) for row in rows]), 0)
-
-
-def _wide(x: Tensor) -> str:
-    return str(keras.backend.result_type(x.dtype, "float32"))
+def _noting(swarm: SwarmState, **changes: Tree) -> SwarmState:
+    return swarm._replace(blend=[swarm.blend[0]._replace(**changes)])

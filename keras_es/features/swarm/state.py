@@ -8,6 +8,7 @@ from keras import ops
 from keras_es.core import trees
 from keras_es.core.types import Batch, State, Tensor, Tree
 from keras_es.features.swarm import step_sizes
+from keras_es.features.swarm.excursions import Excursion
 from keras_es.features.swarm.settings import Swarm
 
 
@@ -26,6 +27,7 @@ class Blend(NamedTuple):
     members: Tensor  # 1 for each walker whose mean the elite follows; else 0
     age: Tensor  # the number of steps for which it has followed such a mean
     diversity: Tensor
+    excursion: Excursion
 
 
 class SwarmState(NamedTuple):

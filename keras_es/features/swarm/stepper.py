@@ -150,17 +150,33 @@ class SwarmStepper(Wrapper):
         return ops.cond(changed, taken_up, lambda: (shown._replace(extras=given.extras), swarm))
 
     def _move(
-        self, swarm: SwarmState, batch: Batch, info: StepInfo, then: Callable[[State, Report], Tree]
+        self,
+        swarm: SwarmState,
+        batch: Batch,
+        info: StepInfo,
+        then: Callable[[State, Report], Tree],
+        factors: Tensor | None = None,
     ) -> tuple[Tree, _Moves]:
-        """Every walker takes a step. What `then` makes of each is stacked."""
+        """Every walker takes a step. What `then` makes of each is stacked.
+
+        `factors` change the walkers' sizes for this step. A larger sigma then shrinks no estimate.
+        """
         key = noise.fold_in(info.key, _MOVE)
 
         def move(row: tuple[Tensor, State, Tensor]) -> Tree:
             place, walker, sizes = row
+            gain = info.gain
+            if factors is not None:
+                extra = ops.take(factors, place, axis=0)
+                sizes, gain = sizes * extra, extra[0] * (1.0 if gain is None else gain)
             rate = sizes[1] if self.ranges.has_rates else None
             # The key goes with the place, so a clone parts ways with its source.
             own = info._replace(
-                key=noise.fold_in(key, place), sigma=info.sigma * sizes[0], rate=rate, walker=place
+                key=noise.fold_in(key, place),
+                sigma=info.sigma * sizes[0],
+                rate=rate,
+                gain=gain,
+                walker=place,
             )
             walker, report = self.inner.step(walker, batch, own)
             figures = trees.to_tensors((report.scores, report.applied, report.passes))
