@@ -15,7 +15,7 @@ def main(
         description=about, formatter_class=argparse.RawTextHelpFormatter
     )
     for file in files:
-        parser.add_argument(file, help=f"an .npz laid out as keras.datasets.{file} returns it")
+        parser.add_argument(file, help="the data, as docs/results.md describes it")
     parser.add_argument("runs", nargs="*", help=f"any of {', '.join(runs)}; by default, all")
     args = parser.parse_args()
     if unknown := set(args.runs) - set(runs):

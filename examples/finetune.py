@@ -11,6 +11,7 @@ held out. An encoder, such as BERT, learns the labels. A language model learns t
 import argparse
 import contextlib
 import csv
+import functools
 import math
 import os
 import sys
@@ -27,7 +28,7 @@ import keras_es
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 HELD_OUT = ("dev", "validation", "valid", "val", "test")
-TIMEOUT_SECONDS = 10
+STEPS, TIMEOUT_SECONDS = 400, 10
 
 
 class Table(NamedTuple):
@@ -179,7 +180,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     option("--model", default=MODEL, help="a name on Hugging Face, or a folder")
     option("--lora", type=int, metavar="RANK", help="train LoRA factors, and freeze the rest")
     option("--quantize", type=str.lower, choices=["int8", "int4"], help="needs --lora")
-    option("--steps", type=int, default=400)
+    option("--steps", type=int, default=STEPS)
     option("--length", type=int, default=32, help="the tokens of a text that the model reads")
     option("--seed", type=int, default=0)
     option("--out", type=Path, default="runs/finetune", help="the folder to write to")
@@ -193,16 +194,31 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
+def wrapped(network: keras.Model) -> keras_es.ESModel:
+    """One pair of candidates on many examples learns more than many pairs on a few."""
+    return keras_es.ESModel(network, keras_es.strategies.PerExampleES(population_size=2, sigma=0.1))
+
+
+def batch_size_for(has_head: bool) -> int:
+    return 16 if has_head else 1
+
+
 def make_optimizer(steps: int, has_lora: bool, has_head: bool) -> keras.Optimizer:
-    """A new head must go far. The pretrained layers' estimate is noisy, so they move little."""
+    """A new head must go far. The pretrained layers' estimate is noisy, so they move little.
 
-    def adam(rate: float) -> keras.Optimizer:
-        return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps))
+    Adam would move LoRA's factors as far as the biases, though they have learnt far less.
+    """
 
+    def decaying(kind: Any, rate: float) -> keras.Optimizer:
+        rate *= min(1, math.sqrt(STEPS / steps))  # so that the noise adds up to no more
+        return kind(keras.optimizers.schedules.CosineDecay(rate, steps))
+
+    adam = functools.partial(decaying, keras.optimizers.Adam)
     if not has_head:
-        return adam(3e-3 if has_lora else 2e-5)
-    head, rest = adam(0.02), adam(1e-4 if has_lora else 2e-6)
-    return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(rest, {"head/.*": head}))
+        return decaying(keras.optimizers.SGD, 3e-3) if has_lora else adam(2e-5)
+    special = {"head/.*": adam(0.02)} | ({"(?!head/).*/bias": adam(2e-3)} if has_lora else {})
+    rest = adam(3e-4 if has_lora else 2e-6)
+    return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(rest, special))
 
 
 def prepare(args: argparse.Namespace) -> tuple[keras.Model, Any, Any, list[str] | None]:
@@ -237,12 +253,11 @@ def main(argv: list[str] | None = None) -> None:
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 
-    # One pair of candidates on many examples learns more than many pairs on a few.
-    model = keras_es.ESModel(network, keras_es.strategies.PerExampleES(population_size=2))
+    model = wrapped(network)
     optimizer = make_optimizer(args.steps, bool(args.lora), bool(classes))
     loss = keras.losses.SparseCategoricalCrossentropy(True) if classes else token_loss()
     model.compile(optimizer, loss, metrics=["accuracy"] if classes else None)
-    batch_size = 16 if classes else 2
+    batch_size = batch_size_for(bool(classes))
 
     def measured() -> str:
         x, y, weights = held_out

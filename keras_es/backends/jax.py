@@ -263,6 +263,10 @@ def correlate(x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
     return None
 
 
+def row_by_row(rows: np.ndarray) -> object:
+    return rows
+
+
 def current_trace() -> object:
     return get_opaque_trace_state()
 

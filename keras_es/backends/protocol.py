@@ -58,6 +58,9 @@ class Backend(Protocol):
         Channels are last. None where the backend has no operation of its own for that.
         """
 
+    def row_by_row(self, rows: np.ndarray) -> object:
+        """Data for `fit` with a `batch_size` of 1, in the form whose epochs start soonest."""
+
     def current_trace(self) -> object:
         """Something that compares as equal within one trace, and differs in its loops."""
 

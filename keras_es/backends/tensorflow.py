@@ -271,6 +271,10 @@ def correlate(x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
     return tf.compat.v1.nn.conv2d_backprop_filter(x, shape, maps, strides, layer.padding.upper())
 
 
+def row_by_row(rows: np.ndarray) -> object:
+    return tf.data.Dataset.from_tensor_slices(rows[:, None])
+
+
 def current_trace() -> object:
     return tf.compat.v1.get_default_graph()
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_es.backends import backend
 from keras_es.core import checks
 
 _DATA = ("x", "y", "sample_weight", "class_weight", "validation_data")
@@ -29,7 +30,8 @@ def for_fit(given: dict[str, Any]) -> dict[str, Any]:
     refuse_data(given)
     steps, episodes = given.get("steps_per_epoch"), given.get("validation_steps")
     steps = 1 if steps is None else _rows("steps_per_epoch", steps)
-    ours = {"x": blank(steps), "batch_size": 1, "shuffle": False, "steps_per_epoch": None}
+    x = backend.row_by_row(blank(steps))
+    ours = {"x": x, "batch_size": 1, "shuffle": False, "steps_per_epoch": None}
     if episodes is not None:
         ours |= {
             "validation_data": (blank(_rows("validation_steps", episodes)),),
