@@ -97,7 +97,7 @@ def two_rates(kind: Any, steps: int, rate: float, head_rate: float) -> keras.Opt
 
 
 def frozen(path: str) -> str:
-    """Logistic regression on the mean of the tokens, with its penalty chosen by cross-validation."""
+    """Logistic regression on the mean of the tokens, with a cross-validated penalty."""
     from sklearn.linear_model import LogisticRegressionCV
 
     job = Job(path, finetune.MODEL)

@@ -9,7 +9,7 @@ import gymnasium
 import keras
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import keras_es
 from examples import cifar10, feature_selection, gym_policy, trap
@@ -43,6 +43,59 @@ def test_gym_policy_learns_and_prints_the_return_of_the_saved_policy(tmp_path, c
     assert printed == pytest.approx(returns.mean(), abs=3)
     with pytest.raises(SystemExit, match="CartPol"):
         gym_policy.main(["--env", "CartPol-v1"])
+
+
+def test_gym_policy_stops_at_its_goal_on_mujoco(tmp_path, capsys, monkeypatch):
+    recipe = gym_policy.RECIPES["Hopper-v5"]._replace(goal=10, pairs=4)
+    monkeypatch.setitem(gym_policy.RECIPES, "Hopper-v5", recipe)
+    monkeypatch.setattr(gym_policy, "STEPS_PER_EPOCH", 1)
+    monkeypatch.setattr(gym_policy, "EPISODES", 10)
+    gym_policy.main(["--env", "Hopper-v5", "--out", str(tmp_path)])
+    printed = capsys.readouterr().out
+    assert "Reached a mean return of 10" in printed
+    policy = keras.saving.load_model(tmp_path / "policy.keras")
+    assert [tuple(weight.shape) for weight in policy.trainable_weights] == [(11, 3)]
+    wanted = returns_of(policy, "Hopper-v5", 10).mean()  # with the bonus for staying upright
+    assert float(printed.split()[-1]) == pytest.approx(wanted, rel=0.4)
+
+
+class Counter(gymnasium.Env):
+    """It shows the number of its steps, as a shade of grey."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 25}  # noqa: RUF012
+    observation_space = action_space = gymnasium.spaces.Discrete(4)
+
+    def __init__(self, render_mode=None, is_broken=False):
+        self.render_mode, self.is_broken = render_mode, is_broken
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return 0, {}
+
+    def step(self, action):
+        self.count += 1
+        return self.count, float(action), self.count == 3, False, {}
+
+    def render(self):
+        if self.is_broken:
+            raise RuntimeError("no display")
+        return np.full((4, 4, 3), 100 * self.count, "uint8")
+
+
+def test_gym_policy_records_a_gif_or_says_at_once_that_it_cannot(tmp_path, monkeypatch):
+    for name, options in (("Counter-v0", {}), ("Broken-v0", {"is_broken": True})):
+        spec = gymnasium.envs.registration.EnvSpec(name, Counter, kwargs=options)
+        monkeypatch.setitem(gymnasium.registry, name, spec)
+    monkeypatch.setattr(gym_policy, "STEPS_PER_EPOCH", 1)
+    arguments = ["--gif", "--epochs", "1", "--out", str(tmp_path), "--env"]
+    with pytest.raises(SystemExit, match=r"needs a renderer.*no display"):
+        gym_policy.main([*arguments, "Broken-v0"])
+    assert not list(tmp_path.iterdir())
+    gym_policy.main([*arguments, "Counter-v0"])
+    with Image.open(tmp_path / "policy.gif") as gif:
+        shades = [frame.convert("L").getpixel((0, 0)) for frame in ImageSequence.Iterator(gif)]
+    assert shades == [0, 100, 200]
 
 
 def test_the_trap_stops_a_straight_run_and_not_one_that_goes_round():

@@ -26,7 +26,7 @@ def numpy_estimate(strategy, weights, x, y, activation):
     rows = [np.c_[layer_input, np.ones(len(x))] for layer_input in inputs]
     sigmas = [
         strategy.sigma * share * min(z.std(), 1) / np.sqrt(np.mean(np.sum(r**2, 1)))
-        for share, z, r in zip((1, (3 / 5) ** (1 / 3)), pre, rows, strict=True)
+        for share, z, r in zip((1, 0.4 * (3 / 5) ** (1 / 3)), pre, rows, strict=True)
     ]
     pairs = strategy.population_size // 2
     totals = [np.zeros((5, 5)), np.zeros((6, 3))]
@@ -39,13 +39,14 @@ def numpy_estimate(strategy, weights, x, y, activation):
             )
             for sign in (1, -1)
         )
-        for layer, act in enumerate([activation, lambda z: z]):
-            noise, sigma = np.vstack(drawn[2 * layer : 2 * layer + 2]), sigmas[layer]
-            for i, (row, z) in enumerate(zip(rows[layer], pre[layer], strict=True)):
-                seen = row @ noise
-                moved = act(z + sigma * seen) != act(z - sigma * seen)
-                credit = (plus[i] - minus[i]) / 2 * seen * moved
-                totals[layer] += np.outer(row, credit) / (sigma * row @ row * pairs * len(x))
+        noise, sigma = np.vstack(drawn[:2]), sigmas[0]
+        for i, (row, z) in enumerate(zip(rows[0], pre[0], strict=True)):
+            seen = row @ noise
+            moved = activation(z + sigma * seen) != activation(z - sigma * seen)
+            credit = (plus[i] - minus[i]) / 2 * seen * moved
+            totals[0] += np.outer(row, credit) / (sigma * row @ row * pairs * len(x))
+    # Five pairs are too few to fit the last layer. Probes of a squared error are exact.
+    totals[1] = rows[1].T @ (2 * (pre[1] - y) / y.size)
     return [part for total in totals for part in (total[:-1], total[-1])]
 
 

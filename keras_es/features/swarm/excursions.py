@@ -13,7 +13,8 @@ from keras import ops
 from keras_es.core import trees
 from keras_es.core.types import Tensor
 
-_STILL = 0.003  # the range of the elite's reward between two clonings, over its gain so far
+# The elite stands still if, in this many steps, its reward varies by this share of its gain so far.
+_STEPS, _STILL = 10, 0.003
 _LENGTH = 8  # in clonings
 # The multipliers at the start run from a large rate, to jump a barrier, to a large sigma, to smooth
 # it away.
@@ -25,13 +26,14 @@ class Excursion(NamedTuple):
     wait: Tensor  # clonings until they may leave again
     pause: Tensor  # the last such wait. It doubles with each excursion that finds nothing.
     start: Tensor  # the elite's first reward
-    least: Tensor  # its gain on that, since the last cloning
+    steps: Tensor  # for which it has been watched
+    least: Tensor  # its gain on the first reward, in those steps
     most: Tensor
 
     @classmethod
     def first(cls, reward: Tensor) -> "Excursion":
         zero = ops.zeros_like(reward)
-        return cls(zero, zero, zero + 1, reward, zero, zero)
+        return cls(zero, zero, zero + 1, reward, zero, zero, zero)
 
     @property
     def is_away(self) -> Tensor:
@@ -40,17 +42,21 @@ class Excursion(NamedTuple):
     def noting(self, reward: Tensor, remainder: Tensor, afresh: Tensor) -> "Excursion":
         gain = reward - self.start + remainder
         noted = self._replace(
-            least=ops.minimum(self.least, gain), most=ops.maximum(self.most, gain)
+            steps=self.steps + 1,
+            least=ops.minimum(self.least, gain),
+            most=ops.maximum(self.most, gain),
         )
         afresh = ops.logical_or(afresh, ops.logical_not(ops.isfinite(self.start)))
         return trees.select(afresh, Excursion.first(reward), noted)
 
     def after_cloning(self, related: Tensor) -> "Excursion":
         """At home. The walkers leave if they have come to rest in one basin."""
+        is_known = self.steps >= _STEPS
         is_still = self.most - self.least <= _STILL * ops.abs(self.most)
-        leaves = ops.logical_and(ops.logical_and(related, is_still), self.wait <= 0)
+        leaves = ops.all(ops.stack([related, is_known, is_still, self.wait <= 0]))
         left = _LENGTH * ops.cast(leaves, self.left.dtype)
-        return self._replace(left=left, wait=ops.maximum(self.wait - 1, 0.0))._unseen()
+        after = self._replace(left=left, wait=ops.maximum(self.wait - 1, 0.0))
+        return trees.select(is_known, after._unseen(), after)
 
     def after_round(self, has_found: Tensor) -> "Excursion":
         """Away, where a cloning would have been. `has_found` counts only at the return."""
@@ -65,4 +71,4 @@ class Excursion(NamedTuple):
 
     def _unseen(self) -> "Excursion":
         endless = ops.full_like(self.most, np.finfo("float32").max)
-        return self._replace(least=endless, most=-endless)
+        return self._replace(steps=0 * self.steps, least=endless, most=-endless)

@@ -65,11 +65,15 @@ def test_a_constant_score_moves_nothing(make_strategy):
     [
         (
             RandomWalk(sigma=0.3),
-            {"swarm": Swarm(walkers=3, reward=BlackBox(lambda p, s: -2 * gap(p, s)))},
+            {
+                "swarm": Swarm(
+                    walkers=3, reward=BlackBox(lambda p, s: -2 * gap(p, s)), cloning="copy"
+                )
+            },
         ),
         (
             PGPE(population_size=4),
-            {"swarm": Swarm(walkers=2, clone_every=2), "sparsity": Sparsity(0.25)},
+            {"swarm": Swarm(walkers=2, clone_every=2, cloning="copy"), "sparsity": Sparsity(0.25)},
         ),
     ],
 )

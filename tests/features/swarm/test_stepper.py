@@ -46,10 +46,12 @@ def evaluator(state, batch, key):
 class Walkers:
     """A swarm whose walkers start at 0, and its state."""
 
-    def __init__(self, **settings):
+    def __init__(self, kind=SwarmStepper, evaluator=evaluator, **settings):
         swarm = Swarm(**{"walkers": WALKERS, "clone_every": None} | settings)
-        context = SimpleNamespace(make_evaluator=evaluator, learning_rate=lambda: ops.ones(()))
-        self.stepper = SwarmStepper(
+        context = SimpleNamespace(
+            make_evaluator=evaluator, learning_rate=lambda: ops.ones(()), constrain=list
+        )
+        self.stepper = kind(
             Drifting(),
             swarm,
             context,

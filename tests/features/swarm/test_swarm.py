@@ -47,7 +47,7 @@ def spoil(model, rows):
 
 def test_the_network_holds_the_best_walker_the_logs_describe_the_swarm_and_the_dead_clone():
     rates = (1e-3, 3.0)
-    swarm = Swarm(walkers=4, clone_every=4, learning_rate_range=rates, jitter=1)
+    swarm = Swarm(walkers=4, clone_every=4, learning_rate_range=rates, jitter=1, cloning="copy")
     model = compiled(strategy=SNES(population_size=8), swarm=swarm, optimizer="sgd")
     best = float(np.mean((model.network.predict_on_batch(DATA[0]) - DATA[1]) ** 2))
     for step in range(1, 4):
@@ -84,6 +84,7 @@ def test_walkers_descend_the_loss_and_are_compared_by_the_reward(tmp_path):
         reward=NumPy(lambda y, p: np.mean(p.argmax(1) == y)),
         distance=lambda a, b: ops.max(ops.abs(a - b)),
         memory=2,
+        cloning="copy",
         learning_rate_range=(1e-3, 0.3),
     )
     network = small_network(head="softmax", kernel_regularizer="l2")
@@ -181,6 +182,7 @@ def test_without_a_swarm_no_state_is_kept():
         ("clone_every", 0),
         ("clone_every", "often"),
         ("distance", "cosine"),
+        ("cloning", "mix"),
         ("balance", -1),
         ("memory", -1),
         ("jitter", 0.5),
