@@ -73,7 +73,8 @@ class Job:
     def ours(self, passes: int) -> str:
         """With the settings of the example."""
         batch_size = finetune.batch_size_for(self.classifies)
-        steps, model = passes // (3 * batch_size), finetune.wrapped(self.network)
+        model = finetune.wrapped(self.network, self.classifies)
+        steps = passes // (batch_size * (vars(model.strategy)["population_size"] + 1))
         optimizer = finetune.make_optimizer(steps, True, self.classifies)
         return f"ours, {passes:,} passes: {self.fitted(model, optimizer, steps, batch_size)}"
 

@@ -25,6 +25,7 @@ import keras
 import numpy as np
 
 import keras_es
+from keras_es.strategies import OpenES, PerExampleES
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 HELD_OUT = ("dev", "validation", "valid", "val", "test")
@@ -194,9 +195,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def wrapped(network: keras.Model) -> keras_es.ESModel:
-    """One pair of candidates on many examples learns more than many pairs on a few."""
-    return keras_es.ESModel(network, keras_es.strategies.PerExampleES(population_size=2, sigma=0.1))
+def wrapped(network: keras.Model, has_head: bool) -> keras_es.ESModel:
+    """Few candidates on many examples learn more than many on a few.
+
+    Credit for each example pays for a new head. It gained nothing for a language model.
+    """
+    if has_head:
+        return keras_es.ESModel(network, PerExampleES(population_size=2, sigma=0.1))
+    return keras_es.ESModel(network, OpenES(population_size=4, sigma=1e-3, shaping=None))
 
 
 def batch_size_for(has_head: bool) -> int:
@@ -215,7 +221,7 @@ def make_optimizer(steps: int, has_lora: bool, has_head: bool) -> keras.Optimize
 
     adam = functools.partial(decaying, keras.optimizers.Adam)
     if not has_head:
-        return decaying(keras.optimizers.SGD, 3e-3) if has_lora else adam(2e-5)
+        return decaying(keras.optimizers.SGD, 5e-3) if has_lora else adam(2e-5)
     special = {"head/.*": adam(0.02)} | ({"(?!head/).*/bias": adam(2e-3)} if has_lora else {})
     rest = adam(3e-4 if has_lora else 2e-6)
     return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(rest, special))
@@ -253,7 +259,7 @@ def main(argv: list[str] | None = None) -> None:
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 
-    model = wrapped(network)
+    model = wrapped(network, bool(classes))
     optimizer = make_optimizer(args.steps, bool(args.lora), bool(classes))
     loss = keras.losses.SparseCategoricalCrossentropy(True) if classes else token_loss()
     model.compile(optimizer, loss, metrics=["accuracy"] if classes else None)

@@ -70,6 +70,13 @@ def test_its_steps_are_those_of_a_small_network(make, options, momentum, monkeyp
     assert_close(got, wanted)
 
 
+def test_its_estimate_is_that_of_a_small_network(monkeypatch):
+    network, strategy = small_network(), OpenES(population_size=4, chunk_size=2)
+    wanted = compiled(network, strategy).estimate_gradient(*regression_data(), step=0)
+    monkeypatch.setattr(planning, "_LARGE", 0)
+    assert_close(compiled(network, strategy).estimate_gradient(*regression_data(), step=0), wanted)
+
+
 def test_half_precision_weights_come_back_bit_for_bit_and_survive_a_bad_batch(large):
     network, (x, y) = small_network(dtype="bfloat16"), regression_data()
     before, strategy = network.get_weights(), OpenES(population_size=4, chunk_size=2)

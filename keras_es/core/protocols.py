@@ -73,7 +73,7 @@ class Estimate(NamedTuple):
     inputs: Sequence[Inputs] = ()  # of the layers whose estimate a step may decorrelate
     clean: Tensor | None = None  # the network's own score, if sigma may be lowered by it
     has_slopes: Tensor = True  # False where no sigma would have told the candidates apart
-    # Where that needs no second copy of them: (weights, a factor) -> weights + factor * gradients.
+    # Stands in for the gradients, and needs no copy of them: (weights, c) -> weights + c * those.
     add_to: Callable[[list[Tensor], Tensor], list[Tensor]] | None = None
 
 

@@ -39,7 +39,7 @@ class OptimizerStepper(Stepper, Generic[E]):
     @property
     def estimator(self) -> Estimator:
         make = self._context.make_unbiased or self._context.make_evaluator
-        return lambda *arguments: self._estimated(make, *arguments)[0].gradients
+        return lambda state, *rest: _formed(self._estimated(make, state, *rest)[0], state)
 
     def init(self, state: State, restore: Restore) -> State:
         first = {**self._context.extras, **self._first_extras(state.weights)}
@@ -95,7 +95,7 @@ class OptimizerStepper(Stepper, Generic[E]):
 
     def _for_optimizer(self, state: State, estimate: Estimate) -> tuple[list[Tensor], Tree]:
         """The gradients, and the extras that change."""
-        places, gradients = self._context.decorrelates, estimate.gradients
+        places, gradients = self._context.decorrelates, _formed(estimate, state)
         if not places:
             return gradients, {}
         layers = [layer for layer in estimate.inputs if layer.indices in places]
@@ -111,3 +111,10 @@ class OptimizerStepper(Stepper, Generic[E]):
         noisy = [layer.indices for layer in layers if not layer.fitted]
         gradients, held = momentum.followed(plain, damped, state.extras["momentum"], places, noisy)
         return gradients, {"momentum": held}
+
+
+def _formed(estimate: Estimate, state: State) -> list[Tensor]:
+    if estimate.add_to is None:
+        return estimate.gradients
+    zeros = [ops.zeros_like(weight) for weight in state.weights]
+    return estimate.add_to(zeros, ops.ones((), estimate.scores.dtype))

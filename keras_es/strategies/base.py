@@ -19,7 +19,12 @@ from keras_es.core.stepper import OptimizerStepper
 from keras_es.core.trees import all_finite, copied, finite_part
 from keras_es.core.types import Key, State, Tensor, Tree
 from keras_es.strategies import contract
-from keras_es.strategies.population import Population, Sampling, ScoredPopulation
+from keras_es.strategies.population import (
+    ListeningPopulation,
+    Population,
+    Sampling,
+    ScoredPopulation,
+)
 
 _SIGMA = Default(0.02)
 
@@ -125,20 +130,21 @@ class Strategy(BaseStrategy[CandidateEvaluator]):
         if bonus:
             second, extras["novelty"] = bonus.scores(scores.behaviors, state.extras["novelty"])
             blend = second, bonus.weight
-        population = ScoredPopulation(candidates, sigma, scores.compared, blend)
-        gradients, extras["strategy"] = self._told(own, population, weights)
-        informed, along = (
-            ops.any(ops.isfinite(scores.compared)),
-            population.coefficients_of(gradients),
-        )
-        if along is None or not evaluator.layout.regenerates:
+        informed, along = ops.any(ops.isfinite(scores.compared)), None
+        # A state might keep the sum of the noise, which then has to be formed.
+        if evaluator.layout.regenerates and not keras.tree.flatten(own):
+            listener = ListeningPopulation(candidates, sigma, scores.compared, blend)
+            along = listener.coefficients_of(self._told(own, listener, weights)[0])
+        if along is None:
+            population = ScoredPopulation(candidates, sigma, scores.compared, blend)
+            gradients, extras["strategy"] = self._told(own, population, weights)
             return Estimate(gradients, scores.logged, informed, extras)
 
         def add_to(weights: list[Tensor], factor: Tensor) -> list[Tensor]:
             return candidates.add_to(weights, finite_part(factor * along))
 
         informed = ops.logical_and(informed, all_finite(along))
-        return Estimate(gradients, scores.logged, informed, extras, add_to=add_to)
+        return Estimate([], scores.logged, informed, extras, add_to=add_to)
 
     def _learnt_scale(self, state: State) -> Tensor:
         if (scales := self._asked(state.extras["strategy"], state.weights)[1]) is None:
