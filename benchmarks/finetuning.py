@@ -17,8 +17,8 @@ import numpy as np
 import runs
 from mezo import MeZO
 
-sys.path.append(str(Path(__file__).parents[1]))
-from examples import finetune
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import finetune
 
 GPT2, RANK, LENGTH = "distilbert/distilgpt2", 4, 32
 HELD_OUT, SCORED_BY_GPT2 = 1000, 400

@@ -174,8 +174,8 @@ def rastrigin(path: str) -> Iterator[str]:
 
 def trap(path: str) -> Iterator[str]:
     """The highest return in the task of examples/trap.py. Above -730, a policy has escaped."""
-    sys.path.append(str(Path(__file__).parents[1]))
-    from examples.trap import make_model
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    from trap import make_model
 
     def trial(swarm: Swarm | None) -> float:
         population = 96 // WALKERS if swarm else 96
