@@ -64,7 +64,7 @@ def make_model(args: argparse.Namespace, recipe: Recipe | None) -> keras_es.ESMo
         model.compile(optimizer=keras.optimizers.Adam(0.03))
         return model
     # With the bonus, a policy would learn to stand still.
-    options = {"healthy_reward": 0} if recipe.bonus else {}
+    options: dict[str, Any] = {"healthy_reward": 0} if recipe.bonus else {}
     make = functools.partial(gymnasium.make, args.env, **options)
     gym = keras_es.fitness.Gym(make, max_steps=recipe.horizon, workers=args.workers)
     strategy = keras_es.strategies.ARS(

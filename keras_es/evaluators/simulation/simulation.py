@@ -29,7 +29,9 @@ class Simulation:
         self._network, self._simulator, self._compiling = network, simulator, compiling
         self._runner = Runner(network, simulator, compiling)
         self.player = self._runner.player
-        self.first_moments, self.learns = self.player.check(network) or (None, np.array(False))
+        statistics = self.player.check(network)
+        self.first_moments = statistics[0] if statistics else None
+        self.learns = statistics[1] if statistics else False
         self.first_rules = compiling.first_rules
         self._pool: Pool | None = None
         self._in_session = False

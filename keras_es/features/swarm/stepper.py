@@ -86,7 +86,9 @@ class SwarmStepper(Wrapper):
 
         (walkers, verdicts), moves = self._move(swarm, batch, info, judged)
         verdicts = trees.append(verdicts, elite_verdict)
-        swarm = swarm._replace(walkers=walkers, moves=swarm.moves + np.uint32([1] * count + [0]))
+        swarm = swarm._replace(
+            walkers=walkers, moves=swarm.moves + np.array([1] * count + [0], "uint32")
+        )
         swarm = rated(swarm, verdicts, batch, self.settings.reward_batches)
         elite, swarm, rows = promoted(elite, swarm)
 
