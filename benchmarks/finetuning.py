@@ -2,8 +2,8 @@
 
     python benchmarks/finetuning.py sst2.tsv [RUN ...]
 
-It needs `pip install ".[hub]"`, and runs on TensorFlow. A pass is one sentence through the network
-once; ours count the pass without noise too. The runs `tune_...` score held-out training sentences.
+It needs `pip install ".[hub]" scikit-learn`, and TensorFlow. A pass is one sentence through the
+network; ours count those without noise too. The runs `tune_...` score held-out training sentences.
 """
 
 import math

@@ -85,7 +85,11 @@ def test_wrapped_optimizers_train_a_compiled_swarm():
 
 def test_a_moving_average_does_not_erase_an_elite_that_is_never_beaten():
     optimizer = optimizers.SGD(1e4, use_ema=True)
-    options = {"swarm": Swarm(walkers=2), "optimizer": optimizer, "run_eagerly": True}
+    options = {
+        "swarm": Swarm(walkers=2, cloning="copy"),
+        "optimizer": optimizer,
+        "run_eagerly": True,
+    }
     model = compiled(strategy=OpenES(population_size=2), **options)
     before = model.network.get_weights()
     model.fit(*regression_data(), verbose=0)

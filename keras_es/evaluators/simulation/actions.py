@@ -55,17 +55,17 @@ class MultiDiscrete:
 
 class MultiBinary:
     def __init__(self, space: Any, network: keras.Layer) -> None:
-        self.units, self._shape, last = math.prod(space.shape), space.shape, network
+        self.units, self._sides, last = math.prod(space.shape), space.shape, network
         while isinstance(last, keras.Model) and last.layers:
             last = last.layers[-1]
         squashing = (keras.activations.sigmoid, keras.activations.hard_sigmoid)
         self._threshold = 0.5 if getattr(last, "activation", None) in squashing else 0.0
 
     def chosen(self, outputs: np.ndarray) -> np.ndarray:
-        return (outputs > self._threshold).astype("int8").reshape(-1, *self._shape)
+        return (outputs > self._threshold).astype("int8").reshape(-1, *self._sides)
 
     def symbolic(self, outputs: Tensor) -> Tensor:
-        return ops.cast(ops.reshape(outputs, (-1, *self._shape)) > self._threshold, "int8")
+        return ops.cast(ops.reshape(outputs, (-1, *self._sides)) > self._threshold, "int8")
 
 
 class Box:
