@@ -36,13 +36,12 @@ class Recipe(NamedTuple):
     goal: float  # a mean return
     most_steps: int  # of the environment
     horizon: int = HORIZON  # the steps of an episode in training
-    decay: float = 0.0  # after n steps, the rate is divided by 1 + decay * n
     bonus: float = 0.0  # what a whole episode earns just by staying upright
 
 
 # Swimmer's settings are our own: with the paper's, a million steps were not enough.
 RECIPES = {
-    "Swimmer-v5": Recipe(0.1, 0.2, 4, 2, 325, 1_000_000, horizon=250, decay=0.05),
+    "Swimmer-v5": Recipe(0.1, 0.2, 4, 2, 325, 1_000_000, horizon=250),
     "Hopper-v5": Recipe(0.01, 0.025, 8, 4, 3120, 7_000_000, bonus=1000),
     "HalfCheetah-v5": Recipe(0.02, 0.03, 32, 4, 3430, 6_000_000),
 }
@@ -70,9 +69,8 @@ def make_model(args: argparse.Namespace, recipe: Recipe | None) -> keras_es.ESMo
     strategy = keras_es.strategies.ARS(
         population_size=2 * recipe.pairs, sigma=recipe.sigma, top_pairs=recipe.top_pairs
     )
-    rate = keras.optimizers.schedules.InverseTimeDecay(recipe.rate, 1, recipe.decay)
     model = keras_es.ESModel(make_network(args.env, linear=True), strategy, fitness=gym)
-    model.compile(optimizer=keras.optimizers.SGD(rate))
+    model.compile(optimizer=keras.optimizers.SGD(recipe.rate))
     return model
 
 
