@@ -140,7 +140,7 @@ def tune_sst2(path: str) -> Iterator[str]:
 
 def tune_perplexity(path: str) -> Iterator[str]:
     job = Job(path, GPT2, tuning=True)
-    for batch_size, rate in ((1, 1e-3), (1, 3e-3), (4, 4e-3), (4, 1e-2), (16, 4e-3)):
+    for batch_size, rate in ((1, 1e-3), (1, 3e-3), (4, 1e-3), (4, 4e-3), (4, 1e-2), (16, 4e-3)):
         yield job.mezo(1000, batch_size, rate)
 
 

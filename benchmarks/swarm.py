@@ -53,7 +53,8 @@ def cost(path: str) -> Iterator[str]:
     train, _ = load(path)
     models, waits = {}, {}
     for count in (1, 2, 16):
-        model = keras_es.ESModel(mlp(), swarm=Swarm(walkers=count) if count > 1 else None)
+        swarm = Swarm(walkers=count, cloning="copy") if count > 1 else None
+        model = keras_es.ESModel(mlp(), swarm=swarm)
         model.compile("adam", cross_entropy())
         start = time.perf_counter()
         model.fit(**batches(train, 128, 1))
