@@ -54,7 +54,7 @@ class Moments(NamedTuple):
     def normalize(self, observations: np.ndarray) -> np.ndarray:
         return (observations - self.mean) / self.deviation
 
-    def including(self, parts: list[Sums], learns: np.ndarray | bool = True) -> "Moments":
+    def including(self, parts: list[Sums], learns: np.ndarray | bool) -> "Moments":
         """Only the entries for which `learns` holds change."""
         parts = [part for part in parts if part.size and np.isfinite(part.second).all()]
         if not parts:

@@ -91,11 +91,8 @@ class Policies:
 
     def _run(self, weights: list[Tensor], inputs: Tree) -> Tree:
         values = dict(zip(map(id, self._network.weights), weights, strict=True))
-        x, seeds, states = (
-            inputs[0],
-            dict(zip(self._seeds or (), inputs[1], strict=True)),
-            inputs[2],
-        )
+        x, drawn, states = inputs
+        seeds = dict(zip(self._seeds or (), drawn, strict=True))
 
         def lookup(variable: keras.Variable) -> Tensor | None:
             if id(variable) in seeds:
