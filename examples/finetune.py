@@ -14,6 +14,7 @@ import csv
 import functools
 import math
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ from keras_es.strategies import OpenES, PerExampleES
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 HELD_OUT = ("dev", "validation", "valid", "val", "test")
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+NO_VALUE = re.compile(r"(#?n/a|nan|null|#.*[!?])$")  # as spreadsheets and exports write one
 STEPS, TIMEOUT_SECONDS = 400, 10
 
 
@@ -38,16 +41,19 @@ class Table(NamedTuple):
     splits: np.ndarray | None
 
 
+def read_rows(lines: list[str]) -> list[list[str]]:
+    """Between tabs, quotation marks may be part of the texts. They then do not enclose cells."""
+    delimiter = max("\t,;|", key="".join(lines[:1]).count)
+    with contextlib.suppress(*[csv.Error] * (delimiter == "\t")):
+        rows = list(csv.reader(lines, delimiter=delimiter, strict=True))
+        if delimiter != "\t" or not any("\t" in c and "\n" in c for row in rows for c in row):
+            return rows
+    return list(csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE))
+
+
 def read_table(path: Path) -> Table:
     with path.open(encoding="utf-8-sig", newline="") as file:
-        header = file.readline()
-        file.seek(0)
-        delimiter = max("\t,;|", key=header.count)
-        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-        rows = [
-            [cell.strip() for cell in row]
-            for row in csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True)
-        ]
+        rows = [[cell.strip() for cell in row] for row in read_rows(list(file))]
     names = [name.strip('"').lower() for name in rows[0]] if rows else []
     if names.count("text") != 1:
         raise ValueError(f"Its first line must name one column `text`, but it names {names}.")
@@ -55,8 +61,10 @@ def read_table(path: Path) -> Table:
         if any(row) and len(row) != len(names):
             raise ValueError(
                 f"Row {number} has {len(row)} cells, and the header has {len(names)}. Look for a "
-                f"stray {delimiter!r} in its text."
+                "stray separator in its text."
             )
+        if any(row) and not row[names.index("text")]:
+            raise ValueError(f"Row {number} has an empty `text`. Fill it in, or remove the row.")
     cells = np.array([row for row in rows[1:] if any(row)], object).reshape(-1, len(names))
     columns = dict(zip(names, cells.T, strict=True))
     labels, splits = (
@@ -86,11 +94,22 @@ def class_numbers(
     """The classes in order, and each row's place among them."""
     if table.labels is None:
         raise ValueError("This model learns labels, so the file needs a column `label`.")
-    labels = table.labels
-    if not labels[np.r_[train, held_out]].astype(bool).all():
+    labels, used = table.labels, np.r_[train, held_out]
+    if not labels[used].astype(bool).all():
         raise ValueError("Some rows have an empty `label`. Label them, or remove them.")
-    with contextlib.suppress(ValueError):  # 1 and 1.0 are one class, and 10 comes after 9
-        labels = labels.astype("float64")
+    numbers = np.array([float(label) if NUMBER.fullmatch(label) else np.nan for label in labels])
+    are_numbers = bool(np.isfinite(numbers[used]).mean() >= 0.5)
+    strays = (
+        np.isnan(numbers) if are_numbers else np.array([*map(bool, map(NO_VALUE.match, labels))])
+    )
+    if strays[used].any():
+        cause = "is no number, as the others are" if are_numbers else "stands for a missing value"
+        raise ValueError(
+            f"Some rows have a `label` that {cause}: "
+            f"{sorted(set(labels[used][strays[used]].tolist()))}. Label them, or remove them."
+        )
+    if are_numbers:  # 1 and 1.0 are one class, and 10 comes after 9
+        labels = numbers
     classes = np.unique(labels[train])
     if len(classes) < 2 or not np.isin(labels[held_out], classes).all():
         raise ValueError(

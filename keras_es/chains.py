@@ -4,7 +4,6 @@ import io
 import json
 import math
 import os
-import warnings
 import zipfile
 import zlib
 from pathlib import Path
@@ -17,13 +16,15 @@ from keras import ops
 from keras_es.backends import backend
 from keras_es.core import checks, noise, trees
 from keras_es.core.types import Key, Tensor
+from keras_es.evaluators.simulation.folding import Fold, folded
 from keras_es.model import ESModel, run_of
 from keras_es.network.passes import PureNetwork, constrained
+from keras_es.runtime import policies
 from keras_es.runtime.files import replacing
 from keras_es.runtime.unmerged import check_finite
 from keras_es.strategies.random_walk import RandomWalk, follow, seeded_weights
 
-CHAIN_VERSION = 1
+CHAIN_VERSION = 2
 _BFLOAT16 = np.dtype("V2")  # as an .npy file describes it
 _Arrays = dict[str, np.ndarray]
 
@@ -47,17 +48,22 @@ def save_chain(model: ESModel, path: str | os.PathLike[str]) -> None:
     extras, pure = run_of(model).extras, PureNetwork(model.network)
     if (length := extras.array("chain.length")) is None:
         raise ValueError("There is no chain yet. Call `fit` before `save_chain`.")
-    if extras.array("observations.size"):
-        warnings.warn(
-            "A chain rebuilds the network alone, and this one expects normalised observations. To "
-            "act with it, save `model.export_policy()`; or train with `Gym(normalize=False)`.",
-            stacklevel=2,
+    if run_of(model).normalizes_in_front:
+        raise ValueError(
+            "A chain rebuilds the network alone, and this one, from a file of format 1, cannot "
+            "hold the statistics of its observations. Save `model.export_policy()` instead."
         )
+    folds = policies.folds(run_of(model))
     base, arrays = extras.arrays("chain.base"), {}
     for name in ("seeds", "sigmas"):
         arrays[name] = np.asarray(extras.array(f"chain.{name}"))[: int(length)]
-    if trees.differ(backend.read(pure.weights), extras.arrays("swarm.shown.weights")):
-        base, arrays = trees.to_numpy(pure.weights), {k: v[:0] for k, v in arrays.items()}
+    if trees.differ(
+        backend.read(pure.weights), folded(folds, extras.arrays("swarm.shown.weights"))
+    ):
+        base, folds = trees.to_numpy(pure.weights), []
+        arrays = {name: values[:0] for name, values in arrays.items()}
+    for number, fold in enumerate(folds):
+        arrays[f"statistics_{number}"] = np.array([fold.mean, fold.deviation])
     places = {id(variable): place for place, variable in enumerate(model.network.weights)}
     held = {places[id(v)]: v.numpy() for v in pure.untrained if id(v) in places}
     moved = [places[id(variable)] for variable in pure.weights]
@@ -72,9 +78,10 @@ def save_chain(model: ESModel, path: str | os.PathLike[str]) -> None:
         "shapes": _shapes(model.network),
         "moved": moved,
         "constrained": _constrained(model.network, moved),
+        "normalized": [[fold.kernel, fold.bias] for fold in folds],
     }
     arrays |= {f"weight_{place}": value for place, value in held.items()}
-    header["checksum"] = _checksum(moved, arrays)
+    header["checksum"] = _checksum(header, arrays)
     with replacing(path) as temporary, open(temporary, "wb") as file:
         np.savez_compressed(file, allow_pickle=False, header=json.dumps(header), **arrays)
 
@@ -122,7 +129,8 @@ def load_chain(network: keras.Model, path: str | os.PathLike[str]) -> keras.Mode
 
     if len(arrays["sigmas"]):
         base = backend.compile_pure(replay)(base, arrays["seeds"], arrays["sigmas"])
-    for place, weight in zip(header["moved"], trees.to_numpy(base), strict=True):
+    weights = folded(_folds(header, arrays), trees.to_numpy(base))
+    for place, weight in zip(header["moved"], weights, strict=True):
         values[place] = weight
     check_finite(network.weights, values)
     network.set_weights(values)
@@ -147,8 +155,13 @@ def _as_held(value: np.ndarray | None, variable: keras.Variable) -> Any:
         return value.astype(variable.dtype)
 
 
-def _checksum(moved: list[int], arrays: _Arrays) -> int:
-    checksum = zlib.crc32(json.dumps(moved).encode())
+def _folds(header: dict[str, Any], arrays: _Arrays) -> list[Fold]:
+    pairs = enumerate(header.get("normalized", []))
+    return [Fold(kernel, bias, *arrays[f"statistics_{n}"]) for n, (kernel, bias) in pairs]
+
+
+def _checksum(header: dict[str, Any], arrays: _Arrays) -> int:
+    checksum = zlib.crc32(json.dumps(header["moved"] + header.get("normalized", [])).encode())
     for name in sorted(arrays):
         checksum = zlib.crc32(np.asarray(arrays[name]).tobytes(), checksum)
     return checksum
@@ -201,6 +214,8 @@ def _check_whole(header: dict[str, Any], arrays: _Arrays) -> None:
         wanted = {k: v for p, (k, v) in enumerate(wanted.items()) if p not in moved}
         wanted["base_seed"] = (2,)
     wanted |= {"sigmas": (len(arrays["sigmas"]),), "seeds": (len(arrays["sigmas"]), 2)}
+    for number, (kernel, _) in enumerate(header.get("normalized", [])):
+        wanted[f"statistics_{number}"] = (2, shapes[moved[kernel]][-2])
     for name, shape in wanted.items():
         if arrays[name].shape != shape:
             raise ValueError(f"`{name}` has shape {arrays[name].shape}, not {shape}")
@@ -216,5 +231,5 @@ def _check_whole(header: dict[str, Any], arrays: _Arrays) -> None:
     sigmas = arrays["sigmas"]
     if sigmas.dtype.kind != "f" or not (np.isfinite(sigmas) & (sigmas >= 0)).all():
         raise ValueError("`sigmas` are not all finite floats of at least 0")
-    if "checksum" in header and header["checksum"] != _checksum(moved, arrays):
+    if "checksum" in header and header["checksum"] != _checksum(header, arrays):
         raise ValueError("its checksum is wrong, so its content has been changed")

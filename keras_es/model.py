@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,10 +23,10 @@ from keras_es.evaluators.simulation import arguments, errors
 from keras_es.features.novelty import Novelty
 from keras_es.features.sparsity import Sparsity
 from keras_es.features.swarm.settings import Swarm
-from keras_es.network.config import network_config
+from keras_es.network.config import alterations, network_config
 from keras_es.objectives.host import own_errors
 from keras_es.objectives.loss import LossObjective
-from keras_es.runtime import exporting, saving, summary
+from keras_es.runtime import exporting, merging, policies, saving, summary
 from keras_es.runtime.backups import replacing_backups
 from keras_es.runtime.extras import Extras
 from keras_es.runtime.progress import Progress
@@ -35,6 +35,10 @@ from keras_es.runtime.training_data import TrainingData
 from keras_es.runtime.unmerged import Unmerged
 from keras_es.runtime.validation import GatheringTestFunction, accumulates
 from keras_es.strategies import identifiers
+
+
+def _of_network(name: str) -> property:
+    return property(lambda model: getattr(model.network, name), doc=f"The network's `{name}`.")
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -71,6 +75,9 @@ class ESModel(Trainer):
     test_function: Any
     _gathering: GatheringTestFunction | None = None  # during an evaluation that needs it
 
+    input, inputs, input_shape = map(_of_network, ("input", "inputs", "input_shape"))
+    output, outputs, output_shape = map(_of_network, ("output", "outputs", "output_shape"))
+
     def __init__(
         self,
         network: keras.Model,
@@ -97,6 +104,8 @@ class ESModel(Trainer):
         self.supports_masking = True  # the network sets its own masks
         self._network = network
         self._unmerged = Unmerged(network)
+        merging.guard_save(network)
+        self._when_loaded = saving.AfterLoading(self._upgrade)
         self._jit_is_automatic = True
         request = Request(
             identifiers.get(strategy),
@@ -139,6 +148,7 @@ class ESModel(Trainer):
 
     def _configure(self, **changes: Any) -> None:
         self._run.configure(**changes)
+        self._upgrade()
         self.train_function = self.test_function = None
         if self.compiled and self._jit_is_automatic and not self.run_eagerly:
             compat.set_jit_compile(self, model_supports_jit(self) and self._prefers_xla())
@@ -178,6 +188,7 @@ class ESModel(Trainer):
         if not self.strategy._uses_optimizer:
             given["optimizer"] = "sgd"  # Keras's trainer needs one, and this one has no slots
         self._run.forget(Choices())
+        self._run.doubt_sigma()
         super().compile(**given)
         self._jit_is_automatic = given.get("jit_compile", "auto") == "auto"
 
@@ -252,15 +263,27 @@ class ESModel(Trainer):
 
     def export_walker(self, index: int) -> keras.Model:
         """A copy of the network that holds one walker. The last, `swarm.walkers`, is the elite."""
-        return exporting.walker(self.network, self._run.request, self._run.extras, index)
+        return exporting.walker(self._run, index)
 
     def export_policy(self) -> keras.Model:
         """A plain Keras model from a batch of raw observations to their actions.
 
-        For a `Gym` it holds the normalisation, a copy of the network, and the choice or clipping
-        of the action. For a `BlackBox` it is a copy of the network.
+        For a `Gym` it holds a copy of the network, the encoding of choices as one-hot vectors, and
+        the choice or clipping of the action. For a `BlackBox` it is a copy of the network.
         """
-        return exporting.policy(self.network, self._run.request, self._run.extras)
+        return exporting.policy(self._run)
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.export`, of the network."""
+        return self.network.export(*args, **kwargs)
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
+        """As `keras.Model.get_layer`, among the network's layers."""
+        return self.network.get_layer(name, index)
+
+    def count_params(self) -> int:
+        """As `keras.Model.count_params`, of the network."""
+        return int(self.network.count_params())
 
     def summary(
         self,
@@ -345,8 +368,11 @@ class ESModel(Trainer):
             self._gathering.finish()
         return logs | {"fitness": self.get_metrics_result()["fitness"]}
 
-    def _own_errors(self) -> AbstractContextManager[None]:
-        return own_errors((self._run.request.scorer, self._run.request.reward))
+    @contextmanager
+    def _own_errors(self) -> Iterator[None]:
+        scorers = self._run.request.scorer, self._run.request.reward
+        with refusals.naming_untraceable_layers(self.network), own_errors(scorers):
+            yield
 
     # Saving.
 
@@ -371,6 +397,7 @@ class ESModel(Trainer):
             "format_version": saving.FORMAT_VERSION,
             "name": self.name,
             "network": network_config(self.network),
+            "alterations": alterations(self.network),
             "strategy": serialize_keras_object(run.request.strategy or "auto"),
             "default_sigma": run.request.has_default_sigma,
             "default_population": run.strategy._has_default_population,
@@ -410,6 +437,9 @@ class ESModel(Trainer):
         self.__dict__["_is_loading"] = True  # Keras's next call is `dir`
         self._run.load(store)
 
+    def _upgrade(self) -> None:
+        policies.upgrade(self._run, getattr(self, "optimizer", None))
+
     def __dir__(self) -> list[str]:
         # Keras loads the network under `layers`. After a failure it would try its other names,
         # under which a file has nothing, and report that in place of the cause.
@@ -437,6 +467,7 @@ class ESModel(Trainer):
         if self._is_prepared():
             return
         batch = Batch(*keras.utils.unpack_x_y_sample_weight(data))
+        merging.guard_save(self.network)  # LoRA may have been enabled since it was wrapped
         with self._undistributed():
             if self._has_data and not self.built:
                 self(batch.x, training=False)

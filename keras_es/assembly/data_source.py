@@ -55,7 +55,7 @@ class DataSource(Source):
 
         self.check = ObjectiveCheck(batch, tracer.predictions)
         objective = self._objective(request.scorer)
-        prefix = [] if choices.first_rules else tracer.prefix
+        prefix = [] if choices.first_rules else self._analysis.prefix
         self._problem = Problem(pure, objective, compiled.update_metrics, prefix=prefix)
         self.sign = objective.sign
         self._local = objective, batch  # what scores a candidate
@@ -179,14 +179,11 @@ class DataSource(Source):
                 self.check.check_per_example(objective)
                 self._credited[objective] = objective
             except NotPerExample:
-                with self._analysis.trials.scrambled(3.0):
-                    scrambled = self.pure.run(self._batch.x, {})
                 self._credited[objective] = shares.shared(
                     objective,
                     self.pure,
                     self._batch,
                     self._analysis.tracer.predictions,
-                    scrambled,
                     scorer is not None and scorer.on_host,
                 )
         return self._credited[objective]

@@ -62,6 +62,19 @@ def learning_rate(optimizer: keras.Optimizer) -> Tensor:
     return functools.reduce(ops.maximum, map(ops.convert_to_tensor, rates))
 
 
+def average_slots(optimizer: keras.Optimizer, variables: State) -> dict[int, int]:
+    """By the place of each weight that has a moving average: that one's place among the slots."""
+    places = {id(v): place for part in variables[:3] for place, v in enumerate(part)}
+    return {
+        places[id(weight)]: places[id(average)]
+        for part in updaters(optimizer)
+        for average, weight in zip(
+            compat.averages(part), compat.updated_weights(part), strict=False
+        )
+        if id(average) in places and id(weight) in places
+    }
+
+
 def start_averages(optimizer: keras.Optimizer) -> None:
     """Give the moving averages of `use_ema` the weights, until the first update replaces them.
 

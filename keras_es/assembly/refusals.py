@@ -1,7 +1,9 @@
 """What cannot go together, each refused as early as it can be known."""
 
+import contextlib
 import math
 import re
+import traceback
 import warnings
 from collections.abc import Iterator
 
@@ -89,7 +91,40 @@ def check_preprocessed(network: keras.Model, x: Tree) -> None:
         )
 
 
+@contextlib.contextmanager
+def naming_untraceable_layers(network: keras.Model) -> Iterator[None]:
+    """A layer in plain NumPy fails as the step is traced, before any weight has moved."""
+    try:
+        yield
+    except Exception as error:
+        chain: list[BaseException] = [error]
+        while (earlier := chain[-1].__context__) and earlier not in chain:
+            chain.append(earlier)
+        traces = (one.__traceback__ for one in chain if backend.lacks_values(one))
+        owners = [f.f_locals.get("self") for one in traces for f, _ in traceback.walk_tb(one)]
+        within = set(map(id, compat.layers_of(network)))
+        if (layer := next((one for one in owners[::-1] if id(one) in within), None)) is None:
+            raise
+        way_out = '`jax.pure_callback(..., vmap_method="sequential")`'
+        if backend.HAS_GRAPH_MODE:
+            way_out = "`tf.numpy_function`. Or pass `run_eagerly=True` to `compile`"
+        raise ValueError(
+            f"The layer {layer.name!r} ({type(layer).__name__}) needs plain numbers, as NumPy "
+            "does, but a compiled step has none to give. Write it in `keras.ops`, or call the "
+            f"NumPy code through {way_out}."
+        ) from error
+
+
 def check_trainable(pure: PureNetwork) -> None:
+    for layer in compat.layers_of(pure.network):
+        for weight in compat.own_weights(layer):
+            if weight.trainable and weight.overwrite_with_gradient:
+                raise ValueError(
+                    f"The layer {layer.name!r} needs a backward pass to set its {weight.name!r}, "
+                    "which is no weight: Keras overwrites it with its gradient, as it does the "
+                    "scales of float8. Freeze that layer, or train it without float8 and quantise "
+                    f"it afterwards. Received: {weight.path} with overwrite_with_gradient=True"
+                )
     quantized = list(filter(compat.is_quantized, pure.layers))
     if quantized and not any(getattr(layer, "lora_enabled", False) for layer in pure.layers):
         cause = "Quantised kernels are integers, so they cannot be trained"

@@ -26,6 +26,7 @@ class Choices(NamedTuple):
     sigma: float | None = None  # on a simulator; it follows from the shapes, so is not saved
     population_size: int | None = None  # where the user gave none, and the strategy has a rule
     first_rules: bool = False  # a run of the first release goes on under the rules that it had
+    normalizes_in_front: bool = False  # see `Normalization`; it follows from the saved state
 
     def on_any_platform(self) -> "Choices":
         """Without those that were made for speed."""

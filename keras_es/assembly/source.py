@@ -13,6 +13,7 @@ from keras_es.core.types import Batch, Tensor, Tree
 from keras_es.evaluators.candidates import ExampleEvaluator
 from keras_es.evaluators.heads import HeadEvaluator
 from keras_es.evaluators.probes import ProbeEvaluator, Stage
+from keras_es.evaluators.simulation.normalization import Normalization
 from keras_es.evaluators.simulation.simulation import Simulation
 from keras_es.network.analysis import LayerInfo
 from keras_es.network.blocks import Blocks
@@ -52,6 +53,7 @@ class Source(Protocol):
     remarks: Sequence[str] = ()  # sentences on how the objective is credited
     self_assignments: Sequence[str] = ()  # a sentence on each layer that assigns its own weights
     simulations: Sequence[Simulation] = ()  # the fitness's, then the reward's
+    normalization: Normalization | None = None  # of a simulator's observations
 
     def clean_scores(self) -> Scoring[Evaluator]:
         """A score for the network itself, and for no candidate."""

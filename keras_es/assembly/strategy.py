@@ -56,6 +56,11 @@ class BaseStrategy(Settings, abc.ABC, Generic[E]):
         value = sigma(ops.cast(step, "int")) if callable(sigma) else float(sigma)
         return ops.cast(value, keras.config.floatx())
 
+    def _narrowing(self, sigma: Tensor) -> Tensor:
+        """How far a step's sigma has fallen below the default, if the user gave none."""
+        is_default = isinstance(self._sigma, Default)
+        return ops.minimum(sigma / self._sigma_at(0), 1.0) if is_default else 1.0
+
     @property
     def _sigma_name(self) -> str:
         return "initial_sigma" if "initial_sigma" in argument_names(type(self)) else "sigma"

@@ -12,6 +12,7 @@ from keras_es.backends import backend
 from keras_es.core import noise, trees
 from keras_es.core.protocols import Context, Restore, Stepper
 from keras_es.core.types import Batch, State, Tree
+from keras_es.evaluators.simulation.normalization import NormalizingStepper
 from keras_es.features.adaptation import AdaptingStepper
 from keras_es.features.novelty import NoveltyBonus
 from keras_es.features.sparsity import Cut, CuttingStepper, ShowingStepper
@@ -31,10 +32,7 @@ class Training:
     in_place: bool  # whether a step needs no second copy of the weights
 
     def first_state(self, restore: Restore) -> State:
-        state = backend.read(self.variables)
-        for simulation in self.source.simulations[:1]:
-            if moments := trees.to_tensors(simulation.first_moments):
-                state = state.with_extras(observations=restore("observations", moments))
+        state = _with_statistics(backend.read(self.variables), self.source, restore)
         return self.stepper.init(state, restore)
 
 
@@ -44,7 +42,7 @@ def assemble(
     """Put together the step of a compiled `ESModel`, eagerly, on a real batch."""
     refusals.check_compiled(compiled, request)
     source: Source = (
-        SimulatorSource(compiled, request, choices.first_rules)
+        SimulatorSource(compiled, request, choices)
         if request.simulates
         else DataSource(compiled, request, choices, batch)
     )
@@ -63,7 +61,8 @@ def assemble(
 
     @functools.cache
     def behavior() -> Tree:
-        return source.make_plain(backend.read(variables), batch, noise.key_of(0)).clean.behavior
+        state = _with_statistics(backend.read(variables), source, lambda _, first: first)
+        return source.make_plain(state, batch, noise.key_of(0)).clean.behavior
 
     bonus = None
     if request.novelty:
@@ -94,10 +93,20 @@ def assemble(
         stepper = AdaptingStepper(stepper)
     if request.sparsity:
         stepper = ShowingStepper(stepper, cut)
+    if source.normalization and source.normalization.layers:
+        averages = descent.average_slots(optimizer, variables)
+        stepper = NormalizingStepper(stepper, source.normalization, averages)
     source.finish()
     return Training(
         compiled, source, scoring, stepper, variables, obstacles, adapts_sigma, in_place
     )
+
+
+def _with_statistics(state: State, source: Source, restore: Restore) -> State:
+    if source.normalization is None:
+        return state
+    first = trees.to_tensors(source.normalization.first)
+    return state.with_extras(observations=restore("observations", first))
 
 
 def _adapts_sigma(request: Request) -> bool:

@@ -271,6 +271,11 @@ def current_trace() -> object:
     return get_opaque_trace_state()
 
 
+def lacks_values(error: BaseException) -> bool:
+    kinds = jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError
+    return isinstance(error, kinds)
+
+
 def on_accelerator() -> bool:
     return bool(jax.default_backend() != "cpu")
 

@@ -64,6 +64,9 @@ class Backend(Protocol):
     def current_trace(self) -> object:
         """Something that compares as equal within one trace, and differs in its loops."""
 
+    def lacks_values(self, error: BaseException) -> bool:
+        """Whether it says that code has asked a traced tensor for its numbers."""
+
     def on_accelerator(self) -> bool: ...
 
     def can_vectorize(self, function: Callable[[Tree], Tree], batch: Tree) -> bool:

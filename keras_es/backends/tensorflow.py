@@ -279,6 +279,10 @@ def current_trace() -> object:
     return tf.compat.v1.get_default_graph()
 
 
+def lacks_values(error: BaseException) -> bool:
+    return bool(re.search("symbolic tf.Tensor|symbolic `tf.Tensor|SymbolicTensor", str(error)))
+
+
 def on_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 

@@ -7,6 +7,7 @@ this is the file to read against its source.
 import contextlib
 import functools
 import importlib
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -272,8 +273,35 @@ def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     return [*own_weights(layer), *own_buffers(layer)]
 
 
+def list_as_state(layer: keras.Layer, variables: list[keras.Variable]) -> None:
+    """As a seed's state is: Keras's loops on JAX then carry these along, and no file holds them."""
+    layer._seed_generators.extend(types.SimpleNamespace(state=variable) for variable in variables)
+
+
 def is_quantized(operation: keras.Operation) -> bool:
     return getattr(operation, "quantization_mode", None) is not None
+
+
+def detach_policy(layer: keras.Layer) -> None:
+    """Keras 3.15 cannot save a quantised layer that shares a `DTypePolicyMap` with others."""
+    if isinstance(layer.dtype_policy, keras.dtype_policies.DTypePolicyMap):
+        layer._dtype_policy = layer.dtype_policy[layer.path]
+
+
+@contextlib.contextmanager
+def unquantized(layer: keras.Layer, network: keras.Model) -> Iterator[None]:
+    """Meanwhile, the network's config describes this quantised layer as one of floats."""
+    dtypes = layer.compute_dtype, layer.variable_dtype
+    plain = keras.DTypePolicy(dtypes[0] if len(set(dtypes)) == 1 else f"mixed_{dtypes[0]}")
+    with contextlib.ExitStack() as stack:
+        for policy in {
+            id(one.dtype_policy): one.dtype_policy for one in layers_of(network)
+        }.values():
+            if isinstance(policy, keras.dtype_policies.DTypePolicyMap):
+                others = {path: p for path, p in policy._policy_map.items() if path != layer.path}
+                stack.enter_context(overriding(policy, _policy_map=others))
+        stack.enter_context(overriding(layer, _dtype_policy=plain, quantization_config=None))
+        yield
 
 
 def own_parameters(layer: keras.Layer) -> list[keras.Variable]:
@@ -386,10 +414,16 @@ def updated_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return optimizer._trainable_variables if optimizer.built else []
 
 
+def averages(optimizer: keras.Optimizer) -> list[keras.Variable | None]:
+    """The moving average of each of `updated_weights`, under `use_ema`."""
+    return (
+        optimizer._model_variables_moving_average if optimizer.built and optimizer.use_ema else []
+    )
+
+
 def unused_averages(optimizer: keras.Optimizer) -> list[keras.Variable | None]:
-    """The moving average of each of `updated_weights`, if there has been no update yet."""
-    is_unused = optimizer.built and optimizer.use_ema and not optimizer._iterations.numpy()
-    return optimizer._model_variables_moving_average if is_unused else []
+    """Those, if there has been no update yet."""
+    return [] if averages(optimizer) and optimizer._iterations.numpy() else averages(optimizer)
 
 
 def scaling_learning_rate(optimizer: keras.Optimizer, factor: Tensor) -> Scope:

@@ -37,9 +37,10 @@ def first_means(weights: list[Tensor], layers: Collection[Layer]) -> Tree:
     }
 
 
-def averaged(parts: Sequence[Tensor], means: list[Tensor], share: float) -> list[Tensor]:
+def averaged(parts: Sequence[Tensor], means: list[Tensor], share: Tensor) -> list[Tensor]:
     """A noisy estimate, with a share of it replaced by its running mean."""
-    return [part + share * (mean - part) for part, mean in zip(parts, means, strict=True)]
+    pairs = zip(parts, means, strict=True)
+    return [part + ops.cast(share, part.dtype) * (mean - part) for part, mean in pairs]
 
 
 def followed(

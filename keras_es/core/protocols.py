@@ -12,9 +12,11 @@ from keras import ops
 
 from keras_es.core.candidates import Candidates, Layout
 from keras_es.core.decorrelation import Inputs, Matmul
+from keras_es.core.harm import Harm
 from keras_es.core.types import Batch, Key, State, StepInfo, Tensor, Tree
 
 _NOTHING: Mapping[str, Tree] = MappingProxyType({})
+_HARMLESS = Harm()
 
 
 class Clean(NamedTuple):
@@ -31,6 +33,7 @@ class Scores(NamedTuple):
 
     compared: Tensor  # they may have been shifted, so that rounding keeps their differences
     logged: Tensor
+    beside_clean: Callable[[], tuple[Tensor, Tensor]]  # theirs and the network's, to judge sigma by
     behaviors: np.ndarray | None = None
 
 
@@ -71,7 +74,7 @@ class Estimate(NamedTuple):
     extras: Mapping[str, Tree] = _NOTHING  # those of the state's that change
     passes: Tensor | None = None  # how often each example was scored, if not once for each score
     inputs: Sequence[Inputs] = ()  # of the layers whose estimate a step may decorrelate
-    clean: Tensor | None = None  # the network's own score, if sigma may be lowered by it
+    harm: Harm = _HARMLESS  # that the noise did to the scores
     has_slopes: Tensor = True  # False where no sigma would have told the candidates apart
     # Stands in for the gradients, and needs no copy of them: (weights, c) -> weights + c * those.
     add_to: Callable[[list[Tensor], Tensor], list[Tensor]] | None = None
@@ -86,12 +89,13 @@ class Report(NamedTuple):
 
     metrics: list[Tensor]
     scores: Tensor  # of the population, as a vector; empty where there is none
-    applied: Tensor  # False where the step left everything as it was
+    applied: Tensor  # False where nothing was finite, so that the step changed nothing
     passes: Tensor  # uint32: how often each example was scored
     means: Mapping[str, tuple[Tensor, Tensor]] = _NOTHING  # (value, weight) for an epoch's mean
     latest: Mapping[str, Tensor] = _NOTHING
-    clean: Tensor | None = None  # as in `Estimate`
+    harm: Harm = _HARMLESS  # as in `Estimate`
     has_slopes: Tensor = True  # likewise
+    score: Tensor = 0.0  # the network's own, to tell why a step was skipped
 
 
 Estimator: TypeAlias = Callable[[State, Batch, StepInfo], list[Tensor]]

@@ -25,6 +25,13 @@ class Extent(NamedTuple):
     expected: Tensor  # what random weights of the kernel's size would make that
 
 
+class Flow(NamedTuple):
+    """The `spread` of a layer's first input, and of its first output."""
+
+    inputs: Tensor
+    outputs: Tensor
+
+
 def of_units(extent: Extent, share: Tensor = _WEIGHT_SHARE) -> Tensor:
     """Its `std`, within limits; but at least what would change the kernel by `share` of itself.
 
@@ -58,7 +65,15 @@ def spread(x: Tensor) -> Tensor:
     return ops.where(std > 0, std, 1.0)
 
 
-def of_variable(weight: Tensor) -> Tensor:
-    """For a variable about which nothing is known but its own size."""
-    fan_in = math.prod(weight.shape[:-1])
-    return ops.sqrt(ops.mean(ops.square(weight)) + _LEAST_EFFECT**2 / fan_in)
+def of_variable(weight: Tensor, flow: Flow | None) -> Tensor:
+    """For a variable about which nothing is known but its own size, and what flows through it.
+
+    Noise that suits activations near 1 would swamp those near 0.01, and every later layer too.
+    """
+    least = _LEAST_EFFECT / math.sqrt(math.prod(weight.shape[:-1]))
+    if flow is not None and len(weight.shape) > 1:
+        least = ops.cast(least / ops.maximum(flow.inputs, 1.0), weight.dtype)
+    elif flow is not None:
+        size = ops.maximum(flow.inputs, flow.outputs)
+        least = ops.cast(ops.clip(size, _LEAST_STD, least), weight.dtype)
+    return ops.sqrt(ops.mean(ops.square(weight)) + least**2)

@@ -52,5 +52,6 @@ class StepInfo(NamedTuple):
     key: Key
     sigma: Tensor
     rate: Tensor | None = None  # a multiplier on the optimizer's learning rate
-    gain: Tensor | None = None  # a multiplier on an estimate that divides by sigma
+    gain: Tensor | None = None  # what sigma has been multiplied by, where the step keeps its size
+    most_excess: Tensor | None = None  # of `core.harm`: a step with more moves no weight
     walker: Tensor | int = 0

@@ -99,7 +99,7 @@ class BatchEvaluator(_Candidates):
             return ops.stack(scores)
 
         scores = ops.ravel(candidates.map(along))
-        return Scores(scores, scores)
+        return Scores(scores, scores, lambda: (scores, self._score))
 
 
 class ExampleEvaluator(_Candidates, ExampleScores):
@@ -159,7 +159,7 @@ class ExampleEvaluator(_Candidates, ExampleScores):
         axes = size * ops.eye(units, dtype=size.dtype)
         movements = ops.reshape(ops.stack([axes, -axes], 1), (-1, units))
         table = ops.reshape(backend.map_rows(scores, movements), (units, 2, -1))
-        return ops.transpose(mirrored_gains(table, ops.sum(self.clean_parts, 0))) / size
+        return ops.transpose(mirrored_gains(table, self.clean_examples)) / size
 
 
 def _movements(

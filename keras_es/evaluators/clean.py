@@ -12,6 +12,7 @@ from keras_es.core.decorrelation import ROWS, Inputs
 from keras_es.core.protocols import Clean, Evaluator, UpdateMetrics
 from keras_es.core.types import Batch, Key, State, Tensor, Tree
 from keras_es.network.analysis import LayerInfo
+from keras_es.network.flows import Flows
 from keras_es.network.passes import Calls, PureNetwork, merged
 from keras_es.network.prefix import Prefix
 from keras_es.network.records import LayerRecord
@@ -46,9 +47,10 @@ class CleanPass(Evaluator):
         self._problem, self._batch, self._state, self._key = problem, batch, state, key
         self._scope = functools.partial(problem.pure.scope, buffers=state.buffers, key=key)
         self._prefix = Prefix(problem.pure, problem.prefix)
+        self._flows = Flows(problem.pure, (record.adapter.layer for record in self.records))
         with self._scope(state.weights) as self._clean_scope:
-            recordings = [self._prefix.recording(), *(r.recording() for r in self.records)]
-            calls = calls or merged(recordings)
+            recordings = [self._flows.recording(), self._prefix.recording()]
+            calls = calls or merged(recordings + [record.recording() for record in self.records])
             self._predictions = problem.pure.run(batch.x, calls)
             self._score = problem.objective.total(batch, self._predictions)
             self._penalty = penalties.joint_penalty(self._clean_scope, problem.pure.weights)
@@ -94,6 +96,10 @@ class CleanPass(Evaluator):
             buffers=list(map(latest, pure.buffers, state.buffers)),
         )
 
+    def variable_sizes(self) -> list[Tensor]:
+        """How large each variable's noise should be, where nothing better is known."""
+        return self._flows.sizes(self._state.weights)
+
     def separable_slopes(self, sigmas: list[Tensor]) -> list[Tensor]:
         """The mean estimate for the penalties that candidates leave out: L1 and L2."""
         variables = self._problem.pure.weights
@@ -108,13 +114,14 @@ class CleanPass(Evaluator):
 class ExampleScores(CleanPass):
     """A clean pass, and a score for each example of it and of the passes near it."""
 
-    def __init__(
-        self, problem: Problem, state: State, batch: Batch, key: Key, layers: Sequence[LayerInfo]
-    ) -> None:
-        super().__init__(problem, state, batch, key, layers)
-        with self._scope(state.weights):
-            self._local, self._local_batch = problem.objective.around(batch, self._predictions, key)
+    def score_examples(self, narrowing: Tensor) -> None:
+        """Call this first. A score of the whole batch is probed `narrowing` times as widely."""
+        with self._scope(self._state.weights):
+            self._local, self._local_batch, self.harm = self._problem.objective.around(
+                self._batch, self._predictions, self._key, narrowing
+            )
             self.clean_parts = self._parts(self._predictions)
+        self.clean_examples = ops.sum(self.clean_parts, 0)
 
     @property
     def has_slopes(self) -> Tensor:

@@ -40,6 +40,11 @@ class HeadEvaluator(CleanPass):
         with self.scope():
             return (ops.vectorized_map if self.plan.vectorized else backend.map_rows)(score, logits)
 
+    def own_scores(self, logits: Tensor) -> Tensor:
+        """The same for one set of (examples, logits)."""
+        with self.scope():
+            return examples(self._problem, self.plan.blocks, self.calls, self._batch, logits)
+
     def rerun(self, learner: Learner, weights: Mapping[int, Tensor]) -> list[Tensor]:
         """What its places would hold with other values for some of its weights."""
         variables, call = self._problem.pure.weights, self.calls[learner.places[0].call]

@@ -43,12 +43,12 @@ class ProbeEvaluator(ExampleScores):
     def __init__(self, plan: ProbePlan, state: State, batch: Batch, key: Key) -> None:
         super().__init__(plan.problem, state, batch, key, plan.layers)
         self.plan, self._weights = plan, state.weights
-        self.clean_examples = ops.sum(self.clean_parts, 0)
 
     def on_rows(self, rows: Tensor) -> tuple[Self, Tensor]:
         """An evaluator on these examples alone; and what restores the scale of their scores."""
         plan = self.plan._replace(problem=self._problem._replace(objective=self._local))
         chosen = type(self)(plan, self._state, trees.take(self._local_batch, rows), self._key)
+        chosen.score_examples(1.0)
         # A mean under a mask or under weights divides by a sum that differs between the batches.
         predictions, mask = trees.take([self._predictions, get_keras_mask(self._predictions)], rows)
         set_keras_mask(predictions, mask)

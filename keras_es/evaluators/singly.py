@@ -38,7 +38,7 @@ class SingleEvaluator(CleanPass):
 
         numbers = _after(self._score, ops.arange(candidates.spec.size, dtype="int32"))
         scores = ops.cast(backend.map_rows(score, numbers), keras.config.floatx())
-        return Scores(scores, scores)
+        return Scores(scores, scores, lambda: (scores, self._score))
 
 
 class _Candidate:

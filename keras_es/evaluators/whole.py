@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from keras import ops
 
-from keras_es.core import noise, scales
+from keras_es.core import noise
 from keras_es.core.candidates import Candidates, Chunk, Layout, NoiseSpec
 from keras_es.core.settings import Default
 from keras_es.core.shaping import mirrored_gains
@@ -21,14 +21,20 @@ def noise_spec(pairs: int | None) -> NoiseSpec:
 
 class WholeVariables:
     def __init__(
-        self, weights: list[Tensor], sigma: Tensor, key: Key, spec: NoiseSpec, layout: Layout
+        self,
+        weights: list[Tensor],
+        sizes: list[Tensor],
+        sigma: Tensor,
+        key: Key,
+        spec: NoiseSpec,
+        layout: Layout,
     ) -> None:
         self._weights, self._key, self._spec, self._chunks = weights, key, spec, layout
         self._quantized = quantized = dict(layout.quantized)
         parts = (quantized[i] / SIGMA if i in quantized else _SHARE for i in range(len(weights)))
         self.sigmas = [
-            ops.cast(sigma, w.dtype) * part * scales.of_variable(w)
-            for w, part in zip(weights, parts, strict=True)
+            ops.cast(sigma, w.dtype) * part * size
+            for w, part, size in zip(weights, parts, sizes, strict=True)
         ]
 
     def slopes(

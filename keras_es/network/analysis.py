@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from keras_es.core import trees, whitening
+from keras_es.core.shortcuts import agrees
 from keras_es.core.types import Batch
 from keras_es.network.adapters import FAMILIES, FIRST_FAMILIES
 from keras_es.network.adapters.normalization import (
@@ -21,7 +22,7 @@ from keras_es.network.layer_info import LayerInfo
 from keras_es.network.passes import PureNetwork, Scope, merged
 from keras_es.network.perturbations import Perturbation, RepeatedPerturbation
 from keras_es.network.readers import Readers
-from keras_es.network.rows import near
+from keras_es.network.shortcuts import Shortcuts
 from keras_es.network.tokens import Reach
 from keras_es.network.tracer import Tracer
 from keras_es.network.trials import Trials
@@ -36,7 +37,10 @@ class Analysis:
         self._pure, self._batch, self._first_rules = pure, batch, first_rules
         self.tracer = tracer = Tracer(pure, batch.x)
         self.trials, self._readers = Trials(pure, batch, tracer), Readers(pure, batch, tracer)
-        self.adapters = tracer.adapters(FIRST_FAMILIES if first_rules else FAMILIES)
+        adapters = tracer.adapters(FIRST_FAMILIES if first_rules else FAMILIES)
+        self.unusable = Shortcuts(pure, batch.x, tracer, self.trials.scrambled).unusable(adapters)
+        self.adapters = [adapter for adapter in adapters if adapter.layer not in self.unusable]
+        self.prefix = [layer for layer in tracer.prefix if layer not in self.unusable]
         self.low_rank = [adapter for adapter in self.adapters if adapter.takes_low_rank]
         self._sole = [LayerInfo(a, a.layer in tracer.early) for a in tracer.sole(self.adapters)]
         # Why a layer is not credited per example, where its kind could be.
@@ -44,6 +48,7 @@ class Analysis:
             (a.layer for a in self.adapters if not tracer.alone_reads(a)),
             "something else reads its weights too",
         )
+        self.obstacles |= self.unusable
         shared = (layer for layer in tracer.layers if getattr(layer, "has_heads", False))
         self.obstacles |= dict.fromkeys(shared, "each example meets all of its noise")
 
@@ -230,8 +235,5 @@ class Analysis:
         inputs, options = self.tracer.calls[layer][0]
         x = trees.finite_part(info.adapter.record(inputs))
         with Scope():
-            return (
-                near(record.recording_call(x, **options), layer.call(x, **options))
-                and near(record.probe_call(None, False, {})(x, **options), record.clean_call())
-                and record.agrees(x, options)
-            )
+            clean, probe = record.recording_call(x, **options), record.probe_call(None, False, {})
+            return agrees(lambda: probe(x, **options), clean) and record.agrees(x, options)

@@ -20,11 +20,43 @@ def network_config(network: keras.Model) -> dict[str, Any]:
         return keras.saving.serialize_keras_object(network)
 
 
+def alterations(network: keras.Model) -> dict[str, Any]:
+    """The layers' quantisation and LoRA. A config lacks those of layers within a layer."""
+    found: dict[str, Any] = {}
+    for place, layer in enumerate(_with_variables(network)):
+        own = {}
+        if compat.is_quantized(layer):
+            config = getattr(layer, "quantization_config", None)
+            own["quantize"] = [layer.quantization_mode, keras.saving.serialize_keras_object(config)]
+        if getattr(layer, "lora_enabled", False):
+            own["lora"] = [layer.lora_rank, layer.lora_alpha]
+        found |= {str(place): own} if own else {}
+    return found
+
+
+def alter(network: keras.Model, wanted: dict[str, Any]) -> None:
+    """Gives a network that was built from a config those of the `alterations` that it lacks."""
+    for place, layer in enumerate(_with_variables(network)):
+        own = wanted.get(str(place), {})
+        if "quantize" in own and not compat.is_quantized(layer):
+            mode, config = own["quantize"]
+            layer.quantize(mode, config=keras.saving.deserialize_keras_object(config))
+        if "quantize" in own:
+            compat.detach_policy(layer)
+        if "lora" in own and not layer.lora_enabled:
+            layer.enable_lora(*own["lora"])
+
+
+def _with_variables(network: keras.Model) -> list[keras.Layer]:
+    return list(filter(compat.own_variables, compat.layers_of(network)))
+
+
 class NetworkConfig(NamedTuple):
     """A config, with the user's classes and functions that it names."""
 
     config: dict[str, Any]
     custom_objects: dict[str, Any]
+    alterations: dict[str, Any]
 
     @classmethod
     def of(cls, network: keras.Model) -> "NetworkConfig":
@@ -37,11 +69,14 @@ class NetworkConfig(NamedTuple):
                 if function.__name__ == "<lambda>":
                     stack.enter_context(_named(function, f"lambda_{id(function)}"))
             names = (keras.saving.get_registered_name, lambda thing: thing.__name__)
-            return cls(network_config(network), {name(c): c for c in own for name in names})
+            known = {name(c): c for c in own for name in names}
+            return cls(network_config(network), known, alterations(network))
 
     def build(self) -> keras.Model:
         with keras.saving.custom_object_scope(self.custom_objects):
-            return keras.saving.deserialize_keras_object(self.config)
+            network = keras.saving.deserialize_keras_object(self.config)
+        alter(network, self.alterations)
+        return network
 
 
 def copy_network(network: keras.Model) -> keras.Model:

@@ -97,14 +97,14 @@ class Head(NamedTuple):
         """What the kernel multiplies: the units at a size of 1, and a constant."""
         return ops.pad(pooled * self._scale, [(0, 0), (0, 1)], constant_values=1.0)
 
-    def to_pooled(self, credit: Tensor, pooled: Tensor) -> Tensor:
+    def to_pooled(self, credit: Tensor, pooled: Tensor, growth: Tensor) -> Tensor:
         """The head is linear, so probes of its logits show all that probes of its units would.
 
-        It undoes any scaling of the whole batch, so that part of the credit is taken out. A head
-        that is too confident would otherwise ask its block to shrink for ever.
+        It undoes any scaling of the whole batch, so the slope along that scaling is replaced by
+        `growth`. A head that is too confident would otherwise ask its block to shrink for ever.
         """
         credit = ops.matmul(credit, ops.transpose(self.kernel[:-1])) * self._scale
-        along = ops.divide_no_nan(ops.sum(credit * pooled), ops.sum(ops.square(pooled)))
+        along = ops.divide_no_nan(ops.sum(credit * pooled) - growth, ops.sum(ops.square(pooled)))
         return credit - along * pooled
 
     @property
@@ -117,20 +117,19 @@ def improved(
     rows: Sequence[Tensor],
     credits: Sequence[Tensor],
     steps: Tensor,
-    rate: Tensor,
+    rates: Sequence[Tensor],
     matmul: Matmul,
 ) -> list[Head]:
-    """After a step of Adam down the decorrelated slopes, at `rate` times their own rate."""
+    """After a step of Adam down the decorrelated slopes, at `rates` times their own."""
     slopes = [ops.matmul(ops.transpose(x), c) for x, c in zip(rows, credits, strict=True)]
     samples = [Inputs((i,), some_examples(x, ROWS)) for i, x in enumerate(rows)]
-    rate *= ops.sqrt(1 - _BETA_2**steps) / (1 - _BETA_1**steps)
+    correction = ops.sqrt(1 - _BETA_2**steps) / (1 - _BETA_1**steps)
 
-    def moved(head: Head, slope: Tensor) -> Head:
+    def moved(head: Head, slope: Tensor, rate: Tensor) -> Head:
         momentum = _BETA_1 * head.momentum + (1 - _BETA_1) * slope
         velocity = _BETA_2 * head.velocity + (1 - _BETA_2) * ops.square(slope)
         own = min(_LOGIT_STEP / slope.shape[0], _MOST_RATE)
-        step = finite_part(momentum * ops.rsqrt(velocity)) * (rate * own)
+        step = finite_part(momentum * ops.rsqrt(velocity)) * (correction * rate * own)
         return head._replace(kernel=head.kernel - step, momentum=momentum, velocity=velocity)
 
-    pairs = zip(heads, decorrelated(slopes, samples, matmul), strict=True)
-    return list(itertools.starmap(moved, pairs))
+    return list(map(moved, heads, decorrelated(slopes, samples, matmul), rates))

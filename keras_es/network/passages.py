@@ -13,12 +13,12 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import scales
+from keras_es.core.shortcuts import agrees
 from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor
 from keras_es.network import pooling
 from keras_es.network.adapters.base import LayerAdapter
 from keras_es.network.adapters.normalization import NormalizationAdapter
-from keras_es.network.rows import near
 from keras_es.network.tape import Call
 
 _SAMPLE = 8  # examples show how large a layer's input is
@@ -123,7 +123,7 @@ def _reshapes(call: Call) -> bool:
     if x.shape == call.outputs.shape or np.prod(x.shape) != np.prod(call.outputs.shape):
         return False
     values = ops.cast(np.random.default_rng(0).standard_normal(x.shape, "float32"), x.dtype)
-    return near(ops.ravel(call.rerun({0: values})), ops.ravel(values))
+    return agrees(lambda: ops.ravel(call.rerun({0: values})), ops.ravel(values))
 
 
 def _numbers(x: Tensor) -> np.ndarray:

@@ -9,12 +9,12 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import scales
+from keras_es.core.shortcuts import agrees
 from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor, Tree
 from keras_es.network.loops import Uses
-from keras_es.network.passes import Calls, Scope
+from keras_es.network.passes import Calls
 from keras_es.network.records import LayerRecord
-from keras_es.network.rows import near
 
 if TYPE_CHECKING:
     from keras_es.network.adapters.base import NodeAdapter, WeightAdapter
@@ -45,9 +45,9 @@ class Perturbation(LayerRecord, abc.ABC):
     def to_weights(self, credit: Tensor) -> list[Tensor]:
         """From those, to slopes along its variables."""
 
-    @abc.abstractmethod
     def agrees(self, x: Tensor, options: dict[str, Tree]) -> bool:
         """Whether it describes what the layer does when its weights really are perturbed."""
+        return True
 
     def unit(self) -> Tensor:
         """The size of its noise where sigma is 1."""
@@ -89,20 +89,6 @@ class Perturbation(LayerRecord, abc.ABC):
     ) -> Tensor:
         return self.adapter.pre_activation(inputs, **options)
 
-    def _drawn(self, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
-        rng, dtype = np.random.default_rng(0), self.adapter.layer.variable_dtype
-        return [rng.normal(0, 0.3, shape).astype(dtype) for shape in shapes]
-
-    def _real_change(self, x: Tensor, options: dict[str, Tree], noises: list[Tensor]) -> Tensor:
-        """Of the pre-activation, when these noises are added to the layer's variables."""
-        adapter, ends = self.adapter, []
-        for sign in (1, -1):
-            pairs = zip(adapter.variables, noises, strict=True)
-            with Scope.of({id(variable): variable.value + sign * e for variable, e in pairs}):
-                z = adapter.pre_activation(x, **options)
-            ends.append(ops.cast(z, adapter.layer.variable_dtype))
-        return (ends[0] - ends[1]) / 2
-
 
 class NodePerturbation(Perturbation):
     """Noise on the pre-activation: the part of a kernel's noise that an example can see."""
@@ -124,13 +110,6 @@ class NodePerturbation(Perturbation):
 
     def to_weights(self, credit: Tensor) -> list[Tensor]:
         return self.adapter.to_weights(self.x, ops.cast(credit, self.adapter.layer.variable_dtype))
-
-    def agrees(self, x: Tensor, options: dict[str, Tree]) -> bool:
-        # `to_weights` must be the transpose of the map from weights to units.
-        noises = self._drawn([variable.shape for variable in self.adapter.variables])
-        change = self._real_change(x, options, noises)
-        pairs = zip(self.to_weights(change), noises, strict=True)
-        return near(sum(ops.sum(slope * e) for slope, e in pairs), ops.sum(ops.square(change)))
 
 
 class RepeatedPerturbation(NodePerturbation):
@@ -183,11 +162,11 @@ class WeightPerturbation(Perturbation):
         return self.adapter.for_variables([part[0] for part in self.split(credit)])
 
     def agrees(self, x: Tensor, options: dict[str, Tree]) -> bool:
-        drawn = self._drawn(self.adapter.noise_shapes(self.x))
+        drawn = self.adapter.drawn(self.adapter.noise_shapes(self.x))
         noises = self.adapter.for_variables(drawn)
         row = np.concatenate([e.ravel() * any(e is used for used in noises) for e in drawn])
-        movement = self.movement(ops.convert_to_tensor(np.tile(row, (x.shape[0], 1))))
-        return near(movement, self._real_change(x, options, noises))
+        rows = ops.convert_to_tensor(np.tile(row, (x.shape[0], 1)))
+        return agrees(lambda: self.movement(rows), self.adapter.real_change(x, options, noises))
 
     def split(self, rows: Tensor) -> list[Tensor]:
         parts, start = [], 0

@@ -1,4 +1,4 @@
-"""Tests on real numbers: whether results agree, and whether one example's rows reach another's."""
+"""Tests on real numbers: whether one example's rows reach another's."""
 
 from collections.abc import Callable
 
@@ -10,12 +10,6 @@ from keras_es.core.types import Tensor, Tree
 
 # Repeating these is far quicker than drawing more. No side of a tensor is likely to be this prime.
 _NOISE = np.random.default_rng(0).standard_normal(65_537, "float32")
-
-
-def near(first: Tensor, second: Tensor) -> bool:
-    """Within 5%, which is wide enough for bfloat16."""
-    a, b = (ops.convert_to_numpy(value).astype("float64") for value in (first, second))
-    return a.shape == b.shape and bool(np.linalg.norm(a - b) <= 0.05 * np.linalg.norm(b))
 
 
 def same_rows(first: Tree, second: Tree, rows: np.ndarray) -> bool:

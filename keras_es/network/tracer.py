@@ -103,6 +103,10 @@ class Tracer:
         own = {adapter.layer, *(self._loops[adapter.layer] if adapter.is_recurrent else ())}
         return all(set() < self._readers[id(v)] <= own for v in adapter.variables)
 
+    def loop_around(self, layer: keras.Layer) -> keras.Layer | None:
+        """The outermost RNN within whose cell it is."""
+        return next(iter(self._loops[layer]), None)
+
     def ran_outside_loops(self, layer: keras.Layer) -> bool:
         """Whether none of its calls was within a traced loop or branch."""
         inputs = keras.tree.flatten([call.inputs for call in self.calls[layer]])

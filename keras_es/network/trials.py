@@ -9,11 +9,12 @@ import keras
 import numpy as np
 
 from keras_es.core import trees
+from keras_es.core.shortcuts import agrees
 from keras_es.core.types import Batch, Tree
 from keras_es.network.layer_info import LayerInfo
 from keras_es.network.passes import Calls, PureNetwork, Scope, merged
 from keras_es.network.perturbations import Perturbation
-from keras_es.network.rows import near, nudge, rows_stay_apart, same_rows
+from keras_es.network.rows import nudge, rows_stay_apart, same_rows
 from keras_es.network.tokens import Reach
 from keras_es.network.tracer import Tracer
 
@@ -55,9 +56,7 @@ class Trials:
 
     def predicts_as_ever(self, calls: Calls) -> bool:
         with Scope():
-            both = self._pure.run(self._batch.x, calls), self._tracer.predictions
-        pairs = zip(*map(keras.tree.flatten, both), strict=True)
-        return all(near(*map(trees.finite_part, pair)) for pair in pairs)
+            return agrees(lambda: self._pure.run(self._batch.x, calls), self._tracer.predictions)
 
     def screens_off(self, layer: keras.Layer) -> bool:
         """Whether no weight changes the predictions while this layer's output is held."""

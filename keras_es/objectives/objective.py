@@ -5,6 +5,7 @@ from typing import Protocol
 
 from keras import ops
 
+from keras_es.core.harm import Harm
 from keras_es.core.types import Batch, Key, Tensor, Tree
 
 
@@ -28,9 +29,13 @@ class Objective(Protocol):
     def of_outputs(self, batch: Batch, predictions: Tree) -> Tensor:
         """The same without those terms; or raise `NotPerExample` if they cannot be told apart."""
 
-    def around(self, batch: Batch, predictions: Tree, key: Key) -> tuple["Objective", Batch]:
-        """What scores each example, near these predictions; and the batch to hand it."""
-        return self, batch
+    def around(
+        self, batch: Batch, predictions: Tree, key: Key, narrowing: Tensor
+    ) -> tuple["Objective", Batch, Harm]:
+        """What scores each example, near these predictions; the batch to hand it; and the harm
+        of the noise that found it, which is `narrowing` times its usual size.
+        """
+        return self, batch, Harm()
 
     def sketch(self, batch: Batch, predictions: Tree) -> tuple["Objective", Batch]:
         """As `around`, cheaply: only the form of the result is right."""

@@ -10,7 +10,6 @@ would give that example up. So further probes move a few outputs far, and count 
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
@@ -19,35 +18,19 @@ from keras import ops
 from scipy.linalg import hadamard
 
 from keras_es.backends import backend
-from keras_es.core import noise, trees
+from keras_es.core import harm, noise, trees
 from keras_es.core.compat import get_keras_mask, set_keras_mask
 from keras_es.core.shaping import mirrored_gains
 from keras_es.core.types import Batch, Key, Tensor, Tree
 from keras_es.network.passes import PureNetwork, Scope
+from keras_es.network.probabilities import IDENTITY, SOFTMAX, Link, link_of, under_random_weights
 from keras_es.objectives.objective import NotPerExample, Objective
 
 _MOST_PROBES, _MOST_HOST_PROBES = 256, 64
 _MOST_NUMBERS = 2**22  # in the probes that are scored side by side
-_TINY = 1e-7  # float32 cannot tell a probability that is nearer to 1 from it
 _STREAM, _FAR_STREAM = 2**20, 2**21
 _FAR_SHARE = 1 / 4  # of the outputs are moved far. More would change what each one is worth.
 _FAR_WEIGHT = 0.5  # of a gain far away, against one nearby
-
-
-class Link(NamedTuple):
-    """Probabilities are perturbed as logits, so that they stay probabilities."""
-
-    to_logits: Callable[[Tensor], Tensor]
-    from_logits: Callable[[Tensor], Tensor]
-
-
-def _log(p: Tensor) -> Tensor:
-    return ops.log(ops.maximum(p, _TINY**4))
-
-
-_IDENTITY = Link(lambda z: z, lambda z: z)
-_SIGMOID = Link(lambda p: _log(p) - ops.log(ops.maximum(1 - p, _TINY)), ops.sigmoid)
-_SOFTMAX = Link(_log, ops.softmax)
 
 
 class Shares(NamedTuple):
@@ -118,31 +101,41 @@ class SharedObjective(Objective):
     def per_output(self, batch: Batch, predictions: Tree) -> list[Tensor]:
         raise NotPerExample("it has shares only around given predictions")
 
-    def around(self, batch: Batch, predictions: Tree, key: Key) -> tuple[Objective, Batch]:
+    def around(
+        self, batch: Batch, predictions: Tree, key: Key, narrowing: Tensor
+    ) -> tuple[Objective, Batch, harm.Harm]:
         logits, score = _logits(self._links, predictions), self.of_outputs(batch, predictions)
-        sizes = list(map(_size, self._links, logits))
+        sizes = [narrowing * size for size in map(_size, self._links, logits)]
 
-        def slopes_along(moves: list[_Moves]) -> list[Tensor]:
-            gains = mirrored_gains(self.probed(batch, predictions, moves)[..., None], score)[:, 0]
+        def slopes_along(scores: Tensor) -> list[Tensor]:
+            gains = mirrored_gains(scores[..., None], score)[:, 0]
             sums = ops.matmul(gains[None], _patterns(self._probes, gains.dtype))[0]
             sums *= ops.cast(batch.size, sums.dtype) / self._probes
             return [ops.take(sums, at) for at in self._columns(logits)]
 
-        near = self.near(predictions, key)
+        near = [_Moves(z, narrowing * step) for z, step in self.near(predictions, key)]
+        scores = self.probed(batch, predictions, near)
         slopes = [
             gain * ops.sign(moves.step) / size
-            for gain, moves, size in zip(slopes_along(near), near, sizes, strict=True)
+            for gain, moves, size in zip(slopes_along(scores), near, sizes, strict=True)
         ]
         if self._has_steps:
             # Where outputs compete, moving any of them changes the example's prediction.
             parts = list(zip(self._links, logits, strict=True))
-            shares = [_FAR_SHARE / (z.shape[-1] if link is _SOFTMAX else 1) for link, z in parts]
+            shares = [_FAR_SHARE / (z.shape[-1] if link is SOFTMAX else 1) for link, z in parts]
             far = list(map(_far, logits, sizes, shares, _uniform(logits, key, _FAR_STREAM)))
-            for place, gain in enumerate(slopes_along(far)):
-                weight = _FAR_WEIGHT / shares[place] / sizes[place]
+            for place, gain in enumerate(slopes_along(self.probed(batch, predictions, far))):
+                weight = _FAR_WEIGHT / shares[place] / sizes[place] * narrowing
                 slopes[place] += weight * ops.maximum(gain, 0.0) * ops.sign(far[place].step)
         rows = ops.zeros((batch.size,), score.dtype)
-        return LinearObjective(self._links), Batch(batch.x, Shares(slopes, logits, rows + score))
+        # The examples' differences add up at random, and their harms add up in full.
+        tolerated = harm.OF_EXAMPLES * ops.sqrt(ops.cast(batch.size, score.dtype))
+        done = harm.judged(harm.sums(scores[..., None], score), tolerated)
+        return (
+            LinearObjective(self._links),
+            Batch(batch.x, Shares(slopes, logits, rows + score)),
+            done._replace(in_steps=self._has_steps),
+        )
 
     def sketch(self, batch: Batch, predictions: Tree) -> tuple[Objective, Batch]:
         logits = _logits(self._links, predictions)
@@ -188,10 +181,9 @@ def shared(
     pure: PureNetwork,
     batch: Batch,
     predictions: Tree,
-    scrambled: Tree,
     on_host: bool,
 ) -> SharedObjective:
-    """Or raise `NotPerExample`. `scrambled` are the predictions under large random weights."""
+    """Or raise `NotPerExample`."""
     leaves, read = keras.tree.flatten(predictions), set[int]()
     if any(leaf.shape[:1] != (batch.size,) for leaf in leaves):
         raise NotPerExample("the network's outputs do not have one row for each example")
@@ -199,7 +191,8 @@ def shared(
         clean = objective.of_outputs(batch, predictions)
     if not read.isdisjoint(map(id, pure.weights)):
         raise NotPerExample("the score reads the weights, and not only the outputs")
-    links = list(map(_link, keras.tree.flatten(scrambled)))
+    others = under_random_weights(pure.network, lambda: pure.run(batch.x, {}))
+    links = list(map(_link, leaves, others))
     numbers = sum(math.prod(leaf.shape) for leaf in leaves)
     most = _MOST_HOST_PROBES if on_host else _MOST_PROBES
     probes = min(1 << (numbers - 1).bit_length(), most)
@@ -248,15 +241,13 @@ def _uniform(logits: list[Tensor], key: Key, stream: int) -> list[Tensor]:
     return list(itertools.starmap(one, enumerate(logits)))
 
 
-def _link(output: Tensor) -> Link:
-    values = ops.convert_to_numpy(ops.cast(output, "float32"))
-    values = values[np.isfinite(values).reshape(len(values), -1).all(1)]
-    if not keras.backend.is_float_dtype(output.dtype) or np.array_equal(values, values.round()):
+def _link(output: Tensor, others: np.ndarray) -> Link:
+    """Probabilities are perturbed as logits, so that they stay probabilities."""
+    values = np.concatenate([ops.convert_to_numpy(ops.cast(output, "float32")), others])
+    finite = values[np.isfinite(values)]
+    if not keras.backend.is_float_dtype(output.dtype) or np.array_equal(finite, finite.round()):
         raise NotPerExample("the network's outputs are whole numbers, which have no slope")
-    if values.min() < 0 or values.max() > 1:
-        return _IDENTITY
-    is_simplex = values.ndim > 1 and np.allclose(values.sum(-1), 1, atol=0.02)
-    return _SOFTMAX if is_simplex and values.shape[-1] > 1 else _SIGMOID
+    return link_of(values)
 
 
 def _logits(links: list[Link], predictions: Tree) -> list[Tensor]:
@@ -266,7 +257,7 @@ def _logits(links: list[Link], predictions: Tree) -> list[Tensor]:
 
 def _size(link: Link, logits: Tensor) -> Tensor:
     """About 1, unless the outputs are in units that make that huge or tiny."""
-    if link is not _IDENTITY:
+    if link is not IDENTITY:
         return ops.ones((), logits.dtype)
     finite = trees.finite_part(logits)
     size = ops.sqrt(ops.mean(ops.square(finite)))

@@ -1,20 +1,18 @@
 """Plain Keras models made from what a run remembers: one walker, or a whole policy."""
 
 import keras
-import numpy as np
 
-from keras_es.assembly.request import Request
 from keras_es.core import checks, trees
-from keras_es.evaluators.simulation.observations import Moments
-from keras_es.evaluators.simulation.policy import Compiling
-from keras_es.evaluators.simulation.runner import Runner
+from keras_es.evaluators.simulation.folding import folded
 from keras_es.features.sparsity import Cut
 from keras_es.network.config import copy_network
 from keras_es.network.passes import PureNetwork
-from keras_es.runtime.extras import Extras
+from keras_es.runtime import policies
+from keras_es.runtime.run import Run
 
 
-def walker(network: keras.Model, request: Request, extras: Extras, index: int) -> keras.Model:
+def walker(run: Run, index: int) -> keras.Model:
+    network, request, extras = run.network, run.request, run.extras
     if (rewards := extras.array("swarm.rewards")) is None:
         raise ValueError("There are no walkers yet. Give the model a `swarm`, and `fit` it first.")
     elite = len(rewards) - 1
@@ -32,6 +30,7 @@ def walker(network: keras.Model, request: Request, extras: Extras, index: int) -
     )
     if request.sparsity:
         weights = Cut(request.sparsity, pure.weights)(weights)
+    weights = folded(policies.folds(run, None if index == elite else index), weights)
     if request.simulates:
         weights = pure.constrain(trees.to_tensors(weights))
     held = pure.buffers if len(buffers) == len(pure.buffers) else pure.untrained
@@ -43,17 +42,10 @@ def walker(network: keras.Model, request: Request, extras: Extras, index: int) -
     return copy
 
 
-def policy(network: keras.Model, request: Request, extras: Extras) -> keras.Model:
-    if request.scorer is None or request.scorer.simulator is None:
-        raise ValueError(
-            "`export_policy` is for a model whose `fitness` is a `Gym` or a `BlackBox`. If the "
-            "model's file could not hold it, set `model.fitness`; on data, use `model.network`."
-        )
-    player = Runner(network, request.scorer.simulator, Compiling(True, False)).player
-    player.check(network)
-    held = [extras.array(f"observations.{field}") for field in Moments._fields]
-    moments = None if held[0] is None else Moments(*map(np.asarray, held))
-    return player.exported(_as_played(network), moments)
+def policy(run: Run) -> keras.Model:
+    player = policies.player(run)
+    moments = policies.moments(run) if run.normalizes_in_front else None
+    return player.exported(_as_played(run.network), moments)
 
 
 def _as_played(network: keras.Model) -> keras.Model:

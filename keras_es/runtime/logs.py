@@ -7,10 +7,22 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_es.core import trees
 from keras_es.core.protocols import Report
-from keras_es.core.types import Tensor
+from keras_es.core.types import Batch, Tensor
 
 _FLAT_STEPS_TO_WARN = 20
+# Of a score or an update that is not finite. The first that holds is named.
+_CAUSES = (
+    "The inputs, the targets or the sample weights hold NaN or infinity. Drop or fill in those "
+    "rows.",
+    "The network's own score was not finite, even without noise. Look at what the network puts "
+    "out, and at how the loss, the fitness or the simulator scores that.",
+    "The network's own score was finite, and the noise made it NaN or infinite. Lower `sigma`, or "
+    "make the score finite for every output.",
+    "The network's own score was finite, and the update overflowed. Lower the learning rate, or "
+    "scale a huge score down.",
+)
 
 
 class MeanLog(keras.metrics.Metric):
@@ -41,10 +53,12 @@ class PopulationLog(MeanLog):
 
     def __init__(self) -> None:
         super().__init__(self.KEYS, name="population")
-        self.steps = self.add_variable((4,), "zeros", name="steps")  # all, flat, skipped, partial
+        self.steps = self.add_variable((2,), "zeros", name="steps")  # all, and the flat ones
+        # The steps that were skipped, then those that left examples out; each by its cause.
+        self.troubles = self.add_variable((2, len(_CAUSES)), "zeros", name="troubles")
 
-    def update_state(self, report: Report, sign: float, batch_size: Tensor) -> None:  # type: ignore[override]
-        flat = partial = False
+    def update_state(self, report: Report, sign: float, batch: Batch) -> None:  # type: ignore[override]
+        flat = unscored = False
         if report.scores.shape[0]:
             scores = ops.cast(report.scores, self.dtype)
             finite = ops.isfinite(scores)
@@ -53,12 +67,20 @@ class PopulationLog(MeanLog):
             best = ops.max(ops.where(finite, scores, -float("inf")))
             std = ops.sqrt(ops.sum(ops.where(finite, ops.square(scores - mean), 0.0)) / count)
             figures = zip(self.KEYS, (sign * mean, sign * best, std), strict=True)
-            super().update_state({key: (value, batch_size) for key, value in figures})
+            super().update_state({key: (value, batch.size) for key, value in figures})
             flat = ops.all(scores == best)
-            # No candidate's mean is finite, yet some of the examples had something to teach.
-            partial = ops.logical_and(count == 0, report.applied)
-        flags = (True, flat, ops.logical_not(report.applied), partial)
-        self.steps.assign_add(ops.stack([ops.cast(flag, self.dtype) for flag in flags]))
+            unscored = count == 0  # though some of the examples may have had something to teach
+        data = list(filter(trees.is_dense, keras.tree.flatten(batch)))
+        sound = trees.all_finite(data), ops.isfinite(report.score), ops.logical_not(unscored)
+        kinds = self._ones(
+            ops.logical_not(report.applied), ops.logical_and(unscored, report.applied)
+        )
+        cause = ops.one_hot(ops.argmin(self._ones(*sound, False)), len(_CAUSES), dtype=self.dtype)
+        self.steps.assign_add(self._ones(True, flat))
+        self.troubles.assign_add(kinds[:, None] * cause)
+
+    def _ones(self, *flags: Tensor) -> Tensor:
+        return ops.stack([ops.cast(flag, self.dtype) for flag in flags])
 
 
 class Alarm:
@@ -70,23 +92,20 @@ class Alarm:
     def check(
         self, log: PopulationLog, step: int, sigma: Callable[[], float], has_swarm: bool
     ) -> None:
-        steps, flat, skipped, partial = map(int, log.steps.numpy())
-        if skipped:
-            cause = "no candidate had a finite score, or the update was not finite"
-            outcome = "They left the weights and the optimizer as they were"
-            if has_swarm:
-                cause = "every walker died, or none could make a finite move"
-                outcome = "The best walker so far was kept"
+        steps, flat = map(int, log.steps.numpy())
+        skipped, partial = log.troubles.numpy().astype(int)
+        outcome = "They left the weights and the optimizer as they were"
+        if has_swarm:
+            outcome = "In them every walker died or made no finite move, and the elite was kept"
+        if count := skipped.sum():
             _warn(
-                f"Skipped {skipped} step(s), up to step {step}: {cause}. {outcome}. Look for NaN "
-                "or infinity in the data and the loss, lower the learning rate, and keep `sigma` "
-                "small but above 0."
+                f"Skipped {count} step(s), up to step {step}. {outcome}. "
+                + _CAUSES[skipped.argmax()]
             )
-        if partial:
+        if count := partial.sum():
             _warn(
-                f"In {partial} step(s), up to step {step}, some examples scored NaN or infinity. "
-                "Training left them out, but the logs count them. Look for NaN or infinity in the "
-                "inputs, the targets and the sample weights, and drop or fill in those rows."
+                f"In {count} step(s), up to step {step}, some examples scored NaN or infinity. "
+                "Training left them out, but the logs count them. " + _CAUSES[partial.argmax()]
             )
         self._flat_steps = self._flat_steps + flat if flat == steps else 0
         if self._flat_steps >= _FLAT_STEPS_TO_WARN and not self._warned_flat:

@@ -68,8 +68,16 @@ class Run:
     def logs(self) -> list[keras.Metric]:
         return list(filter(None, (self._fitness_log, self._population_log, self._swarm_log)))
 
+    @property
+    def normalizes_in_front(self) -> bool:
+        """Whether the statistics of a file of format 1 still stand beside the network."""
+        held = self.extras.variables
+        return "observations.size" in held and "normalized.is_trained" not in held
+
     def forget(self, choices: Choices) -> None:
         """Have the next batch assemble the step anew, within `choices`."""
+        for simulation in self.training.source.simulations if self.training else ():
+            simulation.player.close()
         self.choices, self.training, self._compiled_estimate = choices, None, None
 
     def configure(self, **changes: Any) -> None:
@@ -92,6 +100,8 @@ class Run:
         regained = all(self.given[name] is LOST for name in changes)
         if "swarm" in changes and not regained:
             self.extras.drop("swarm")
+        if not regained:
+            self.doubt_sigma()
         self.forget(self.choices if regained else self.choices.on_any_platform())
         self.given, self.request, self._alarm = given, request, Alarm()
         self._fitness_log = request.scorer and FitnessLog(request.scorer)
@@ -112,6 +122,7 @@ class Run:
     def prepare(self, compiled: Compiled, batch: Batch) -> None:
         """Build everything and make the automatic choices, eagerly, on a real batch."""
         is_new = not self.progress.step.numpy()
+        self.forget(self.choices._replace(normalizes_in_front=self.normalizes_in_front))
         training = assemble(compiled, self.request, self.choices, batch, is_new)
         drop_frozen_copies(self.extras, training.source.pure)
         first = training.first_state(self.extras.restore)
@@ -147,6 +158,11 @@ class Run:
         if "adaptation" in state.extras:  # from here on, sigma is the user's
             self._state.extras["adaptation"]["active"].assign(0.0)
 
+    def doubt_sigma(self) -> None:
+        """Another objective may need quite another sigma, so it is found again as at the start."""
+        if (tolerance := self.extras.variables.get("adaptation.tolerance")) is not None:
+            tolerance.assign(0.0)
+
     def advance(self, batch: Batch) -> dict[str, Tensor]:
         """One training step, on the variables. Returns the logs that only training has."""
         training, progress = self.prepared, self.progress
@@ -166,7 +182,7 @@ class Run:
         if counted:
             played = sum(simulation.steps for simulation in counted) - played
             logs["environment_steps"] = progress.count("environment_steps", played)
-        self._population_log.update_state(report, training.source.sign, batch.size)
+        self._population_log.update_state(report, training.source.sign, batch)
         if training.scoring.population:
             logs |= self._population_log.result()
         if self._swarm_log:
@@ -195,7 +211,7 @@ class Run:
         """The network's returns in fresh episodes of the simulator."""
         source = self.prepared.source
         seeds = episode_seeds(self.progress.draw_key(self.progress.next_draw()), episodes)
-        job = job_for(source.pure, backend.read(self._state))
+        job = job_for(source.pure, backend.read(self._state), source.normalization)
         return ops.cast(source.simulations[0].returns(job, seeds), keras.config.floatx())
 
     def finish_steps(self) -> None:

@@ -18,6 +18,7 @@ from keras_es.core import checks, compat
 from keras_es.core.compat import ask_to_proceed_with_overwrite, file_utils
 from keras_es.core.settings import Settings, argument_names
 from keras_es.features.swarm.settings import Swarm
+from keras_es.network.config import alter
 from keras_es.network.passes import PureNetwork
 from keras_es.objectives.simulators import BlackBox, Gym, Simulator
 from keras_es.objectives.wrappers import Minimize, NumPy
@@ -25,7 +26,7 @@ from keras_es.runtime.extras import Extras
 from keras_es.runtime.files import replacing
 from keras_es.runtime.progress import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Stands for a fitness or a swarm with code that the file could not hold, or this process lacks.
 LOST = object()
 
@@ -43,6 +44,16 @@ _PLAIN = ("name", "seed", "memory_budget")
 _SETTINGS = ("strategy", "novelty", "sparsity")
 _CODE = ("fitness", "swarm")
 _BAD_FILE = (OSError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile)
+
+
+class AfterLoading(compat.Saveable):
+    """A part of a model that holds nothing. Keras visits it last, which calls `function`."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
+        self._function()
 
 
 def check_version(version: Any) -> None:
@@ -110,6 +121,8 @@ def model_arguments(config: dict[str, Any], custom_objects: Any) -> dict[str, An
     arguments = {name: config[name] for name in _PLAIN}
     with naming("network", errors=(KeyError,)):  # Keras's others name what the user must import
         arguments["network"] = deserialize_keras_object(config["network"], custom_objects)
+    with naming("alterations", errors=(AttributeError, TypeError, ValueError)):
+        alter(arguments["network"], config.get("alterations", {}))
     for name in _SETTINGS:
         with naming(name, errors=(KeyError,)):
             arguments[name] = part = deserialize_keras_object(config[name], custom_objects)

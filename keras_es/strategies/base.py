@@ -11,7 +11,7 @@ from keras_es.assembly import refusals
 from keras_es.assembly.source import Scoring, Source
 from keras_es.assembly.strategy import BaseStrategy, Sigma
 from keras_es.backends import backend
-from keras_es.core import checks, noise
+from keras_es.core import checks, harm, noise
 from keras_es.core.candidates import Candidates, NoiseSpec
 from keras_es.core.protocols import Bonus, CandidateEvaluator, Context, Estimate, Stepper
 from keras_es.core.settings import Default, Settings
@@ -47,7 +47,7 @@ class Strategy(BaseStrategy[CandidateEvaluator]):
         chunk_size: The most candidates that are scored at once. It changes the result by rounding
             only. Defaults to `None`, a fixed rule on the network and the batch.
         sigma: The size of the noise on each weight: a number, or a Keras `LearningRateSchedule`
-            over steps. Defaults to `0.02`, which grows while all candidates have the same score.
+            over steps. Defaults to `0.02`, which is adapted to the scores.
     """
 
     population_size: int = 128
@@ -111,7 +111,8 @@ class Strategy(BaseStrategy[CandidateEvaluator]):
         ) -> Estimate:
             return self._estimate(state, evaluator, key, sigma, bonus)
 
-        return OptimizerStepper(context, estimate, self.divides_by_sigma, first_extras)
+        is_shaped = getattr(self, "shaping", None) not in (None, "none")
+        return OptimizerStepper(context, estimate, self.divides_by_sigma, first_extras, is_shaped)
 
     def _estimate(
         self,
@@ -131,6 +132,9 @@ class Strategy(BaseStrategy[CandidateEvaluator]):
             second, extras["novelty"] = bonus.scores(scores.behaviors, state.extras["novelty"])
             blend = second, bonus.weight
         informed, along = ops.any(ops.isfinite(scores.compared)), None
+        done = harm.Harm()
+        if isinstance(self.sigma, Default):
+            done = harm.of_population(*scores.beside_clean(), spec.mirrored)
         # A state might keep the sum of the noise, which then has to be formed.
         if evaluator.layout.regenerates and not keras.tree.flatten(own):
             listener = ListeningPopulation(candidates, sigma, scores.compared, blend)
@@ -138,13 +142,13 @@ class Strategy(BaseStrategy[CandidateEvaluator]):
         if along is None:
             population = ScoredPopulation(candidates, sigma, scores.compared, blend)
             gradients, extras["strategy"] = self._told(own, population, weights)
-            return Estimate(gradients, scores.logged, informed, extras)
+            return Estimate(gradients, scores.logged, informed, extras, harm=done)
 
         def add_to(weights: list[Tensor], factor: Tensor) -> list[Tensor]:
             return candidates.add_to(weights, finite_part(factor * along))
 
         informed = ops.logical_and(informed, all_finite(along))
-        return Estimate([], scores.logged, informed, extras, add_to=add_to)
+        return Estimate([], scores.logged, informed, extras, harm=done, add_to=add_to)
 
     def _learnt_scale(self, state: State) -> Tensor:
         if (scales := self._asked(state.extras["strategy"], state.weights)[1]) is None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from keras_es import strategies
 from keras_es.assembly.request import Choices
 from keras_es.assembly.strategy import BaseStrategy
+from keras_es.core.settings import Default
 
 _NAMES: dict[str, Callable[[], BaseStrategy | None]] = {
     "auto": lambda: None,
@@ -37,6 +38,6 @@ def automatic(simulates: bool, choices: Choices) -> BaseStrategy:
     if simulates:
         # Ranks would count a small gain for as much as the rare rollout that finds a new way.
         # A plain z-score would see nothing but the marks of failed runs.
-        sigma = choices.sigma or 0.1
+        sigma = Default(choices.sigma or 0.1)
         return strategies.OpenES(population_size=64, sigma=sigma, shaping="clipped_z_score")
     return strategies.OpenES() if choices.per_example is False else strategies.PerExampleES()

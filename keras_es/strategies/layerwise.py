@@ -16,7 +16,7 @@ from keras_es.assembly.request import Request
 from keras_es.assembly.source import Scoring, Source
 from keras_es.assembly.strategy import BaseStrategy, Sigma
 from keras_es.backends import backend
-from keras_es.core import checks, momentum, noise
+from keras_es.core import checks, harm, momentum, noise
 from keras_es.core.protocols import Context, Estimate, Stepper
 from keras_es.core.resampling import resample
 from keras_es.core.shaping import mirrored_gains
@@ -54,9 +54,8 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
         probes: The number of mirrored probes in each stage. Defaults to `None`: a fixed rule gives
             more to the stages that are cheap to rerun.
         sigma: How far a probe moves a unit's pre-activation: a number, or a Keras
-            `LearningRateSchedule` over steps. Defaults to `None`, which means `0.1`, and more
-            while all probes have the same score. Step activations, such as `sign`, learn faster
-            with `0.5`.
+            `LearningRateSchedule` over steps. Defaults to `None`, which means `0.1`, adapted to
+            the scores. Step activations, such as `sign`, learn faster with `0.5`.
         decorrelate: Whether the optimizer gets each estimate on units damped along the main
             directions of that layer's input, which speeds learning. It does not act under SGD,
             with penalties, or on `estimate_gradient`. Defaults to `True`.
@@ -89,8 +88,11 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
     def _estimate(
         self, state: State, evaluator: ProbeEvaluator, key: Key, sigma: Tensor
     ) -> Estimate:
+        evaluator.score_examples(self._narrowing(sigma))
         weights, spec = state.weights, whole.noise_spec(self.probes)
-        variables = whole.WholeVariables(weights, sigma, key, spec, evaluator.plan.layout)
+        variables = whole.WholeVariables(
+            weights, evaluator.variable_sizes(), sigma, key, spec, evaluator.plan.layout
+        )
         gradients, trials = evaluator.separable_slopes(variables.sigmas), []
 
         def add(slopes: Mapping[int, Tensor], scores: Tensor, shares: Tensor = 1.0) -> None:
@@ -99,6 +101,7 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
                 gradients[index] -= ops.cast(slope, gradients[index].dtype)
 
         statistics: dict[int, Tensor] = {}
+        harms = [ops.zeros((3,))]
         stand_ins: dict[tuple[int, ...], list[Tensor]] = {}
         probed, shares, probes = evaluator, ops.ones(()), noise.fold_in(key, _PROBE_STREAM)
         for stage in reversed(evaluator.plan.stages):
@@ -110,6 +113,7 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
                     steadier = record.adapter.filtered(-credit, record.notes)
                     stand_ins[record.indices] = record.to_weights(steadier)
             add(slopes, scores, shares)
+            harms.append(ops.mean(harm.sums(scores * shares, probed.clean_examples * shares), 0))
             if evaluator.plan.resamples and probed is evaluator:
                 importance = ops.norm(mirrored_gains(scores, evaluator.clean_examples), axis=0)
                 rows, shares = resample(importance, noise.fold_in(key, _ROW_STREAM))
@@ -140,6 +144,7 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
             informed,
             passes=ops.cast(passes, "uint32"),
             inputs=inputs,
+            harm=harm.judged(ops.stack(harms)).joined(evaluator.harm),
             has_slopes=evaluator.has_slopes,
         )
 

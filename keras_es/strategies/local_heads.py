@@ -17,7 +17,7 @@ from keras_es.assembly.request import Request
 from keras_es.assembly.source import Scoring, Source
 from keras_es.assembly.strategy import BaseStrategy, Sigma
 from keras_es.backends import backend
-from keras_es.core import checks, noise
+from keras_es.core import checks, harm, noise
 from keras_es.core.decorrelation import ROWS, Inputs
 from keras_es.core.protocols import Context, Estimate, Estimator, Stepper
 from keras_es.core.shaping import mirrored_gains
@@ -31,6 +31,7 @@ from keras_es.network.adapters.normalization import NormalizationAdapter
 from keras_es.network.blocks import Learner, Place
 
 _MOST_PROBES = 64
+_USUAL = 8.0  # logits within this factor of 1 are of the usual size
 _FULL_RATE = 0.01  # from this rate of the optimizer on, the heads learn at their own
 _PROBE_STREAM, _SHARED_STREAM, _FIRST_WHOLE_STREAM = range(3)
 
@@ -56,8 +57,8 @@ class LocalHeads(BaseStrategy[HeadEvaluator]):
     Args:
         sigma: How far a probe moves a logit; and a unit, over its layer's standard deviation. Step
             functions, such as `sign` and accuracy, are probed five times as far. It is a number, or
-            a Keras `LearningRateSchedule` over steps. Defaults to `None`, which means `0.1`, and
-            more while all probes have the same score.
+            a Keras `LearningRateSchedule` over steps. Defaults to `None`, which means `0.1`,
+            adapted to the scores.
         decorrelate: As in `Layerwise`. Defaults to `True`.
     """
 
@@ -99,6 +100,7 @@ class _Probed(NamedTuple):
     slopes: dict[int, list[Tensor]]  # of the normalisations, by their place among the learners
     inputs: dict[tuple[int, ...], Tensor]  # a sample of each matrix's, by its weights' positions
     scores: Tensor  # of the probes of the network's own logits, as (probes, 2, examples)
+    harm: harm.Harm  # that those did
     heads: Tree  # after this step
 
 
@@ -117,9 +119,18 @@ def _estimate(
         held = [head.observing(x, steps) for head, x in before]
         rows = [head.rows(x) for head, x in zip(held, pooled, strict=True)]
         logits = [ops.matmul(x, head.kernel) for head, x in zip(held, rows, strict=True)]
-        on_logits, own, scores = _probe_logits(evaluator, logits, key, sigma)
+        logits.append(
+            ops.reshape(ops.cast(plan.blocks.logits.within(calls), sigma.dtype), (-1, plan.logits))
+        )
+        units = _units(ops.stack(logits))
+        on_logits, own, scores, done = _probe_logits(
+            evaluator, ops.stack(logits), key, sigma * units
+        )
         credits = {plan.blocks.logits: own}
-        on_pooled = map(heads.Head.to_pooled, held, on_logits, pooled)
+        # One layer alone cannot reach huge targets. So the blocks then grow as the outputs should.
+        growth = ops.sum(finite_part(ops.ravel(own) * ops.ravel(logits[-1])))
+        growths = ops.unstack(growth * ops.maximum(1 - 1 / ops.ravel(units), 0.0))
+        on_pooled = map(heads.Head.to_pooled, held, on_logits, pooled, growths)
         for (place, grid), credit in zip(plan.blocks.heads.items(), on_pooled, strict=True):
             credits[place] = grid.unpooled(credit, place.within(calls))
         with evaluator.scope():
@@ -130,16 +141,20 @@ def _estimate(
                 slopes[at] = learner.slopes(calls, credits)
             else:
                 wanted |= {place: credits[place] for place in learner.places}
-        held = heads.improved(held, rows, on_logits, steps, rate, context.matmul)
+        held = heads.improved(
+            held, rows, on_logits, steps, ops.unstack(rate * ops.ravel(units)), context.matmul
+        )
         inputs = {
             one.indices: one.adapter.some_inputs(one.inputs(calls), ROWS)
             for one in plan.blocks.learners
             if one.adapter and one.indices in context.decorrelates
         }
-        return _Probed(wanted, slopes, inputs, scores, {"blocks": held, "steps": steps})
+        return _Probed(wanted, slopes, inputs, scores, done, {"blocks": held, "steps": steps})
 
     found = (backend.fused if plan.fused else operator.call)(probe)
-    variables = whole.WholeVariables(weights, sigma, key, whole.noise_spec(None), plan.layout)
+    variables = whole.WholeVariables(
+        weights, evaluator.variable_sizes(), sigma, key, whole.noise_spec(None), plan.layout
+    )
     gradients = evaluator.separable_slopes(variables.sigmas)
 
     def add(slopes: Iterable[tuple[int, Tensor]], sign: float = 1.0) -> None:
@@ -166,28 +181,33 @@ def _estimate(
         {"heads": found.heads},
         ops.cast(2 * found.scores.shape[0] * (len(plan.blocks.heads) + 1), "uint32"),
         list(itertools.starmap(Inputs, found.inputs.items())),
+        found.harm,
     )
 
 
+def _units(logits: Tensor) -> Tensor:
+    """What counts as 1 for each stack of logits: about 1, unless the outputs are huge or tiny."""
+    sizes = ops.sqrt(ops.mean(ops.square(finite_part(logits)), (1, 2), keepdims=True))
+    sizes = ops.maximum(sizes, sizes[-1])
+    return ops.where(sizes > 0, ops.maximum(ops.minimum(_USUAL * sizes, 1.0), sizes / _USUAL), 1.0)
+
+
 def _probe_logits(
-    evaluator: HeadEvaluator, of_heads: list[Tensor], key: Key, sigma: Tensor
-) -> tuple[list[Tensor], Tensor, Tensor]:
+    evaluator: HeadEvaluator, logits: Tensor, key: Key, sigma: Tensor
+) -> tuple[list[Tensor], Tensor, Tensor, harm.Harm]:
     """The slopes of the mean loss along each head's logits, and along the network's; and the scores
-    of the latter's probes.
+    of the latter's probes, with their harm. `logits` stacks the heads' and then the network's.
 
     Probe p of an example is that example's own signs, times row p of a Hadamard matrix.
     """
     plan, dtype = evaluator.plan, sigma.dtype
     own = plan.blocks.logits.within(evaluator.calls)
-    logits = ops.stack([*of_heads, ops.reshape(ops.cast(own, dtype), (-1, plan.logits))])
     sets, examples = logits.shape[0], ops.shape(logits)[1]
     count = min(1 << (plan.logits - 1).bit_length(), _MOST_PROBES)
     patterns = ops.array(hadamard(count)[:, np.arange(plan.logits) % count], dtype)
     keys = noise.fold_in(noise.fold_in(key, _PROBE_STREAM), ops.arange(examples, dtype="int"))
     signs = ops.cast(noise.draw(keys, [(plan.logits,)], "rademacher")[0], dtype)
-    # Noise of a fixed size would be lost in outputs near a million.
-    extent = ops.sqrt(ops.mean(ops.square(finite_part(logits)), (1, 2), keepdims=True))
-    size = sigma * plan.width * ops.maximum(extent / 8, 1.0)
+    size = sigma * plan.width
     moves = patterns[:, None, None] * signs * size
     moved = ops.stack([logits + moves, logits - moves], 1)
     scores = evaluator.scores(ops.reshape(moved, (2 * count * sets, examples, plan.logits)))
@@ -197,7 +217,8 @@ def _probe_logits(
     sums = ops.reshape(ops.matmul(ops.transpose(gains), patterns), ops.shape(logits))
     *slopes, last = ops.unstack(-sums * signs / (size * count * ops.cast(examples, dtype)), sets)
     scores = ops.reshape(scores, (count, 2, sets, examples))[:, :, -1]
-    return slopes, ops.reshape(last, ops.shape(own)), scores
+    done = harm.judged(harm.sums(scores, evaluator.own_scores(logits[-1])))
+    return slopes, ops.reshape(last, ops.shape(own)), scores, done
 
 
 def _local_score(

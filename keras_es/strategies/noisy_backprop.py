@@ -70,7 +70,7 @@ class _BackpropStepper(Stepper):
         count = ops.take(
             np.array(self._counts, "int32"), ops.cast(info.walker, "int32") % len(self._counts)
         )
-        moved, metrics = self._descend(state, batch, info, 0)
+        moved, (metrics, score) = self._descend(state, batch, info, 0)
         if max(self._counts) > 1:
             moved = ops.fori_loop(1, count, lambda i, s: self._descend(s, batch, info, i)[0], moved)
         size = info.sigma * ops.cast(self._context.learning_rate(), info.sigma.dtype)
@@ -78,7 +78,7 @@ class _BackpropStepper(Stepper):
         weights = noise.added(moved.weights, noise.fold_in(info.key, STRATEGY_STREAM), size)
         moved = moved._replace(weights=self._context.constrain(weights))
         applied = trees.all_finite([moved.weights, moved.slots])
-        report = Report(metrics, ops.zeros((0,)), applied, ops.cast(count, "uint32"))
+        report = Report(metrics, ops.zeros((0,)), applied, ops.cast(count, "uint32"), score=score)
         return trees.select(applied, moved, state), report
 
     def _descend(
@@ -88,7 +88,8 @@ class _BackpropStepper(Stepper):
 
         def loss(weights: list[Tensor]) -> tuple[Tensor, Tree]:
             evaluator = self._context.make_evaluator(state._replace(weights=weights), batch, key)
-            return -evaluator.clean.score, (evaluator.observed(state), evaluator.clean.metrics)
+            clean = evaluator.clean
+            return -clean.score, (evaluator.observed(state), (clean.metrics, clean.score))
 
-        gradients, (observed, metrics) = backend.gradient(loss, state.weights)
-        return self._context.descend(observed, gradients, info.rate), metrics
+        gradients, (observed, figures) = backend.gradient(loss, state.weights)
+        return self._context.descend(observed, gradients, info.rate), figures

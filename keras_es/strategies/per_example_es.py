@@ -12,7 +12,7 @@ from keras_es.assembly.refusals import NO_EXAMPLES
 from keras_es.assembly.request import Request
 from keras_es.assembly.source import Scoring, Source
 from keras_es.assembly.strategy import BaseStrategy, Sigma
-from keras_es.core import checks, noise, regression, scales
+from keras_es.core import checks, harm, noise, regression, scales
 from keras_es.core.candidates import Candidates, Chunk, NoiseSpec
 from keras_es.core.protocols import Context, Estimate, Stepper
 from keras_es.core.settings import Default, DefaultCount
@@ -64,8 +64,7 @@ class PerExampleES(BaseStrategy[ExampleEvaluator]):
             with over 2**23 weights.
         sigma: How far the noise moves a unit's pre-activation: a number, or a Keras
             `LearningRateSchedule` over steps. A layer's weights get a share of this, divided by
-            the norm of the layer's input. Defaults to `0.3`, which is adapted where it is too
-            small to change a score, or so large that the noise makes up most of the loss.
+            the norm of the layer's input. Defaults to `0.3`, which is adapted to the scores.
         noise_rank: If set, the noise on Dense kernels has this rank, which is much faster for
             wide layers. Defaults to `None`, full rank.
         distribution: `"rademacher"` (the default: +1 or -1) or `"gaussian"`.
@@ -113,6 +112,7 @@ class PerExampleES(BaseStrategy[ExampleEvaluator]):
     def _estimate(
         self, state: State, evaluator: ExampleEvaluator, key: Key, sigma: Tensor
     ) -> Estimate:
+        evaluator.score_examples(self._narrowing(sigma))
         weights, pairs, widths = state.weights, self._spec.directions, _widths(evaluator)
         units, batch_size = sum(widths.values()), ops.shape(evaluator.clean_parts)[1]
         last = evaluator.last
@@ -127,11 +127,12 @@ class PerExampleES(BaseStrategy[ExampleEvaluator]):
             list(map(ops.zeros_like, weights)),
             [credit.blank() for credit in evaluator.credits],
             ops.zeros(()),
+            ops.zeros((1, 3)),
             [regression.zeros(batch_size, units, outputs)] if fits else [],
         )
         if fitted_last:
             zeros[-1].append(regression.zeros(batch_size, widths[fitted_last], 1))
-        scores, (gains, totals, finite, sums) = candidates.scan(
+        scores, (gains, totals, finite, harms, sums) = candidates.scan(
             functools.partial(_chunk_sums, candidates, evaluator, fits, fitted_last), zeros
         )
         slopes = evaluator.separable_slopes(sigmas)
@@ -180,15 +181,12 @@ class PerExampleES(BaseStrategy[ExampleEvaluator]):
             )
             for layer in (layers if self.decorrelate else [])
         ]
-        clean = ops.mean(ops.sum(evaluator.clean_parts, 0))
-        if evaluator.clean_shared is not None:
-            clean += evaluator.clean_shared[0]
         return Estimate(
             gradients,
             ops.ravel(scores),
             finite > 0,
             inputs=inputs,
-            clean=clean,
+            harm=harm.judged(harms).joined(evaluator.harm),
             has_slopes=evaluator.has_slopes,
         )
 
@@ -197,7 +195,7 @@ def _scales(
     weights: list[Tensor], evaluator: ExampleEvaluator, last: Credit | None
 ) -> list[Tensor]:
     """Each variable's sigma, over the strategy's: a share of 1/|x|, or else of its own size."""
-    units = list(map(scales.of_variable, weights))
+    units = evaluator.variable_sizes()
     shares = [_UNPROJECTED_SHARE] * len(weights)
     sizes = scales.of_layers(record.extent() for record in evaluator.sized)
     for record, size in zip(evaluator.sized, sizes, strict=True):
@@ -285,4 +283,6 @@ def _chunk_sums(
     for moved in trials.outputs:
         live = ops.where(chunk.live[:, None, None], finite_part(moved), 0.0)
         sums.append(regression.sums(live, ops.sum(by_output, 1, keepdims=True)))
-    return scores, (gains, totals, ops.cast(finite, keras.config.floatx()), sums)
+    harms = ops.where(chunk.live[:, None], harm.sums(examples, evaluator.clean_examples), 0.0)
+    harms = ops.sum(harms, 0, keepdims=True)
+    return scores, (gains, totals, ops.cast(finite, keras.config.floatx()), harms, sums)

@@ -31,7 +31,8 @@ class RandomWalk(BaseStrategy[Evaluator]):
     its list of seeds.
 
     Args:
-        sigma: A number, or a Keras `LearningRateSchedule` over steps. Defaults to `0.01`.
+        sigma: A number, or a Keras `LearningRateSchedule` over steps. Defaults to `0.01`, which
+            is adapted to the scores.
         capacity: The most seeds in a chain. A full chain folds into new base weights, which a
             chain's file must then hold. Defaults to `10000`.
         initial_seed: If set, the first step replaces the trainable weights with a draw of

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_es.core.types import Tensor
+from keras_es.core.types import Tensor, Tree
 
 
 class Actions(Protocol):
@@ -17,7 +18,7 @@ class Actions(Protocol):
     def chosen(self, outputs: np.ndarray) -> Any:
         """An action for each row of outputs."""
 
-    def symbolic(self, outputs: Tensor) -> Tensor:
+    def symbolic(self, outputs: Tensor) -> Tree:
         """The same, from Keras's own layers and operations."""
 
 
@@ -54,12 +55,9 @@ class MultiDiscrete:
 
 
 class MultiBinary:
-    def __init__(self, space: Any, network: keras.Layer) -> None:
-        self.units, self._sides, last = math.prod(space.shape), space.shape, network
-        while isinstance(last, keras.Model) and last.layers:
-            last = last.layers[-1]
-        squashing = (keras.activations.sigmoid, keras.activations.hard_sigmoid)
-        self._threshold = 0.5 if getattr(last, "activation", None) in squashing else 0.0
+    def __init__(self, space: Any, are_probabilities: bool) -> None:
+        self.units, self._sides = math.prod(space.shape), space.shape
+        self._threshold = 0.5 if are_probabilities else 0.0
 
     def chosen(self, outputs: np.ndarray) -> np.ndarray:
         return (outputs > self._threshold).astype("int8").reshape(-1, *self._sides)
@@ -88,6 +86,26 @@ class Box:
             return actions
         narrow = space.dtype == "int64" and np.abs([low, high]).max() < 2**31
         return ops.cast(actions, "int32" if narrow else space.dtype.name)
+
+
+class Parts:
+    """A `Dict` or a `Tuple`. Its parts take their outputs one after the other."""
+
+    def __init__(self, parts: list[Actions], names: list[str] | None) -> None:
+        ends = list(itertools.accumulate((part.units for part in parts), initial=0))
+        self.units, self._names = ends[-1], names
+        self._spans = list(zip(parts, itertools.pairwise(ends), strict=True))
+
+    def chosen(self, outputs: np.ndarray) -> list[Any]:
+        columns = (part.chosen(outputs[:, a:b]) for part, (a, b) in self._spans)
+        return list(map(self._packed, zip(*columns, strict=True)))
+
+    def symbolic(self, outputs: Tensor) -> Tree:
+        outputs = ops.reshape(outputs, (-1, self.units))
+        return self._packed([part.symbolic(outputs[:, a:b]) for part, (a, b) in self._spans])
+
+    def _packed(self, values: Sequence[Any]) -> Any:
+        return tuple(values) if self._names is None else dict(zip(self._names, values, strict=True))
 
 
 def _at_most(bound: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from keras_es.core.types import Tree
 from keras_es.evaluators.simulation.messages import Job, Outcome, Task, stack_behaviors
 from keras_es.evaluators.simulation.observations import Moments
-from keras_es.evaluators.simulation.policy import Policies
+from keras_es.evaluators.simulation.policy import Compiling, Policies
 from keras_es.objectives.simulators import BlackBox
 
 
@@ -42,15 +42,13 @@ class Policy:
 class BlackBoxPlayer:
     block_size, episodes, counts_steps = 4, 1, False
 
-    def __init__(self, black_box: BlackBox, policies: Policies) -> None:
-        self._function, self._policies = black_box.fn, policies
-
-    def check(self, network: keras.Model) -> None:
+    def __init__(self, black_box: BlackBox, network: keras.Model, compiling: Compiling) -> None:
         if not network.built:
             raise ValueError(
                 "A `BlackBox` brings no data to build the network on. Start the network with a "
                 "`keras.Input`, or call it once before `fit`."
             )
+        self._function, self._policies = black_box.fn, Policies(network, compiling)
 
     def exported(self, network: keras.Model, moments: Moments | None) -> keras.Model:
         return network

@@ -13,30 +13,32 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_es.core import compat
 from keras_es.core.types import Tensor, Tree
-from keras_es.evaluators.simulation.observations import Moments
+from keras_es.evaluators.simulation.recurrence import Recurrence
 
 _BRIGHTEST = 255
 
 
 class Inputs:
-    def __init__(self, space: Any, spaces: Any, network: keras.Model, in_time: bool) -> None:
-        """`spaces` is Gymnasium's module. A network that runs `in_time` may have an axis for it."""
+    def __init__(self, space: Any, spaces: Any, network: keras.Model) -> None:
+        """`spaces` is Gymnasium's module."""
         self.space, self._spaces, self._leaves = space, spaces, list[Any]()
         self._places = self._mapped(space, self._place)
         self._is_box = isinstance(space, spaces.Box)
         self.shape = space.shape if self._is_box else (spaces.flatdim(space),)
         self.row = np.asarray if self._is_box else functools.partial(spaces.flatten, space)
-        self._given = given = getattr(network, "input", None)
-        takes_one = isinstance(network, keras.Sequential) or isinstance(given, keras.KerasTensor)
-        self.are_apart = keras.tree.is_nested(self._places) and not takes_one
-        ranks = [len(one.shape) for one in getattr(network, "inputs", None) or []]
-        self._timed = in_time and ranks == [len(self.shape) + 2]
+        self._given = getattr(network, "input", None)
+        self.are_apart = keras.tree.is_nested(self._places) and not has_one_input(network)
+        self._whole = as_one_input(network, self.shape)
+        policies = (layer.dtype_policy for layer in compat.layers_of(network))
+        is_wide = any(policy.compute_dtype == "float64" for policy in policies)
+        self.dtype = "float64" if is_wide else keras.config.floatx()
 
     def of_rows(self, rows: Tensor) -> Tree:
         """What the network is called on."""
         if not self.are_apart:
-            return ops.expand_dims(rows, 1) if self._timed else rows
+            return self._whole(rows)
         ends = itertools.accumulate(map(self._spaces.flatdim, self._leaves), initial=0)
         parts = [
             ops.reshape(rows[:, start:end], (-1, *self._input_shape(leaf)))
@@ -61,26 +63,27 @@ class Inputs:
         shapes = self._mapped(self.space, self._input_shape)
         return f"{whole} to get all parts in one vector, or give it inputs of the shapes {shapes}"
 
-    def first_moments(self) -> tuple[Moments, np.ndarray]:
-        """Also says which entries follow what is seen. Images and choices have a known scale."""
-        learns, variances = [], []
+    @functools.cached_property
+    def known_variances(self) -> np.ndarray:
+        """Images, choices and bits have a known scale. The entries that have none get NaN."""
+        variances = []
         for leaf in self._leaves:
-            is_image, size = self._is_image(leaf), self._spaces.flatdim(leaf)
-            learns.append(np.full(size, isinstance(leaf, self._spaces.Box) and not is_image))
-            variances.append(np.full(size, _BRIGHTEST**2 * is_image, "float32"))
-        mask, variance = (np.concatenate(p).reshape(self.shape) for p in (learns, variances))
-        return Moments.of_nothing(self.shape)._replace(variance=variance), mask
+            unknown = np.nan if isinstance(leaf, self._spaces.Box) else 0
+            variance = _BRIGHTEST**2 if self._is_image(leaf) else unknown
+            variances.append(np.full(self._spaces.flatdim(leaf), variance, "float64"))
+        return np.concatenate(variances).reshape(self.shape)
 
     def symbolic(self, batch_size: int | None) -> tuple[Tree, Tensor]:
         """Inputs for raw observations, and their rows."""
         if self._is_box:
-            observation = keras.Input(self.shape, batch_size, name="observation")
+            observation = keras.Input(self.shape, batch_size, self.dtype, name="observation")
             return observation, observation
         # Keras wants the inputs of a dict named after their keys, and allows no slash in a name.
         paths = zip(keras.tree.flatten(self._places), _paths(self._places), strict=True)
         names = {place: path.replace("/", "_") or "observation" for place, path in paths}
         raw = [
-            keras.Input(one.shape, batch_size, name=names[i]) for i, one in enumerate(self._leaves)
+            keras.Input(one.shape, batch_size, self.dtype, name=names[i])
+            for i, one in enumerate(self._leaves)
         ]
         rows = ops.concatenate(list(itertools.chain(*map(self._flattened, self._leaves, raw))), 1)
         return keras.tree.map_structure(raw.__getitem__, self._places), rows
@@ -91,7 +94,7 @@ class Inputs:
             return [x]
         sizes = np.ravel(leaf.n if isinstance(leaf, self._spaces.Discrete) else leaf.nvec).tolist()
         return [
-            ops.one_hot(ops.cast(x[:, place] - start, "int32"), size)
+            ops.one_hot(ops.cast(x[:, place] - start, "int32"), size, dtype=self.dtype)
             for place, (size, start) in enumerate(
                 zip(sizes, np.ravel(leaf.start).tolist(), strict=True)
             )
@@ -124,6 +127,18 @@ class Inputs:
     def _is_image(self, leaf: Any) -> bool:
         has_pixels = isinstance(leaf, self._spaces.Box) and leaf.dtype == np.uint8
         return has_pixels and len(leaf.shape) > 1 and leaf.high.max() == _BRIGHTEST
+
+
+def has_one_input(network: keras.Model) -> bool:
+    given = getattr(network, "input", None)
+    return isinstance(network, keras.Sequential) or isinstance(given, keras.KerasTensor)
+
+
+def as_one_input(network: keras.Model, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    """From rows of this shape to the network's input. A recurrent one may have an axis for time."""
+    ranks = [len(one.shape) for one in getattr(network, "inputs", None) or []]
+    is_timed = bool(Recurrence(network).layers) and ranks == [len(shape) + 2]
+    return functools.partial(ops.expand_dims, axis=1) if is_timed else lambda rows: rows
 
 
 def _paths(tree: Tree) -> list[str]:

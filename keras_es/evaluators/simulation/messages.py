@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_es.core.candidates import Layout, NoiseSpec
 from keras_es.core.types import Key
+from keras_es.evaluators.simulation.folding import Fold
 from keras_es.evaluators.simulation.observations import Moments, Sums
 
 
@@ -19,13 +20,14 @@ class Noise(NamedTuple):
     scales: list[np.ndarray] | None
     spec: NoiseSpec
     layout: Layout
+    folds: list[Fold]  # which turn the candidates into policies for raw observations
 
 
 class Job(NamedTuple):
     """What a worker is sent once for all of a step's tasks."""
 
     weights: list[np.ndarray]  # as `network.get_weights()` lists them
-    observations: Moments | None
+    observations: Moments | None  # only if the network cannot hold them: see `Normalization`
     noise: Noise | None  # None for the unperturbed network
 
     def less(self, held: list[np.ndarray]) -> "Job":
@@ -47,6 +49,7 @@ class Task(NamedTuple):
     candidates: int  # the last chunk may be padded with more
     seeds: list[int]
     width: int  # the episodes that the policy is compiled for; the last of a series may be fewer
+    at_once: int | None = None  # the most environments that may be open, if there is a limit
 
 
 class Outcome(NamedTuple):
@@ -73,12 +76,6 @@ class Player(Protocol):
     block_size: int  # the candidates that a worker takes at once
     episodes: int  # for each candidate
     counts_steps: bool
-
-    def check(self, network: keras.Model) -> tuple[Moments, np.ndarray] | None:
-        """Refuse a network that does not fit.
-
-        If statistics are kept, returns the first, and which of their entries follow what is seen.
-        """
 
     def exported(self, network: keras.Model, moments: Moments | None) -> keras.Model:
         """A model that does to raw inputs what the network does in this simulator."""

@@ -11,11 +11,14 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import trees
+from keras_es.core.shortcuts import agrees
 from keras_es.core.types import Tensor, Tree
 from keras_es.evaluators.simulation.layers import check_assignments
 from keras_es.evaluators.simulation.perceptron import Perceptron
 from keras_es.evaluators.simulation.recurrence import Recurrence
 from keras_es.network.passes import Scope
+
+_ROUNDING = 2e-5  # of float32, over a few layers
 
 
 class Compiling(NamedTuple):
@@ -23,7 +26,6 @@ class Compiling(NamedTuple):
 
     run_eagerly: bool
     jit_compile: bool | None
-    first_rules: bool = False  # as in `Choices`
 
 
 class Policies:
@@ -40,7 +42,7 @@ class Policies:
         if not compiling.run_eagerly:
             compiler = functools.partial(backend.compile_policy, jit_compile=compiling.jit_compile)
         self._single, self._stacked = compiler(self._run), compiler(self._run_stacked)
-        self._needs_backend = compiling.run_eagerly or compiling.first_rules
+        self._needs_backend = compiling.run_eagerly
 
     def single(self, weights: list[np.ndarray], seed: int) -> Callable[[Tree], Tree]:
         """From a batch of inputs to outputs. `seed` is for layers that are random in inference."""
@@ -49,7 +51,7 @@ class Policies:
 
     def stacked(
         self, weights: list[np.ndarray], stacks: dict[int, np.ndarray], seed: int, width: int
-    ) -> Callable[[np.ndarray], np.ndarray]:
+    ) -> Callable[[np.ndarray], Tree]:
         """From `width` inputs for each candidate to their outputs, in one call.
 
         Each is an episode's, and recurrent layers carry their state from call to call.
@@ -65,7 +67,7 @@ class Policies:
         else:
             policy = self._single(weights)
 
-        def call(x: np.ndarray) -> np.ndarray:
+        def call(x: np.ndarray) -> Tree:
             nonlocal states
             seeds = self._draw(x[0], seed, next(calls))
             outputs, states = policy((x if stacks else x[0], seeds, states))
@@ -75,7 +77,20 @@ class Policies:
 
     @functools.cached_property
     def _perceptron(self) -> Perceptron | None:
-        return None if self._needs_backend else Perceptron.of(self._network)
+        """It is tried on random weights and inputs, so that every worker decides alike."""
+        network, rng = self._network, np.random.default_rng(0)
+        if self._needs_backend or (perceptron := Perceptron.of(network)) is None:
+            return None
+        shapes = [
+            (4, *(side or 1 for side in network.input_shape[1:])),
+            *(w.shape for w in network.weights),
+        ]
+        x, *weights = (rng.standard_normal(shape, "float32") for shape in shapes)
+        weights = [weight / np.float32(np.sqrt(len(weight))) for weight in weights]
+        with keras.device("cpu:0"):
+            plain = self._run(trees.to_tensors(weights), (ops.array(x), [], []))[0]
+        is_alike = agrees(lambda: perceptron.bound(weights)(x[None])[0], plain, _ROUNDING)
+        return perceptron if is_alike else None
 
     def _draw(self, x: Tree, seed: int, call: int) -> list[np.ndarray]:
         """A state for each seed that the network uses. The first call checks its layers."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 
 import keras
 
@@ -25,12 +26,17 @@ class Recurrence:
 
     def call(self, x: Tree, states: Tree, training: bool = False) -> tuple[Tree, Tree]:
         """The network's outputs, and the next states."""
-        states = list(states)
+        with self.carrying(states := list(states)):
+            return call_network(self._network, x, training), states
+
+    @contextlib.contextmanager
+    def carrying(self, states: list[Tree]) -> Iterator[None]:
+        """Meanwhile, each layer starts from its entry of `states`, and leaves the next there."""
         with contextlib.ExitStack() as stack:
             for place, layer in enumerate(self.layers):
                 call = functools.partial(_carrying, layer, states, place)
                 stack.enter_context(overriding(layer, call=call))
-            return call_network(self._network, x, training), states
+            yield
 
     def warn_of_forgetting(self) -> None:
         for layer in self._within:

@@ -13,8 +13,9 @@ from keras_es.core.candidates import Candidates, Layout, NoiseSpec
 from keras_es.core.types import Key, Tensor, Tree
 from keras_es.evaluators.simulation.black_box import BlackBoxPlayer
 from keras_es.evaluators.simulation.episodes import GymPlayer
+from keras_es.evaluators.simulation.folding import folded
 from keras_es.evaluators.simulation.messages import Job, Outcome, Player, Task
-from keras_es.evaluators.simulation.policy import Compiling, Policies
+from keras_es.evaluators.simulation.policy import Compiling
 from keras_es.objectives.simulators import BlackBox, Gym
 
 
@@ -26,7 +27,7 @@ class Runner:
         self.player: Player = (
             GymPlayer(simulator, network, compiling)
             if isinstance(simulator, Gym)
-            else BlackBoxPlayer(simulator, Policies(network, compiling))
+            else BlackBoxPlayer(simulator, network, compiling)
         )
 
     def run(self, job: Job, task: Task) -> Outcome:
@@ -42,7 +43,8 @@ class Runner:
         arguments = (weights, noise.sigmas, noise.key, noise.scales, np.int32(task.position))
         generate = compiled(_candidates, noise.spec, noise.layout)
         with keras.device("cpu:0"):  # as in a worker, so that both round alike
-            stacks = dict(zip(noise.indices, generate(*trees.to_tensors(arguments)), strict=True))
+            candidates = folded(noise.folds, generate(*trees.to_tensors(arguments)), stacked=True)
+            stacks = dict(zip(noise.indices, candidates, strict=True))
             for index, stack in stacks.items():
                 if (constraint := self._network.weights[index].constraint) is not None:
                     stacks[index] = ops.stack([constraint(row) for row in ops.unstack(stack)])

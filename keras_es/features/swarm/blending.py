@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import noise, trees
+from keras_es.core import harm, noise, trees
 from keras_es.core.protocols import Report
 from keras_es.core.types import Batch, State, StepInfo, Tensor, Tree
 from keras_es.features.swarm.excursions import Excursion
@@ -76,6 +76,9 @@ class BlendingStepper(SwarmStepper):
             moves.passes + ops.cast(passes, "uint32"),
             self._means(swarm, rewards, swarm.blend[0].diversity, due, batch),
             self._latest(elite, swarm, info),
+            harm.Harm(ops.where(excursion.is_away, 0.0, moves.excess)),
+            moves.has_slopes,
+            verdict.reward,
         )
         return elite.with_extras(swarm=swarm._replace(shown=elite._replace(extras={}))), report
 

@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import noise, trees
+from keras_es.core import harm, noise, trees
 from keras_es.core.protocols import (
     Context,
     Evaluator,
@@ -40,6 +40,7 @@ from keras_es.features.swarm.state import (
 MEAN_LOGS = ("swarm_best_reward", "swarm_mean_reward", "swarm_clone_rate", "swarm_diversity")
 LATEST_LOGS = ("swarm_sigma", "swarm_learning_rate")
 _MOVE, SCORE, _COMPANIONS, _CLONE, _JITTER, _PAST, _REMEMBER = range(7)
+_LAG = 4.0  # walkers trail the elite by the noise of about this many steps
 
 
 class _Round(NamedTuple):
@@ -56,6 +57,8 @@ class _Moves(NamedTuple):
     scores: Tensor
     applied: Tensor
     passes: Tensor  # of all together
+    excess: Tensor  # the median
+    has_slopes: Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +104,10 @@ class SwarmStepper(Wrapper):
             swarm = ops.cond(
                 due, lambda: self._clone(elite, before, found, batch, info), lambda: before
             )
+        excess = moves.excess
+        if self.clone_every and not moves.scores.shape[1]:  # the walkers are the only candidates
+            own = harm.of_population(verdicts.reward[:-1], elite_verdict.reward, mirrored=False)
+            excess = own.excess / _LAG
         report = Report(
             metrics,
             ops.take(moves.scores, leader, axis=0) if moves.scores.shape[1] else verdicts.reward,
@@ -108,6 +115,9 @@ class SwarmStepper(Wrapper):
             moves.passes + np.uint32(count + 1),
             self._means(swarm, rewards, living_mean(found.distances, alive), due, batch),
             self._latest(elite, swarm, info),
+            harm.Harm(excess),
+            moves.has_slopes,
+            elite_verdict.reward,
         )
         return elite.with_extras(swarm=swarm._replace(shown=elite._replace(extras={}))), report
 
@@ -182,12 +192,14 @@ class SwarmStepper(Wrapper):
             )
             walker, report = self.inner.step(walker, batch, own)
             figures = trees.to_tensors((report.scores, report.applied, report.passes))
-            return then(walker, report), figures
+            excess = ops.cast(report.harm.excess, keras.config.floatx())
+            return then(walker, report), (*figures, excess, ops.cast(report.has_slopes, "bool"))
 
         places = ops.arange(self.settings.walkers, dtype="int32")
         results, figures = backend.map_rows(move, (places, swarm.walkers, swarm.sizes[:-1]))
         passes = ops.cast(ops.sum(ops.cast(figures[2], "int")), "uint32")
-        return results, _Moves(figures[0], figures[1], passes)
+        excess = ops.sort(figures[3])[(self.settings.walkers - 1) // 2]
+        return results, _Moves(figures[0], figures[1], passes, excess, ops.any(figures[4]))
 
     def _judge(
         self, walker: State, batch: Batch, key: Key, evaluator: Evaluator | None = None

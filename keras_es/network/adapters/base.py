@@ -13,6 +13,7 @@ from keras_es.core import compat
 from keras_es.core.directions import Direction, LowRank
 from keras_es.core.overriding import overriding
 from keras_es.core.scales import Extent, root_mean_square
+from keras_es.core.shortcuts import agrees
 from keras_es.core.trees import finite_part
 from keras_es.core.types import Tensor, Tree
 from keras_es.network.loops import Uses
@@ -101,6 +102,35 @@ class LayerAdapter:
             values[id(variable)] = sigma * direction[index].formed()
         with Scope.of(values):
             return ops.cast(self.pre_activation(x), sigma.dtype)
+
+    def agrees(self, inputs: Tensor, options: dict[str, Tree]) -> bool:
+        """Whether it computes what the layer does on this input, and how its weights move that."""
+        x = finite_part(self.record(inputs))
+        noises = self.drawn([variable.shape for variable in self.variables])
+        with Scope():
+            plain = self.layer.call(x, **options)
+            if not agrees(lambda: self.activate(self.pre_activation(x, **options)), plain):
+                return False
+            change = self.real_change(x, options, noises)
+
+            def transposed() -> Tensor:
+                pairs = zip(self.to_weights(x, change), noises, strict=True)
+                return sum(ops.sum(slope * e) for slope, e in pairs)
+
+            return agrees(transposed, ops.sum(ops.square(change)))
+
+    def drawn(self, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
+        rng, dtype = np.random.default_rng(0), self.layer.variable_dtype
+        return [(0.3 * rng.standard_normal(shape, "float32")).astype(dtype) for shape in shapes]
+
+    def real_change(self, x: Tensor, options: dict[str, Tree], noises: list[Tensor]) -> Tensor:
+        """Of the pre-activation, when these noises are added to the layer's variables."""
+        ends = []
+        for sign in (1, -1):
+            pairs = zip(self.variables, noises, strict=True)
+            with Scope.of({id(variable): variable.value + sign * e for variable, e in pairs}):
+                ends.append(ops.cast(self.pre_activation(x, **options), self.layer.variable_dtype))
+        return (ends[0] - ends[1]) / 2
 
     def input_norm(self, x: Tensor) -> Tensor:
         """How far noise of sigma 1 on each weight moves a unit."""

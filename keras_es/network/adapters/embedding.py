@@ -13,7 +13,9 @@ class EmbeddingAdapter(NodeAdapter):
     is_followed_by_candidates = takes_any_rank = True
 
     def record(self, x: Tensor) -> Tensor:
-        return ops.cast(x, "int32")
+        """Keras counts a negative token from the end of the table."""
+        x = ops.cast(x, "int32")
+        return ops.where(x < 0, x + self.layer.input_dim, x)
 
     def input_norm(self, x: Tensor) -> Tensor:
         return ops.ones((), self.layer.variable_dtype)
