@@ -71,9 +71,10 @@ def of_variable(weight: Tensor, flow: Flow | None) -> Tensor:
     Noise that suits activations near 1 would swamp those near 0.01, and every later layer too.
     """
     least = _LEAST_EFFECT / math.sqrt(math.prod(weight.shape[:-1]))
-    if flow is not None and len(weight.shape) > 1:
-        least = ops.cast(least / ops.maximum(flow.inputs, 1.0), weight.dtype)
-    elif flow is not None:
-        size = ops.maximum(flow.inputs, flow.outputs)
-        least = ops.cast(ops.clip(size, _LEAST_STD, least), weight.dtype)
+    if flow is not None:
+        if len(weight.shape) > 1:  # a kernel's noise is multiplied by the inputs
+            least /= ops.maximum(flow.inputs, 1.0)
+        # The inputs speak for a layer whose output starts near zero.
+        size = ops.maximum(ops.maximum(flow.outputs, _WEIGHT_SHARE * flow.inputs), _LEAST_STD)
+        least = ops.cast(ops.minimum(size, least), weight.dtype)
     return ops.sqrt(ops.mean(ops.square(weight)) + least**2)
