@@ -225,3 +225,39 @@ def test_a_row_with_nan_is_reported_and_the_others_train(strategy):
 def test_an_absurd_size_is_refused_at_once(make, name):
     with pytest.raises(ValueError, match=f"`{name}`.*Received: {name}="):
         make(**{name: 10**12})
+
+
+def test_the_wrapper_answers_for_its_network():
+    network = small_network(name="hidden")
+    model = keras_es.ESModel(network)
+    assert (model.input_shape, model.output_shape) == ((None, 4), (None, 3))
+    assert model.get_layer("hidden") is model.get_layer(index=0) is network.layers[0]
+    assert model.count_params() == 5 * 5 + 6 * 3
+    x = regression_data()[0]
+    features = keras.Model(model.inputs, model.get_layer("hidden").output)
+    assert_close(numbers([features([x])]), numbers([network.layers[0](x)]))
+
+
+def test_export_writes_the_trained_network(tmp_path):
+    import tensorflow as tf
+
+    model, (x, y) = compiled(), regression_data()
+    model.fit(x, y, verbose=0)
+    model.export(tmp_path, verbose=False)
+    assert_close([tf.saved_model.load(tmp_path).serve(x)], [model.predict_on_batch(x)], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [
+        (lambda y, p: keras.ops.log(-1 - p**2), "even without noise"),
+        (lambda y, p: keras.ops.where(p == 0, p, np.nan), "the noise made it NaN"),
+    ],
+)
+def test_a_skipped_step_is_not_blamed_on_sound_data_or_the_rate(loss, cause):
+    network = keras.Sequential([keras.Input((4,)), layers.Dense(3, kernel_initializer="zeros")])
+    strategy = OpenES(population_size=4, sigma=0.1, distribution="gaussian")
+    model = compiled(network, strategy, loss=loss, run_eagerly=True)
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        model.train_on_batch(*regression_data())
+    assert not any(word in str(caught[0].message) for word in ("inputs", "learning rate"))

@@ -77,3 +77,30 @@ def test_with_more_pairs_than_units_a_step_is_near_the_decorrelated_gradient():
     moves = [b - a for b, a in zip(before, network.get_weights(), strict=True)]
     assert cosine(moves[0], wanted[0]) > 0.98
     assert_close(moves[:2], wanted, 0.4)  # a unit's movements vary in size, by chance
+
+
+def test_local_heads_reach_large_targets():
+    x = np.tile(X, (4, 1))
+    y = 1000 + 100 * (np.abs(x[:, :1]) + x[:, 1:2])
+    body = [layers.Dense(32, "relu"), layers.Dense(32, "relu"), layers.Dense(1)]
+    model = compiled(keras.Sequential([keras.Input((8,)), *body]), "local_heads")
+    model.fit(x, y, verbose=0)
+    assert np.mean((model.predict_on_batch(x) - y) ** 2) < y.var()
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda: layers.SeparableConv1D(16, 3, activation="relu"),
+        lambda: layers.Conv1DTranspose(16, 3, activation="relu"),
+    ],
+)
+def test_the_noise_of_a_layer_with_small_outputs_does_not_swamp_them(middle):
+    """Such noise would raise the candidates' loss far above the network's, and stall the rest."""
+    body = [layers.Reshape((8, 1)), layers.Conv1D(16, 2, activation="relu"), middle()]
+    network = keras.Sequential([keras.Input((8,)), *body, layers.Flatten(), layers.Dense(4)])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model = compiled(network, optimizer=keras.optimizers.Adam(0.003), loss=loss)
+    x, y = 0.1 * X[: 300 * 32], CLASSES[: 300 * 32]
+    model.fit(x, y, verbose=0)
+    assert np.mean(model.predict_on_batch(x).argmax(1) == y) > 0.8

@@ -70,7 +70,8 @@ class Gym(Simulator):
     For a `Discrete` action the network has one output for each choice, and the largest wins; a
     `MultiDiscrete` has such a group for each entry. A `MultiBinary` action is 1 where the output is
     above 0, or above 0.5 after a sigmoid. For a `Box` the outputs are clipped to the bounds, and
-    rounded towards zero if it holds integers.
+    rounded towards zero if it holds integers. A `Dict` or `Tuple` takes outputs of that structure,
+    or one output with its parts end to end.
 
     Args:
         env_id: An id for `gymnasium.make`, or a function that makes an environment.
@@ -78,9 +79,10 @@ class Gym(Simulator):
             Defaults to `1`.
         max_steps: Episodes are cut off after this many steps, at most 10^9. Defaults to `None`:
             the environment's own limit.
-        normalize: Whether the network sees observations less their running mean, over their
-            running standard deviation. Images of `uint8` are divided by 255 instead, and
-            one-hot vectors and bits stay as they are. Defaults to `True`.
+        normalize: Whether to search as if observations had a mean of 0 and a standard deviation
+            of 1, and images of `uint8` went up to 1. The statistics are folded into the Dense,
+            convolutional or recurrent layers that read the observations, so the network always
+            takes raw ones. Defaults to `True`.
         behavior: What `Novelty` and a `Swarm` compare: `"final_state"` (the default),
             `"reward_to_go"`, or a function `(observations, actions, rewards)` of one episode's
             arrays that gives a vector. There is one more observation than there are actions.

@@ -24,6 +24,8 @@ def read(tmp_path, text):
         "café; 1 ;DEV\r\n\r\n",
         'id,split,text,label\n7,train,"a ""good, fine"" film",Pos\n8,train,dull,neg\n'
         "9,test,café,pos\n",
+        '"split"\t"label"\t"text"\n"train"\t1\t"a ""good, fine"" film"\n"train"\t0\t"dull"\n'
+        '"dev"\t1\t"café"\n',
     ],
 )
 def test_a_table_reads_alike_however_it_is_written(tmp_path, text):
@@ -44,6 +46,10 @@ def test_a_tenth_is_held_out_where_the_file_names_no_split():
         ("text,label\n", "at least two rows"),
         ("text,split\na,train\nb,train\nc,dev\n", "needs a column `label`"),
         ("text,label\na,1\nb,\nc,0\n", "empty `label`"),
+        ("text,label\na,1\n ,0\nc,0\n", "Row 3 has an empty `text`"),
+        ("text,label\na,1\nb,n/a\nc,0\n", "no number.*n/a"),
+        ("text,label\na,1\nb,NaN\nc,0\n", "no number.*nan"),
+        ("text,label\na,good\nb,#DIV/0!\nc,bad\n", "missing value.*div/0"),
         ("text,label,split\na,1,trian\n", "trian"),
         ("text,label,split\na,1,train\nb,0,train\nc,2,dev\n", "all that the held-out rows"),
     ],

@@ -73,9 +73,31 @@ def test_lora_learns_over_a_quantised_base_which_stays_as_it_is(mode, tmp_path):
     model.save(tmp_path / "run.keras")
     loaded = keras.saving.load_model(tmp_path / "run.keras")
     assert_identical(loaded.get_weights(), model.get_weights())
-    network.save(tmp_path / "network.keras")  # Keras merges the factors, and quantises again
-    merged = keras.saving.load_model(tmp_path / "network.keras")
-    assert_close(numbers([merged(x)]), numbers([network(x)]), 0.05 if mode == "int8" else 0.4)
+    for kept in (network, loaded.network):
+        kept.save(tmp_path / "network.keras")
+        merged = keras.saving.load_model(tmp_path / "network.keras")
+        assert_close(numbers([merged(x)]), numbers([network(x)]), 0.02)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_a_saved_network_keeps_a_change_that_is_smaller_than_its_integers_spacing(mode, tmp_path):
+    network, x = with_lora(attention(), mode), floats(3, 4)
+    model, outputs = compiled(network), []
+    factors = [v for v in network.weights if v.name == "lora_kernel_b"]
+    drawn = numbers(factors)
+    for size in (0, 1e-3):
+        for factor, value in zip(factors, drawn, strict=True):
+            factor.assign(size * value)
+        network.save(tmp_path / "network.keras")
+        outputs.append(
+            numbers([network(x), keras.saving.load_model(tmp_path / "network.keras")(x)])
+        )
+    wanted, got = np.subtract(*outputs)
+    assert_close([got], [wanted], 0.1)
+    model.save(tmp_path / "run.keras")
+    assert_identical(
+        keras.saving.load_model(tmp_path / "run.keras").get_weights(), model.get_weights()
+    )
 
 
 def test_a_quantised_network_without_lora_is_told_what_cannot_train():

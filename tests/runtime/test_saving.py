@@ -56,6 +56,12 @@ def resumed(tmp_path_factory):
         states[name] = seen = {"loaded": state(model)}
         train(model)
         seen["network"] = model.network.get_weights()
+        if name == "gym":  # the file of format 1 has weights for normalised observations
+            mean, variance = (
+                model._run.extras.array(f"observations.{k}") for k in ("mean", "variance")
+            )
+            kernel, bias = seen["network"]
+            seen["network"] = [kernel * np.sqrt(variance)[:, None], bias + mean @ kernel]
         model.save(folder / f"{name}.keras")
         train(model)
         seen["last"] = state(model)

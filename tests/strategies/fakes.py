@@ -22,7 +22,7 @@ class NumPyEvaluator:
         chunks = [numbers(population.stacked(index)) for index in range(population.chunks)]
         rows = np.vstack([np.hstack([w.reshape(len(w), -1) for w in chunk]) for chunk in chunks])
         scores = np.float32(self.score(rows[: population.spec.size]))
-        return Scores(ops.array(scores), ops.array(scores))
+        return Scores(ops.array(scores), ops.array(scores), lambda: (ops.array(scores), np.nan))
 
 
 def estimate(strategy, score, seed=0, chunk_size=None):

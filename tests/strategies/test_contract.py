@@ -123,9 +123,9 @@ def test_a_candidate_that_is_not_finite_counts_as_the_worst(make_strategy, bad):
     # The loss falls toward a cliff at 0, so only the cliff can push the weight down.
     network = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
     network.set_weights([np.zeros((1, 1))])
-    model = eager(
-        make_strategy, network, loss=lambda y, p: ops.where(p > 0, bad, -p)[:, 0], optimizer="sgd"
-    )
+    strategy = sized(make_strategy, population_size=4, sigma=0.1)
+    options = {"loss": lambda y, p: ops.where(p > 0, bad, -p)[:, 0], "optimizer": "sgd"}
+    model = compiled(network, strategy, **options, run_eagerly=True)
     model.train_on_batch(np.ones((4, 1)), np.ones((4, 1)))
     assert -np.inf < network.get_weights()[0].item() < 0
 
@@ -139,7 +139,7 @@ def test_a_batch_with_nothing_finite_changes_nothing_and_is_reported(make_strate
     model.train_on_batch(x, y)
     kept = [*network.variables, *optimizer.variables, *model._run.extras.variables.values()]
     before = numbers(kept)
-    with pytest.warns(RuntimeWarning, match="Skipped 1 step.*finite"):
+    with pytest.warns(RuntimeWarning, match="Skipped 1 step.*inputs.*hold NaN"):
         model.train_on_batch(x * np.nan, y)
     assert_identical(before, numbers(kept))
     model.train_on_batch(x, y)

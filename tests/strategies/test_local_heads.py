@@ -129,6 +129,17 @@ def test_a_step_is_backprops_on_the_local_losses():
     assert "local loss" in text and "head 5, which reads 5 units" in text and "whole" not in text
 
 
+@pytest.mark.filterwarnings("ignore:.*rms_scaling")
+def test_a_last_normalisation_with_other_options_moves_as_under_backprop():
+    norm = layers.LayerNormalization(rms_scaling=True, center=False)
+    network = keras.Sequential([small_network(head="sigmoid"), norm])
+    model = compiled(network, "local_heads", optimizer=keras.optimizers.SGD(1.0), run_eagerly=True)
+    x, y = regression_data(64)
+    y += [12, -12, 12]
+    wanted = gradient(lambda: ops.mean((network(x) - y) ** 2), network)
+    assert cosine(change_in_a_step(model, x, y)[-1], wanted[-1]) > 0.95
+
+
 @pytest.mark.parametrize("channels_first", [False, True])
 def test_a_grid_averages_its_cells_and_hands_their_credit_back(channels_first):
     x = floats(7, 8, 3)

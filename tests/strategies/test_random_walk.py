@@ -136,7 +136,7 @@ def claiming_too_much(path):
         (lambda path: edited(path, constrained=[0]), "other constraints"),
         (lambda path: edited(path, format_version=0), "`format_version` must be"),
         (lambda path: edited(path, capacity=1), "past its stated capacity of 1"),
-        (lambda path: edited(path, format_version=2), "version 2.*upgrade"),
+        (lambda path: edited(path, format_version=99), "version 99.*upgrade"),
     ],
 )
 def test_a_bad_file_is_refused_and_changes_nothing(damage, message, tmp_path):

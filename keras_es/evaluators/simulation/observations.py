@@ -12,7 +12,8 @@ _MOST_WAITING = 2**16
 # many such ranges outside it is a stray one.
 _ENOUGH, _ENDS, _STRAY = 8, 0.02, 20.0
 # All candidates meet the same seeds, and so may meet the same stray value. So one step's
-# observations count as no further from the mean than this many deviations.
+# observations count as no further from the mean than this many deviations. The first step has
+# no such measure, so it is dropped if it was this many times wider again than the second.
 _FURTHEST = 10.0
 
 
@@ -79,8 +80,12 @@ class Moments(NamedTuple):
     def including(self, added: Sums, known: np.ndarray) -> "Moments":
         """`known` has the variance of each entry whose scale is fixed, and NaN for the others."""
         size, mean, variance = (np.asarray(part, "float64") for part in self)
+        spread = added.squares / added.size
+        was_stray = (size < 2 * added.size) & (spread > _LEAST_VARIANCE)
+        was_stray &= variance > _FURTHEST**4 * spread
+        mean, variance = np.where(was_stray, [added.mean, spread], [mean, variance])
         gap = added.mean - mean
-        distance = np.sqrt((added.squares / added.size + gap**2) / variance)
+        distance = np.sqrt((spread + gap**2) / variance)
         kept = np.where(variance > _LEAST_VARIANCE, np.minimum(_FURTHEST / distance, 1), 1)
         added = Sums(added.size, mean + kept * gap, kept**2 * added.squares)
         total = Sums(float(size), mean, size * variance).joined(added)

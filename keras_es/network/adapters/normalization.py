@@ -1,5 +1,6 @@
 """The adapters for normalisations, whose output is `scale * normalized + shift`."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -8,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import compat
+from keras_es.core.overriding import overriding
 from keras_es.core.types import Tensor, Tree
 from keras_es.network.adapters.base import WeightAdapter
 from keras_es.network.passes import Scope
@@ -120,6 +122,13 @@ class BatchNormalizationAdapter(NormalizationAdapter):
 
     def perturbation(self, units: int) -> type[Perturbation]:
         return BatchNormalizationPerturbation
+
+    def agrees(self, inputs: Tensor, options: dict[str, Tree]) -> bool:
+        """It is told the statistics that the layer takes, as in a step. A mask changes them."""
+        moments = [self.layer.moving_mean.value, self.layer.moving_variance.value]
+        told = functools.partial(self.to_weights, moments=moments)
+        with compat.noting_moments(self.layer, moments), overriding(self, to_weights=told):
+            return super().agrees(inputs, options)
 
     def to_inputs(self, x: Tensor, credit: Tensor, moments: Sequence[Tensor] = ()) -> Tensor:
         """With the scale applied last, its sums are those of `to_weights`, and are made once."""

@@ -23,12 +23,13 @@ def episode(weights, seed, mean=0, deviation=1):
     return total
 
 
-def test_steps_equal_a_plain_loop_and_the_exported_policy_normalises(tmp_path):
+def test_steps_equal_a_plain_loop_that_normalises_the_observations(tmp_path):
     log = []
     model = simulated(Gym(lambda: Drift(log), episodes=2))
     seen, steps, mean, deviation, used = [], 0, 0, 1, set()
     for step in range(3):
-        weights = model.network.get_weights()
+        kernel, bias = map(np.float64, model.network.get_weights())
+        weights = [kernel * np.reshape(deviation, (-1, 1)), bias + (mean + np.zeros(2)) @ kernel]
         log.clear()
         logs = model.train_on_batch(return_dict=True)
         seeds = {seed for seed, _ in log}
@@ -61,7 +62,7 @@ def test_steps_equal_a_plain_loop_and_the_exported_policy_normalises(tmp_path):
 
     model.export_policy().save(tmp_path / "policy.keras")
     kernel, bias = model.network.get_weights()
-    wanted = np.clip((seen - mean) / deviation @ kernel + bias, -1, [2, 1])
+    wanted = np.clip(seen @ kernel + bias, -1, [2, 1])
     got = keras.saving.load_model(tmp_path / "policy.keras").predict_on_batch(np.array(seen))
     np.testing.assert_allclose(got, wanted, atol=1e-3)
 

@@ -1,43 +1,21 @@
 """Spaces and kinds of policy, against what each environment records of its own play."""
 
-import gymnasium
 import keras
 import numpy as np
 import pytest
 from gymnasium import spaces
 from keras import layers, ops
 
-from keras_es import Swarm, save_chain
+from keras_es import Swarm
 from keras_es.evaluators.simulation.perceptron import Perceptron
 from keras_es.fitness import Gym
 from keras_es.strategies import OpenES, RandomWalk
-from tests.evaluators.simulation.toys import Drift, linear, simulated
+from tests.evaluators.simulation.toys import Drift, linear, recording, simulated
 
 BOX, IMAGE = spaces.Box(-9, 9, (2,)), spaces.Box(0, 255, (4, 4, 3), "uint8")
 PARTS = spaces.Dict(
     {"view": IMAGE, "arm": spaces.Tuple([BOX, spaces.Discrete(3, start=-1)])}, sort_keys=False
 )
-
-
-def recording(observations, actions, log, steps=3):
-    """Its episodes show random observations, and each adds its own list of pairs to `log`."""
-
-    class Recording(gymnasium.Env):
-        observation_space, action_space = observations, actions
-
-        def reset(self, *, seed=None, options=None):
-            observations.seed(seed)
-            self.shown, self.pairs = [observations.sample() for _ in range(steps + 1)], []
-            log.append(self.pairs)
-            return self.shown[0], {}
-
-        def step(self, action):
-            assert actions.contains(action)
-            self.pairs.append((self.shown[len(self.pairs)], action))
-            count = len(self.pairs)
-            return self.shown[count], float(np.sum(action)), False, count == steps, {}
-
-    return Recording
 
 
 def batch_of(observations):
@@ -81,13 +59,15 @@ def test_the_exported_policy_takes_raw_observations(observations, actions, make,
 
 def test_numbers_are_standardised_and_images_and_choices_keep_a_fixed_scale():
     log, network = [], apart(2)
-    model = simulated(Gym(recording(PARTS, BOX, log)), network)
+    start = network.get_weights()
+    model = simulated(Gym(recording(PARTS, BOX, log)), network, optimizer=keras.optimizers.SGD(0.0))
     model.train_on_batch()
     numbers = np.array([seen["arm"][0] for pairs in log[:6] for seen, _ in pairs])
     model.evaluate(steps=1, verbose=0)
     seen, played = zip(*log[-1], strict=True)
     x = batch_of(seen)
     arm = [(x["arm"][0] - numbers.mean(0)) / numbers.std(0), np.eye(3)[x["arm"][1] + 1]]
+    network.set_weights(start)
     wanted = network.predict_on_batch({"view": x["view"] / 255, "arm": arm})
     np.testing.assert_allclose(played, wanted.clip(-9, 9), atol=1e-4)
 
@@ -158,16 +138,13 @@ def test_other_networks_are_left_to_the_backend():
         assert Perceptron.of(network) is None
 
 
-def test_statistics_advance_under_random_walk(tmp_path):
+def test_statistics_advance_under_random_walk():
     log, swarm = [], Swarm(walkers=2, clone_every=None)
     model = simulated(Gym(lambda: Drift(log)), None, RandomWalk(), swarm=swarm)
     model.train_on_batch()
     means = model._run.extras.array("swarm.walkers.extras.observations.mean")
     wanted = [np.mean([seen for seen, _ in path], 0) for _, path in log[-2:]]
     np.testing.assert_allclose(means, wanted, rtol=1e-5)
-    model.fit(steps_per_epoch=5, verbose=0)
-    with pytest.warns(UserWarning, match="expects normalised observations"):
-        save_chain(model, tmp_path / "best.chain")
 
 
 def misnamed():
@@ -179,7 +156,8 @@ def misnamed():
     ("observations", "actions", "make", "message"),
     [
         (spaces.Dict(a=BOX, b=spaces.Text(3)), BOX, linear, "TransformObservation.*Text"),
-        (BOX, spaces.Tuple([BOX]), linear, "ActionWrapper.*Tuple"),
+        (BOX, spaces.Tuple([BOX, spaces.Text(3)]), linear, "ActionWrapper.*Text"),
+        (BOX, spaces.Tuple([BOX, BOX]), linear, r"`Dense\(4\)`, or give it an output for each"),
         (PARTS, BOX, linear, r"Input\(\(53,\)\).*'view': \(4, 4, 3\), 'arm': \[\(2,\), \(3,\)\]"),
         (spaces.Dict(a=BOX, b=BOX), BOX, misnamed, r"its inputs are \['a', 'c'\]"),
         (BOX, spaces.MultiDiscrete([3, 4]), linear, r"`Dense\(7\)`"),

@@ -40,6 +40,27 @@ class Drift(gymnasium.Env):
         )
 
 
+def recording(observations, actions, log, steps=3):
+    """Its episodes show random observations, and each adds its own list of pairs to `log`."""
+
+    class Recording(gymnasium.Env):
+        observation_space, action_space = observations, actions
+
+        def reset(self, *, seed=None, options=None):
+            observations.seed(seed)
+            self.shown, self.pairs = [observations.sample() for _ in range(steps + 1)], []
+            log.append(self.pairs)
+            return self.shown[0], {}
+
+        def step(self, action):
+            assert actions.contains(action)
+            self.pairs.append((self.shown[len(self.pairs)], action))
+            count, reward = len(self.pairs), float(sum(map(np.sum, keras.tree.flatten(action))))
+            return self.shown[count], reward, False, count == steps, {}
+
+    return Recording
+
+
 class JointError(Exception):
     """Pickle cannot rebuild it: its `args` do not suit its `__init__`, and it holds a lock."""
 

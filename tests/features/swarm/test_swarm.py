@@ -126,7 +126,7 @@ def test_if_all_die_the_best_so_far_is_kept_and_the_user_is_told():
     model.train_on_batch(x, y)
     best = model.network.get_weights()
     spoil(model, slice(None))  # their accuracy is still finite
-    with pytest.warns(RuntimeWarning, match="every walker died.*best walker so far was kept"):
+    with pytest.warns(RuntimeWarning, match="every walker died.*elite was kept"):
         model.train_on_batch(x, y)
     for index in range(3):
         assert_identical(model.export_walker(index).get_weights(), best)
