@@ -3,7 +3,7 @@
     python benchmarks/own_score.py MNIST.npz [RUN ...]
 
 Both go on from the same weights for five epochs, with `optimizer="adam"` and batches of 32. Half of
-the data is held out. Nothing is tuned.
+the data is held out.
 """
 
 import functools
@@ -18,7 +18,7 @@ from networks import cross_entropy, load
 
 import keras_es
 
-SEEDS, EPOCHS = range(3), 5
+SEEDS, EPOCHS = (3, 4, 5), 5  # the rule for sigma was chosen on seeds 0 to 2
 
 
 class Problem(NamedTuple):

@@ -21,10 +21,12 @@ _ROUNDING = 1e-6  # of a score: candidates and the clean pass add up in differen
 
 
 class Harm(NamedTuple):
-    excess: Tensor = 0.0  # the harm, over what is tolerated: above 1, sigma should fall
+    excess: Tensor = 0.0  # the harm, over what is tolerated: negative where the noise helps
     in_steps: Tensor = False  # whether the score mostly changes on one side of a pair alone
 
-    def joined(self, other: "Harm") -> "Harm":
+    def joined(self, other: "Harm | None") -> "Harm":
+        if other is None:
+            return self
         excess = ops.maximum(self.excess, other.excess)
         return Harm(excess, ops.logical_or(self.in_steps, other.in_steps))
 
@@ -46,9 +48,8 @@ def sums(scores: Tensor, clean: Tensor) -> Tensor:
 def judged(rows: Tensor, tolerated: Tensor = OF_EXAMPLES) -> Harm:
     """From rows of `sums`."""
     harm, difference, votes = ops.unstack(ops.sum(rows, 0), 3)
-    return Harm(
-        ops.where(harm > 0, ops.minimum(harm / (tolerated * difference), _MOST), 0.0), votes > 0
-    )
+    excess = ops.clip(harm / (tolerated * difference), -_MOST, _MOST)
+    return Harm(ops.where(ops.isnan(excess), 0.0, excess), votes > 0)
 
 
 def of_population(scores: Tensor, clean: Tensor, mirrored: bool) -> Harm:

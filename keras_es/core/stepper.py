@@ -23,7 +23,7 @@ from keras_es.core.types import Batch, Key, State, StepInfo, Tensor, Tree
 EVALUATOR_STREAM, STRATEGY_STREAM = 0, 1
 # A score that changes in steps has a slope only as far as the noise reaches. So once sigma has been
 # lowered to this share of the default, the learning rate falls with it.
-_FULL_RATE = 1 / 4
+_FULL_RATE = 1 / 24
 
 
 class OptimizerStepper(Stepper, Generic[E]):

@@ -31,11 +31,11 @@ class Objective(Protocol):
 
     def around(
         self, batch: Batch, predictions: Tree, key: Key, narrowing: Tensor
-    ) -> tuple["Objective", Batch, Harm]:
+    ) -> tuple["Objective", Batch, Harm | None]:
         """What scores each example, near these predictions; the batch to hand it; and the harm
         of the noise that found it, which is `narrowing` times its usual size.
         """
-        return self, batch, Harm()
+        return self, batch, None
 
     def sketch(self, batch: Batch, predictions: Tree) -> tuple["Objective", Batch]:
         """As `around`, cheaply: only the form of the result is right."""

@@ -160,8 +160,8 @@ class Run:
 
     def doubt_sigma(self) -> None:
         """Another objective may need quite another sigma, so it is found again as at the start."""
-        if (tolerance := self.extras.variables.get("adaptation.tolerance")) is not None:
-            tolerance.assign(0.0)
+        if (steps := self.extras.variables.get("adaptation.steps")) is not None:
+            steps.assign(0.0)
 
     def advance(self, batch: Batch) -> dict[str, Tensor]:
         """One training step, on the variables. Returns the logs that only training has."""

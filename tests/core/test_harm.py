@@ -30,7 +30,7 @@ def test_a_score_in_steps_is_harmed_once_both_candidates_leave_its_window():
 
 
 def test_noise_that_helps_does_no_harm():
-    assert judged(lambda z: z**2, 30).excess == 0
+    assert judged(lambda z: z**2, 30).excess < 0
 
 
 @pytest.mark.parametrize("mirrored", [True, False])

@@ -25,7 +25,8 @@ class Scored(Stepper):
         )
 
 
-FLAT, USUAL, HARMED, RUINED = [0, 1, 1], [0.1, 1, 2], [1.5, 1, 2], [100, 1, 1]
+FLAT, RUINED = [0, 1, 1], [100, 1, 1]
+HELPED, USUAL, HARMED = ([excess, 1, 2] for excess in (-0.7, 0.1, 0.7))
 
 
 @pytest.mark.parametrize(
@@ -38,10 +39,13 @@ FLAT, USUAL, HARMED, RUINED = [0, 1, 1], [0.1, 1, 2], [1.5, 1, 2], [100, 1, 1]
         ([FLAT, *[USUAL] * 15], 1, 0),
         ([RUINED] * 3, 4**-3, 3),
         ([RUINED] * 9, 2**-16, 8),
-        ([HARMED], 1 / 3, 1),  # at the first step, half as much is tolerated
+        ([[1.5, 1, 2]], 0.4 / 1.5, 1),
         ([USUAL, HARMED, HARMED], 0.95**2, 0),
         ([USUAL, HARMED, USUAL], 1, 0),
         ([USUAL, *[RUINED] * 4], 0.95**3 / 4, 1),
+        ([HARMED] * 20, 0.95**20, 0),  # it was trained already
+        ([USUAL] * 16 + [HARMED] * 4, 1, 0),  # it has learnt under this noise
+        ([HELPED, HARMED] * 8 + [HARMED] * 4, 1, 0),
     ],
 )
 def test_the_factor_follows_the_scores(steps, wanted, held):

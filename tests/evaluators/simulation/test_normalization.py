@@ -165,7 +165,8 @@ def error_after_training(make, network):
     strategy, optimizer = OpenES(population_size=16, sigma=0.2), keras.optimizers.Adam(0.1)
     model = simulated(Gym(make, max_steps=10), network, strategy, optimizer)
     model.fit(steps_per_epoch=40, verbose=0)
-    return -model.evaluate(steps=8, verbose=0) / 10
+    x = np.array([[-1.0], [1.0]])
+    return np.mean((model.network.predict_on_batch(x + make().offset) - x) ** 2)
 
 
 @pytest.mark.parametrize("at", [3, 100])
