@@ -51,7 +51,7 @@ def make_network(env_id: str, linear: bool = False) -> keras.Model:
     with gymnasium.make(env_id) as environment:
         units = gymnasium.spaces.flatdim(environment.action_space)
     if linear:
-        return keras.Sequential([keras.layers.Dense(units, kernel_initializer="zeros")])
+        return keras.Sequential([keras.layers.Dense(units, None, False, "zeros")])
     hidden = [keras.layers.Flatten(), keras.layers.Dense(32, "relu")]
     return keras.Sequential([*hidden, keras.layers.Dense(units)])
 
