@@ -1,6 +1,6 @@
 """A run with every kind of state. As a script, it is the other process in the tests of saving.
 
-python -m tests.resumable fixtures NAME ...    # writes new files of the present format version
+python -m tests.resumable fixtures RELEASE NAME ...    # writes the files of a new release
 """
 
 import os
@@ -13,11 +13,20 @@ import numpy as np
 from keras import layers
 
 import keras_es
-from keras_es.chains import CHAIN_VERSION
 from keras_es.fitness import Gym, Minimize
-from keras_es.runtime.saving import FORMAT_VERSION
 from keras_es.schedules import FlooredExponentialDecay
-from keras_es.strategies import PGPE, Layerwise, OpenES, PerExampleES, RandomWalk
+from keras_es.strategies import (
+    ARS,
+    PGPE,
+    SNES,
+    Layerwise,
+    LocalHeads,
+    NoisyBackprop,
+    OpenES,
+    PerExampleES,
+    RandomWalk,
+    SepCMA,
+)
 from tests.helpers import BACKEND, class_data
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -48,6 +57,20 @@ RUNS = {
         "novelty": keras_es.Novelty(),
     },
 }
+# With these, every strategy and both kinds of swarm.
+MORE_RUNS = {
+    "layerwise": {"strategy": Layerwise(probes=2, sigma=SIGMA)},
+    "local_heads": {"strategy": LocalHeads(sigma=SIGMA)},
+    "noisy_backprop": {"strategy": NoisyBackprop(steps=2)},
+    "ars": {"strategy": ARS(population_size=8, sigma=SIGMA)},
+    "pgpe": {"strategy": PGPE(population_size=8, initial_sigma=0.1)},
+    "snes": {"strategy": SNES(population_size=8, initial_sigma=0.1)},
+    "sep_cma": {"strategy": SepCMA(population_size=8, initial_sigma=0.1)},
+    "copying_swarm": {
+        "strategy": OpenES(population_size=4, sigma=SIGMA),
+        "swarm": keras_es.Swarm(walkers=3, clone_every=3, cloning="copy"),
+    },
+}
 
 
 def make(name="per_example_es", seed=None, dropout=0.3):
@@ -58,7 +81,7 @@ def make(name="per_example_es", seed=None, dropout=0.3):
         return model
     body = [layers.Dense(4, "tanh"), layers.BatchNormalization(), layers.Dropout(dropout)]
     network = keras.Sequential([keras.Input((4,)), *body, layers.Dense(3, "softmax")])
-    model = keras_es.ESModel(network, **RUNS[name], seed=seed)
+    model = keras_es.ESModel(network, **(RUNS | MORE_RUNS)[name], seed=seed)
     jit_compile = "auto" if name == "per_example_es" else BACKEND == "jax"
     model.compile(
         keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", jit_compile=jit_compile
@@ -100,16 +123,17 @@ def main(task, *paths):
     elif task == "killed":
         train(make("open_es"), 4, [keras.callbacks.BackupAndRestore(paths[0]), Kill()])
     elif task == "fixtures":
-        for name in paths:
+        release, *names = paths
+        for name in names:
             # No dropout: Keras draws other masks on each backend.
-            model, stem = make(name, 7, 0), FIXTURES / f"v{FORMAT_VERSION}_{name}"
+            model, stem = make(name, 7, 0), FIXTURES / f"{release}_{name}"
             train(model)
             model.save(f"{stem}.keras")
             model.save_weights(f"{stem}.weights.h5")
             train(model)
             np.savez_compressed(f"{stem}_resumed.npz", *model.network.get_weights())
             if name == "random_walk":
-                keras_es.save_chain(model, FIXTURES / f"v{CHAIN_VERSION}.chain")
+                keras_es.save_chain(model, f"{stem}.chain")
 
 
 if __name__ == "__main__":
