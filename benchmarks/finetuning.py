@@ -3,7 +3,7 @@
     python benchmarks/finetuning.py sst2.tsv [RUN ...]
 
 It needs `pip install ".[hub]" scikit-learn`, and TensorFlow. A pass is one sentence through the
-network; ours count those without noise too. The runs `tune_...` score held-out training sentences.
+network; ours count those without noise too. The runs `tune_...` score the `dev` split.
 """
 
 import math
@@ -19,25 +19,27 @@ from mezo import MeZO
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import finetune
+import texts
+
+import keras_es
+from keras_es.strategies import PerExampleES
 
 GPT2, RANK, LENGTH = "distilbert/distilgpt2", 4, 32
-HELD_OUT, SCORED_BY_GPT2 = 1000, 400
+SCORED_BY_GPT2 = 400
 
 
 class Job:
     """A network with LoRA, and its data. Each method starts from the same weights."""
 
     def __init__(self, path: str, model: str, tuning: bool = False) -> None:
-        table, preset = finetune.read_table(Path(path)), f"hf://{model}"
-        self.train, _ = finetune.split(table)
-        self.scored = np.flatnonzero(table.splits == "test")
-        if tuning:
-            self.scored, self.train = np.split(self.train, [HELD_OUT])
+        table, preset = texts.read_table(Path(path)), f"hf://{model}"
+        self.train, _ = texts.split(table)
+        self.scored = np.flatnonzero(table.splits == ("dev" if tuning else "test"))
         backbone = finetune.load_backbone(preset, RANK, None, dropout=0.0)
         task, self.classifies = finetune.task_class(backbone), model != GPT2
         self.data = finetune.encode(task, preset, table.texts, LENGTH)
         if self.classifies:
-            self.data = self.data, finetune.class_numbers(table, self.train, self.scored)[1], None
+            self.data = self.data, texts.class_numbers(table, self.train, self.scored)[1], None
             self.network = finetune.classifier(backbone, 2)
             self.loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         else:
@@ -77,6 +79,14 @@ class Job:
         steps = passes // (batch_size * (vars(model.strategy)["population_size"] + 1))
         optimizer = finetune.make_optimizer(steps, True, self.classifies)
         return f"ours, {passes:,} passes: {self.fitted(model, optimizer, steps, batch_size)}"
+
+    def per_example(self, passes: int, batch_size: int, rate: float) -> str:
+        model = keras_es.ESModel(self.network, PerExampleES(population_size=2, sigma=0.1))
+        steps = passes // (3 * batch_size)
+        score = self.fitted(
+            model, two_rates(keras.optimizers.SGD, steps, rate, 0), steps, batch_size
+        )
+        return f"PerExampleES, {passes:,} passes, {batch_size=}, {rate=}: {score}"
 
     def mezo(self, passes: int, batch_size: int, rate: float, head_rate: float = 0.0) -> str:
         steps = passes // (2 * batch_size)
@@ -144,6 +154,16 @@ def tune_perplexity(path: str) -> Iterator[str]:
         yield job.mezo(1000, batch_size, rate)
 
 
+def tune_method(path: str) -> Iterator[str]:
+    """Which of our strategies the example gives a language model."""
+    job = Job(path, GPT2, tuning=True)
+    yield f"before: {job.score()}"
+    yield job.ours(1000)
+    for rate in (1e-3, 5e-3):
+        yield job.per_example(1000, 1, rate)
+
+
 if __name__ == "__main__":
-    chosen = (frozen, sst2, sst2_mezo, sst2_backprop, perplexity, tune_sst2, tune_perplexity)
+    chosen = [frozen, sst2, sst2_mezo, sst2_backprop, perplexity]
+    chosen += [tune_sst2, tune_perplexity, tune_method]
     runs.main(__doc__, {run.__name__: run for run in chosen}, "sst2")

@@ -22,7 +22,8 @@ _INTRODUCTION = """\
 
 This page lists every public name of the package. These names and their arguments stay supported,
 and anything else in the package is private, whatever its name. Python's `help` shows the same
-text, and the [glossary](estimators.md#glossary) defines the terms.
+text, and the [glossary](estimators.md#glossary) defines the terms. In the examples, `network` and
+`policy` are Keras models of yours, `model` is a compiled `ESModel`, and `x` and `y` are your data.
 
 A subclass of a Keras class also has all the methods of that class. So an `ESModel` has `compile`,
 `fit`, `evaluate`, `predict`, `train_on_batch`, `summary` and the methods for

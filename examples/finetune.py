@@ -3,120 +3,34 @@
     python examples/finetune.py --data sst2.tsv --lora 4
     python examples/finetune.py --data sst2.tsv --model distilbert/distilgpt2 --lora 4
 
-Needs `pip install ".[hub]"`. The file is a table with a header, in UTF-8. It has the columns `text`
-and `label`, and may have `split`: its rows `train` are trained on, and `dev`, or else `test`, is
-held out. An encoder, such as BERT, learns the labels. A language model learns to continue texts.
+Needs `pip install ".[hub]"`, and texts.py beside it. The file is a table in UTF-8, with the columns
+`text` and `label`. A column `split` may mark rows as `train`, and as `dev` or `test` to hold out.
+An encoder, such as BERT, learns the labels. A language model learns to continue the texts.
 """
 
 import argparse
-import contextlib
 import csv
 import functools
 import math
 import os
-import re
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 # TensorFlow leaves oneDNN off on many processors, where it makes matrix products faster.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import keras
 import numpy as np
+import texts
 
 import keras_es
 from keras_es.strategies import OpenES, PerExampleES
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-HELD_OUT = ("dev", "validation", "valid", "val", "test")
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
-NO_VALUE = re.compile(r"(#?n/a|nan|null|#.*[!?])$")  # as spreadsheets and exports write one
+
+
 STEPS, TIMEOUT_SECONDS = 400, 10
-
-
-class Table(NamedTuple):
-    texts: np.ndarray
-    labels: np.ndarray | None  # as they are written, but in lower case
-    splits: np.ndarray | None
-
-
-def read_rows(lines: list[str]) -> list[list[str]]:
-    """Between tabs, quotation marks may be part of the texts. They then do not enclose cells."""
-    delimiter = max("\t,;|", key="".join(lines[:1]).count)
-    with contextlib.suppress(*[csv.Error] * (delimiter == "\t")):
-        rows = list(csv.reader(lines, delimiter=delimiter, strict=True))
-        if delimiter != "\t" or not any("\t" in c and "\n" in c for row in rows for c in row):
-            return rows
-    return list(csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE))
-
-
-def read_table(path: Path) -> Table:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = [[cell.strip() for cell in row] for row in read_rows(list(file))]
-    names = [name.strip('"').lower() for name in rows[0]] if rows else []
-    if names.count("text") != 1:
-        raise ValueError(f"Its first line must name one column `text`, but it names {names}.")
-    for number, row in enumerate(rows[1:], 2):
-        if any(row) and len(row) != len(names):
-            raise ValueError(
-                f"Row {number} has {len(row)} cells, and the header has {len(names)}. Look for a "
-                "stray separator in its text."
-            )
-        if any(row) and not row[names.index("text")]:
-            raise ValueError(f"Row {number} has an empty `text`. Fill it in, or remove the row.")
-    cells = np.array([row for row in rows[1:] if any(row)], object).reshape(-1, len(names))
-    columns = dict(zip(names, cells.T, strict=True))
-    labels, splits = (
-        np.char.lower(columns[name].astype(str)) if name in columns else None
-        for name in ("label", "split")
-    )
-    return Table(columns["text"], labels, splits)
-
-
-def split(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to train on, and those to hold out: a tenth, if the file names none."""
-    splits = np.full(len(table.texts), "train") if table.splits is None else table.splits
-    if unknown := sorted(set(splits.tolist()) - {"train", *HELD_OUT}):
-        raise ValueError(f"A `split` is 'train' or one of {HELD_OUT}, but some are {unknown}.")
-    train = np.random.default_rng(0).permutation(np.flatnonzero(splits == "train"))
-    if len(train) < 2:
-        raise ValueError(f"Training needs at least two rows, and there are {len(train)}.")
-    if name := next((name for name in HELD_OUT if name in splits), None):
-        return train, np.flatnonzero(splits == name)
-    held_out = math.ceil(len(train) / 10)
-    return train[held_out:], train[:held_out]
-
-
-def class_numbers(
-    table: Table, train: np.ndarray, held_out: np.ndarray
-) -> tuple[list[str], np.ndarray]:
-    """The classes in order, and each row's place among them."""
-    if table.labels is None:
-        raise ValueError("This model learns labels, so the file needs a column `label`.")
-    labels, used = table.labels, np.r_[train, held_out]
-    if not labels[used].astype(bool).all():
-        raise ValueError("Some rows have an empty `label`. Label them, or remove them.")
-    numbers = np.array([float(label) if NUMBER.fullmatch(label) else np.nan for label in labels])
-    are_numbers = bool(np.isfinite(numbers[used]).mean() >= 0.5)
-    strays = (
-        np.isnan(numbers) if are_numbers else np.array([*map(bool, map(NO_VALUE.match, labels))])
-    )
-    if strays[used].any():
-        cause = "is no number, as the others are" if are_numbers else "stands for a missing value"
-        raise ValueError(
-            f"Some rows have a `label` that {cause}: "
-            f"{sorted(set(labels[used][strays[used]].tolist()))}. Label them, or remove them."
-        )
-    if are_numbers:  # 1 and 1.0 are one class, and 10 comes after 9
-        labels = numbers
-    classes = np.unique(labels[train])
-    if len(classes) < 2 or not np.isin(labels[held_out], classes).all():
-        raise ValueError(
-            f"The training rows need two classes or more, and all that the held-out rows have. "
-            f"They have {classes.tolist()}, and those have {np.unique(labels[held_out]).tolist()}."
-        )
-    return classes.tolist(), np.searchsorted(classes, labels).astype("int32")
 
 
 def find_preset(model: str) -> str:
@@ -176,9 +90,9 @@ def load_backbone(
     return backbone
 
 
-def encode(task: Any, preset: str, texts: np.ndarray, length: int) -> Any:
+def encode(task: Any, preset: str, rows: np.ndarray, length: int) -> Any:
     """The model's inputs. For a language model, also the next tokens and which of them count."""
-    encoded = task.preprocessor_cls.from_preset(preset, sequence_length=length)(texts.tolist())
+    encoded = task.preprocessor_cls.from_preset(preset, sequence_length=length)(rows.tolist())
     return keras.tree.map_structure(keras.ops.convert_to_numpy, encoded)
 
 
@@ -249,8 +163,8 @@ def make_optimizer(steps: int, has_lora: bool, has_head: bool) -> keras.Optimize
 def prepare(args: argparse.Namespace) -> tuple[keras.Model, Any, Any, list[str] | None]:
     """The network, the data to train on, the data to hold out, and the classes if there are any."""
     try:
-        table = read_table(args.data.expanduser())
-        train, held_out = split(table)
+        table = texts.read_table(args.data.expanduser())
+        train, held_out = texts.split(table)
     except (ValueError, OSError, csv.Error) as error:
         raise ValueError(f"Cannot use {args.data} as a table in UTF-8. {error}") from error
     args.out.mkdir(parents=True, exist_ok=True)
@@ -263,7 +177,7 @@ def prepare(args: argparse.Namespace) -> tuple[keras.Model, Any, Any, list[str] 
     if hasattr(task, "generate"):
         network = task(backbone, preprocessor=None)
     else:
-        classes, labels = class_numbers(table, train, held_out)
+        classes, labels = texts.class_numbers(table, train, held_out)
         network, data = classifier(backbone, len(classes)), (data, labels, None)
     return network, rows_of(data, train), rows_of(data, held_out), classes
 

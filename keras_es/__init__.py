@@ -2,10 +2,10 @@
 
 from keras_es import callbacks, fitness, optimizers, schedules, strategies
 from keras_es.chains import load_chain, save_chain
-from keras_es.features.novelty import Novelty
-from keras_es.features.sparsity import Sparsity
-from keras_es.features.swarm.settings import Swarm
 from keras_es.model import ESModel
+from keras_es.simulation.novelty import Novelty
+from keras_es.sparsity import Sparsity
+from keras_es.swarm import Swarm
 
 __version__ = "0.1.0"
 __all__ = [

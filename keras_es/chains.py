@@ -14,14 +14,15 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import checks, noise, trees
-from keras_es.core.types import Key, Tensor
-from keras_es.evaluators.simulation.folding import Fold, folded
+from keras_es.core import Key, Tensor, checks, trees
+from keras_es.graph.network import PureNetwork, constrained
 from keras_es.model import ESModel, run_of
-from keras_es.network.passes import PureNetwork, constrained
-from keras_es.runtime import policies
-from keras_es.runtime.files import replacing
-from keras_es.runtime.unmerged import check_finite
+from keras_es.sampling import noise
+from keras_es.saving.exporting import policy_folds
+from keras_es.saving.files import replacing
+from keras_es.saving.lora import check_finite
+from keras_es.saving.upgrade import upgrade
+from keras_es.simulation.normalization import Fold, folded
 from keras_es.strategies.random_walk import RandomWalk, follow, seeded_weights
 
 CHAIN_VERSION = 2
@@ -53,7 +54,7 @@ def save_chain(model: ESModel, path: str | os.PathLike[str]) -> None:
             "A chain rebuilds the network alone, and this one, from a file of format 1, cannot "
             "hold the statistics of its observations. Save `model.export_policy()` instead."
         )
-    folds = policies.folds(run_of(model))
+    folds = policy_folds(run_of(model))
     base, arrays = extras.arrays("chain.base"), {}
     for name in ("seeds", "sigmas"):
         arrays[name] = np.asarray(extras.array(f"chain.{name}"))[: int(length)]
@@ -108,7 +109,7 @@ def load_chain(network: keras.Model, path: str | os.PathLike[str]) -> keras.Mode
             f"from, whose weights have the shapes {header['shapes']}. Received: {_shapes(network)}"
         )
     limited = _constrained(network, header["moved"])
-    if len(arrays["sigmas"]) and header.get("constrained", limited) != limited:
+    if len(arrays["sigmas"]) and header["constrained"] not in (None, limited):
         raise ValueError(
             f"{path} is a chain for a network with other constraints, so its seeds would lead to "
             "other weights. Build the network that it was saved from, whose weights at the places "
@@ -156,12 +157,12 @@ def _as_held(value: np.ndarray | None, variable: keras.Variable) -> Any:
 
 
 def _folds(header: dict[str, Any], arrays: _Arrays) -> list[Fold]:
-    pairs = enumerate(header.get("normalized", []))
+    pairs = enumerate(header["normalized"])
     return [Fold(kernel, bias, *arrays[f"statistics_{n}"]) for n, (kernel, bias) in pairs]
 
 
 def _checksum(header: dict[str, Any], arrays: _Arrays) -> int:
-    checksum = zlib.crc32(json.dumps(header["moved"] + header.get("normalized", [])).encode())
+    checksum = zlib.crc32(json.dumps(header["moved"] + header["normalized"]).encode())
     for name in sorted(arrays):
         checksum = zlib.crc32(np.asarray(arrays[name]).tobytes(), checksum)
     return checksum
@@ -183,7 +184,8 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], _Arrays]:
         with zipfile.ZipFile(content) as file:
             arrays = {n.removesuffix(".npy"): _array(n, file.read(n)) for n in file.namelist()}
         header = json.loads(str(arrays.pop("header")))
-        checks.integer("format_version", header["format_version"], minimum=1)
+        if checks.integer("format_version", header["format_version"], minimum=1) == 1:
+            header = upgrade("header", header)
         if header["format_version"] <= CHAIN_VERSION:
             _check_whole(header, arrays)
     except (zipfile.BadZipFile, zlib.error, OSError, EOFError, *_BAD_CONTENT) as error:
@@ -214,7 +216,7 @@ def _check_whole(header: dict[str, Any], arrays: _Arrays) -> None:
         wanted = {k: v for p, (k, v) in enumerate(wanted.items()) if p not in moved}
         wanted["base_seed"] = (2,)
     wanted |= {"sigmas": (len(arrays["sigmas"]),), "seeds": (len(arrays["sigmas"]), 2)}
-    for number, (kernel, _) in enumerate(header.get("normalized", [])):
+    for number, (kernel, _) in enumerate(header["normalized"]):
         wanted[f"statistics_{number}"] = (2, shapes[moved[kernel]][-2])
     for name, shape in wanted.items():
         if arrays[name].shape != shape:
@@ -231,5 +233,5 @@ def _check_whole(header: dict[str, Any], arrays: _Arrays) -> None:
     sigmas = arrays["sigmas"]
     if sigmas.dtype.kind != "f" or not (np.isfinite(sigmas) & (sigmas >= 0)).all():
         raise ValueError("`sigmas` are not all finite floats of at least 0")
-    if "checksum" in header and header["checksum"] != _checksum(header, arrays):
+    if header["checksum"] not in (None, _checksum(header, arrays)):
         raise ValueError("its checksum is wrong, so its content has been changed")

@@ -1,4 +1,4 @@
-"""`ESModel`: the shell that Keras sees. The mathematics is elsewhere."""
+"""`ESModel`: what Keras sees. Its `train_step` hands each batch to a `Step`."""
 
 import functools
 import inspect
@@ -9,32 +9,30 @@ from typing import Any, Self
 
 import keras
 from keras import ops
-from keras.saving import deserialize_keras_object, serialize_keras_object
+from keras.saving import serialize_keras_object
 
-from keras_es.assembly import descent, planning, refusals
-from keras_es.assembly.request import Choices, Compiled, Request
-from keras_es.assembly.strategy import BaseStrategy
-from keras_es.backends import Trainer, backend
-from keras_es.core import checks, compat, trees
-from keras_es.core.compat import call_network, file_utils, model_supports_jit, print_msg
-from keras_es.core.overriding import overriding
-from keras_es.core.types import Batch, Logs, Tensor, Tree
-from keras_es.evaluators.simulation import arguments, errors
-from keras_es.features.novelty import Novelty
-from keras_es.features.sparsity import Sparsity
-from keras_es.features.swarm.settings import Swarm
-from keras_es.network.config import alterations, network_config
-from keras_es.objectives.host import own_errors
-from keras_es.objectives.loss import LossObjective
-from keras_es.runtime import exporting, merging, policies, saving, summary
-from keras_es.runtime.backups import replacing_backups
-from keras_es.runtime.extras import Extras
-from keras_es.runtime.progress import Progress
-from keras_es.runtime.run import TRAINING_LOGS, Run
-from keras_es.runtime.training_data import TrainingData
-from keras_es.runtime.unmerged import Unmerged
-from keras_es.runtime.validation import GatheringTestFunction, accumulates
-from keras_es.strategies import identifiers
+from keras_es import saving, strategies
+from keras_es.backends import Trainer, backend, descent
+from keras_es.core import Batch, Logs, Tensor, Tree, checks, compat, trees
+from keras_es.core.compat import call_network, file_utils, model_supports_jit, overriding, print_msg
+from keras_es.graph.network import alterations, network_config
+from keras_es.objectives import LossObjective
+from keras_es.objectives.scorers import own_errors
+from keras_es.saving import exporting
+from keras_es.saving.files import replacing_backups
+from keras_es.saving.lora import Unmerged, guard_save
+from keras_es.saving.upgrade import AfterLoading, fold_statistics
+from keras_es.simulation.messages import Unwrapping
+from keras_es.simulation.novelty import Novelty
+from keras_es.sources import Choices, Compiled, Request, planning, refusals
+from keras_es.sources.simulator import blank_batch, evaluate_arguments, fit_arguments, refuse_data
+from keras_es.sparsity import Sparsity
+from keras_es.step.logs import ProgressBar, summary_lines, without_training_logs
+from keras_es.step.run import LOST, Run
+from keras_es.step.validation import GatheringTestFunction, TrainingData, accumulates
+from keras_es.step.variables import Extras, Progress
+from keras_es.strategies.base import BaseStrategy
+from keras_es.swarm import Swarm
 
 
 def _of_network(name: str) -> property:
@@ -104,19 +102,22 @@ class ESModel(Trainer):
         self.supports_masking = True  # the network sets its own masks
         self._network = network
         self._unmerged = Unmerged(network)
-        merging.guard_save(network)
-        self._when_loaded = saving.AfterLoading(self._upgrade)
+        guard_save(network)
+        self._when_loaded = AfterLoading(self._upgrade)
         self._jit_is_automatic = True
-        request = Request(
-            identifiers.get(strategy),
-            identifiers.automatic,
-            novelty=novelty,
-            sparsity=sparsity,
-            memory_budget=memory_budget,
-        )
+        request = Request(novelty=novelty, sparsity=sparsity, memory_budget=memory_budget)
         progress, extras = Progress(self.add_weight, seed), Extras(compat.own_buffers(self))
-        self._run = Run(network, request, progress, extras)
+        self._run = Run(network, strategies.identified(strategy), request, progress, extras)
         self._run.configure(fitness=fitness, swarm=swarm)
+
+    def train_step(self, *args: Tree) -> Tree:
+        """One step. Keras passes the batch, and on JAX the variables' values before it."""
+        with self._stepping(*args) as (data, result):
+            batch = Batch(*keras.utils.unpack_x_y_sample_weight(data))
+            before, info = self._run.read()
+            after, report = self._run.prepared(before, batch, info)  # see `Step.update`
+            logs = self._run.write(before, after, report, batch, info)
+            return result({**self.get_metrics_result(), **logs})
 
     @property
     def network(self) -> keras.Model:
@@ -131,7 +132,7 @@ class ESModel(Trainer):
     @property
     def fitness(self) -> Any:
         """The score that is maximised, or None. It may be set between two calls of `fit`."""
-        return None if self._run.given["fitness"] is saving.LOST else self._run.given["fitness"]
+        return None if self._run.given["fitness"] is LOST else self._run.given["fitness"]
 
     @fitness.setter
     def fitness(self, fitness: Any) -> None:
@@ -195,16 +196,22 @@ class ESModel(Trainer):
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """As `keras.Model.fit`.
 
+        The progress bar shows the loss, the fitness and your metrics. The callbacks and the
+        `History` also get the keys that describe the search, such as `sigma`.
+
         A simulator takes no data: `steps_per_epoch` counts the steps, 1 by default, and
         `validation_steps` the episodes that validate each epoch.
         """
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
         self._require_data("fit", given.get("x"))
-        callbacks = given.get("callbacks")
-        callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks))
+        listed = getattr(given.get("callbacks"), "callbacks", None)  # of a `CallbackList`
+        callbacks = keras.tree.flatten(listed or given.get("callbacks") or [])
+        has_bar = any(isinstance(one, keras.callbacks.ProgbarLogger) for one in callbacks)
+        if given.get("verbose", "auto") and listed is None and not has_bar:
+            given["callbacks"] = [*callbacks, ProgressBar()]
         with self._own_errors(), replacing_backups(callbacks), ExitStack() as stack:
             if not self._has_data:
-                given = arguments.for_fit(given)
+                given = fit_arguments(given)
                 stack.enter_context(self._session())
             data = TrainingData(given)
             given["x"] = data.x
@@ -217,7 +224,7 @@ class ESModel(Trainer):
             with self._evaluating(one_batch=False):
                 return super().evaluate(*args, **kwargs)
         given = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
-        given = arguments.for_evaluate(given.pop("kwargs", {}) | given)
+        given = evaluate_arguments(given.pop("kwargs", {}) | given)
         self._check_compiled("evaluate")
         with self._session():
             return super().evaluate(**given)
@@ -295,7 +302,7 @@ class ESModel(Trainer):
     ) -> None:
         """Prints the network's summary, then the strategy and how each layer is perturbed."""
         self.network.summary(line_length, positions, print_fn, *args, **kwargs)
-        for line in summary.describe(self._run):
+        for line in summary_lines(self.strategy, self._run.request, self._run.step):
             (print_fn or print_msg)(line)
 
     # The loss and the logs.
@@ -339,7 +346,7 @@ class ESModel(Trainer):
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
     def get_metrics_result(self) -> Logs:
-        return _without_training_logs(super().get_metrics_result())
+        return without_training_logs(super().get_metrics_result())
 
     def make_test_function(self, force: bool = False) -> None:
         super().make_test_function(force)
@@ -351,7 +358,7 @@ class ESModel(Trainer):
         """Where the fitness may score whole batches, each test step hands its predictions out."""
         scorer: Any = self._run.request.scorer
         gathering = self.test_function
-        check = self._run.training.source.check if self._run.training else None
+        check = getattr(self._run.step and self._run.step.source, "check", None)
         if gathering is None and scorer and not accumulates(scorer, check):
             gathering = GatheringTestFunction(scorer)
         with self._own_errors(), ExitStack() as stack:
@@ -398,8 +405,8 @@ class ESModel(Trainer):
             "name": self.name,
             "network": network_config(self.network),
             "alterations": alterations(self.network),
-            "strategy": serialize_keras_object(run.request.strategy or "auto"),
-            "default_sigma": run.request.has_default_sigma,
+            "strategy": serialize_keras_object(run.given_strategy or "auto"),
+            "default_sigma": run.strategy._has_default_sigma,
             "default_population": run.strategy._has_default_population,
             "novelty": serialize_keras_object(run.request.novelty),
             "sparsity": serialize_keras_object(run.request.sparsity),
@@ -417,34 +424,23 @@ class ESModel(Trainer):
         if not config:
             return config
         jit_compile = "auto" if self._jit_is_automatic else config["jit_compile"]
-        choices = saving.choices_config(self._run.choices)
-        trainable = [bool(variable.trainable) for variable in self.network.weights]
-        return {**config, "jit_compile": jit_compile, "choices": choices, "trainable": trainable}
+        ours = saving.compile_entries(self._run.choices, self.network)
+        return {**config, "jit_compile": jit_compile, **ours}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        saving.require(config, ["optimizer", "loss", "choices"], "compile_config")
-        config = deserialize_keras_object(config)
-        saving.set_trainable(self.network, config.pop("trainable", None))
-        choices = saving.choices_from_config(config.pop("choices"))
-        self.compile(**config)
+        arguments, choices = saving.compile_arguments(config, self.network)
+        self.compile(**arguments)
         self._run.forget(choices)
         self._build_optimizer()
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        saving.save_state(self._run.progress, self._run.extras, self._run.choices, store)
+        saving.save_state(self._run, store)
 
     def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        self.__dict__["_is_loading"] = True  # Keras's next call is `dir`
-        self._run.load(store)
+        saving.load_state(self._run, store)
 
     def _upgrade(self) -> None:
-        policies.upgrade(self._run, getattr(self, "optimizer", None))
-
-    def __dir__(self) -> list[str]:
-        # Keras loads the network under `layers`. After a failure it would try its other names,
-        # under which a file has nothing, and report that in place of the cause.
-        hidden = ("network", "_network") if self.__dict__.pop("_is_loading", False) else ()
-        return [name for name in super().__dir__() if name not in hidden]
+        fold_statistics(self._run, getattr(self, "optimizer", None))
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.load_weights`. After `compile`, it restores the optimizer's state too."""
@@ -467,7 +463,7 @@ class ESModel(Trainer):
         if self._is_prepared():
             return
         batch = Batch(*keras.utils.unpack_x_y_sample_weight(data))
-        merging.guard_save(self.network)  # LoRA may have been enabled since it was wrapped
+        guard_save(self.network)  # LoRA may have been enabled since it was wrapped
         with self._undistributed():
             if self._has_data and not self.built:
                 self(batch.x, training=False)
@@ -499,10 +495,6 @@ class ESModel(Trainer):
         self.compute_metrics(batch.x, batch.y, predictions, batch.sample_weight)
         return backend.read(self.metrics_variables)
 
-    def _advance(self, data: Tree) -> Logs:
-        logs = self._run.advance(Batch(*keras.utils.unpack_x_y_sample_weight(data)))
-        return {**self.get_metrics_result(), **logs}
-
     def _play(self, data: Tree) -> Tensor:
         return self._run.play(len(keras.tree.flatten(data)[0]))
 
@@ -532,7 +524,7 @@ class ESModel(Trainer):
         return self._finish_gathering(logs)
 
     def _listed_logs(self, logs: Logs) -> Logs:
-        return _without_training_logs(logs)
+        return without_training_logs(logs)
 
     def _prefers_xla(self) -> bool:
         return planning.prefers_xla(self.network, self._run.request)
@@ -543,7 +535,7 @@ class ESModel(Trainer):
                 "The `ESModel` is not compiled. Call `model.compile(optimizer=..., loss=...)` "
                 f"before `{method_name}`; compiling the network inside it is not enough."
             )
-        lost = [name for name, given in self._run.given.items() if given is saving.LOST]
+        lost = [name for name, given in self._run.given.items() if given is LOST]
         if method_name == "evaluate":
             lost = [
                 name for name in lost if name == "fitness" and compat.compiled_loss(self) is None
@@ -568,13 +560,13 @@ class ESModel(Trainer):
         self._require_data(method_name, x)
         if self._has_data:
             return x, y, sample_weight
-        arguments.refuse_data({"x": x, "y": y, "sample_weight": sample_weight})
-        return arguments.blank(), None, None
+        refuse_data({"x": x, "y": y, "sample_weight": sample_weight})
+        return blank_batch(), None, None
 
     def _session(self) -> ExitStack:
-        self._prepare(trees.to_tensors((arguments.blank(),)))
+        self._prepare(trees.to_tensors((blank_batch(),)))
         with ExitStack() as stack:
-            stack.enter_context(errors.Unwrapping())
+            stack.enter_context(Unwrapping())
             stack.enter_context(self._run.session())
             return stack.pop_all()
 
@@ -604,7 +596,3 @@ def run_of(model: ESModel) -> Run:
 
 def _has_own_loss(network: keras.Model) -> bool:
     return type(network).compute_loss is not keras.Model.compute_loss
-
-
-def _without_training_logs(logs: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in logs.items() if name not in TRAINING_LOGS}

@@ -5,8 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_es.core import checks, compat
-from keras_es.core.types import Tensor
+from keras_es.core import Tensor, checks, compat
 
 __all__ = ["ClipUp"]
 
@@ -20,6 +19,11 @@ class ClipUp(compat.Optimizer):
         v = momentum * v + learning_rate * g / |g|
         v = v * min(1, max_speed / |v|)
         w = w - v
+
+    ```python
+    model = keras_es.ESModel(network, "pgpe")
+    model.compile(keras_es.optimizers.ClipUp(learning_rate=0.05), "mse")
+    ```
 
     Args:
         learning_rate: The length of a step: a number or a schedule. Defaults to `0.05`.

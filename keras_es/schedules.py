@@ -5,8 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_es.core import checks
-from keras_es.core.types import Tensor
+from keras_es.core import Tensor, checks
 
 __all__ = ["FlooredExponentialDecay", "StepDecay"]
 
@@ -14,6 +13,11 @@ __all__ = ["FlooredExponentialDecay", "StepDecay"]
 @keras.saving.register_keras_serializable("keras_es")
 class FlooredExponentialDecay(keras.optimizers.schedules.LearningRateSchedule):
     """`max(initial_value * decay_rate ** step, floor)`.
+
+    ```python
+    sigma = keras_es.schedules.FlooredExponentialDecay(0.1, decay_rate=0.999, floor=0.01)
+    model = keras_es.ESModel(network, keras_es.strategies.OpenES(sigma=sigma))
+    ```
 
     Args:
         initial_value: The value at step 0.
@@ -42,6 +46,11 @@ class FlooredExponentialDecay(keras.optimizers.schedules.LearningRateSchedule):
 @keras.saving.register_keras_serializable("keras_es")
 class StepDecay(keras.optimizers.schedules.LearningRateSchedule):
     """`initial_value * decay_rate ** ((step + 1) // decay_steps)`, as in arXiv 2405.01615.
+
+    ```python
+    rate = keras_es.schedules.StepDecay(0.01, decay_rate=0.99, decay_steps=50)
+    model.compile(keras.optimizers.Adam(rate), "mse")
+    ```
 
     Args:
         initial_value: The value before the first drop.

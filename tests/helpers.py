@@ -11,12 +11,12 @@ import pytest
 from keras import layers, ops
 
 import keras_es
-from keras_es.strategies import ARS, PGPE, SNES, Layerwise, OpenES, PerExampleES, SepCMA
+from keras_es.strategies import ARS, PGPE, SNES, Layerwise, LocalHeads, OpenES, PerExampleES, SepCMA
 
 ROOT = Path(__file__).parents[1]
 BACKEND = keras.backend.backend()
 
-ESTIMATING = [OpenES, PerExampleES, Layerwise, PGPE, SNES, ARS, SepCMA]
+ESTIMATING = [OpenES, PerExampleES, Layerwise, LocalHeads, PGPE, SNES, ARS, SepCMA]
 every_strategy = pytest.mark.parametrize("make_strategy", ESTIMATING)
 # One for each way in which a minibatch's candidates are run. The others share that of OpenES.
 every_evaluator = pytest.mark.parametrize("make_strategy", ESTIMATING[:3])
@@ -49,6 +49,38 @@ class Descent(keras.optimizers.Optimizer):
         self.assign_sub(variable, gradient)
 
 
+class Noting(keras.optimizers.Optimizer):
+    """Moves no weight, and keeps what `fit` last gave it."""
+
+    def __init__(self):
+        super().__init__(learning_rate=0.01)
+
+    def build(self, variables):
+        super().build(variables)
+        self.latest = list(map(self.add_variable_from_reference, variables))
+
+    def update_step(self, gradient, variable, learning_rate):
+        self.assign(self.latest[self._get_variable_index(variable)], gradient)
+
+
+# These three are the tests' way into a model's private parts.
+
+
+def prepare(model, *batch):
+    """Makes the automatic choices, as a first step would, and compiles nothing."""
+    model._prepare(keras.tree.map_structure(ops.convert_to_tensor, batch))
+    return model
+
+
+def strategy_of(model):
+    """As it has been built for the network."""
+    return model._run.step.strategy
+
+
+def extras_of(model):
+    return model._run.extras
+
+
 def fit_steps(model, steps, *batch):
     """Several steps on one batch, as one epoch: TensorFlow is slow to start each epoch."""
     data = [np.concatenate([part] * steps) for part in batch]
@@ -69,6 +101,8 @@ def sized(make_strategy, **options):
     """Any strategy, from arguments that are named as those of `OpenES`."""
     if make_strategy is Layerwise and "population_size" in options:
         options["probes"] = min(options.pop("population_size") // 2, 256)
+    if make_strategy is LocalHeads:
+        options.pop("population_size", None)
     if make_strategy in (PGPE, SNES, SepCMA) and "sigma" in options:
         options["initial_sigma"] = options.pop("sigma")
     return make_strategy(**options)

@@ -1,6 +1,7 @@
 """The code in the README and the manual trains as it says, and their links lead somewhere."""
 
 import functools
+import inspect
 import json
 import re
 import runpy
@@ -11,7 +12,15 @@ import numpy as np
 import pytest
 
 import keras_es
-from tests.helpers import BACKEND, ROOT, assert_identical, class_data, compiled, small_network
+from tests.helpers import (
+    BACKEND,
+    ROOT,
+    assert_identical,
+    class_data,
+    compiled,
+    regression_data,
+    small_network,
+)
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
@@ -140,6 +149,29 @@ def test_every_fit_learns_and_every_file_is_written(page, tmp_path, monkeypatch)
         saved = keras.saving.load_model(name)
         assert type(saved) is keras.Sequential
         assert_identical(saved.get_weights(), names["network"].get_weights())
+
+
+def public_classes(module=keras_es):
+    for thing in (getattr(module, name) for name in module.__all__):
+        yield from (
+            public_classes(thing) if inspect.ismodule(thing) else filter(inspect.isclass, [thing])
+        )
+
+
+@pytest.mark.parametrize("kind", public_classes())
+def test_every_public_class_has_an_example_that_runs(kind, monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", inspect.cleandoc(kind.__doc__), re.DOTALL)
+    assert kind.__name__ in code
+    network, (x, y) = small_network(), regression_data()
+    model = compiled(network, keras_es.strategies.OpenES(population_size=2), run_eagerly=True)
+    policy = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    names = {"keras": keras, "keras_es": keras_es, "np": np, "x": x, "y": y}
+    monkeypatch.setattr(
+        keras_es.ESModel,
+        "compile",
+        functools.partialmethod(keras_es.ESModel.compile, jit_compile=BACKEND == "jax"),
+    )
+    exec(code, names | {"network": network, "model": model, "policy": policy})
 
 
 def test_the_published_methods_have_the_populations_and_distances_of_their_programs():

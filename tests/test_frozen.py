@@ -6,9 +6,7 @@ import pytest
 from keras import layers, ops
 
 import keras_es
-from keras_es.evaluators.simulation.messages import Job
-from keras_es.model import run_of
-from keras_es.network.tracer import Tracer
+from keras_es.simulation.messages import Job
 from keras_es.strategies import Layerwise, OpenES
 from tests.helpers import (
     ROOT,
@@ -16,6 +14,7 @@ from tests.helpers import (
     assert_identical,
     compiled,
     every_evaluator,
+    extras_of,
     fit_steps,
     jax_only,
     numbers,
@@ -59,7 +58,7 @@ def test_what_precedes_the_trainable_layers_runs_once_and_changes_no_result(
         return numbers(model.estimate_gradient(*regression_data(), step=1)), Counted.calls
 
     estimate, calls = second_step()
-    monkeypatch.setattr(Tracer, "prefix", [])
+    monkeypatch.setattr("keras_es.graph.analysis.Analysis._prefix", lambda _: [])
     wanted, plain_calls = second_step()
     assert_identical(estimate, wanted)
     # `Layerwise` makes a second clean pass, over the examples that it has chosen.
@@ -94,7 +93,7 @@ def test_a_swarm_shares_the_frozen_weights_and_sees_when_they_are_set():
     model = compiled(partly_frozen(), OpenES(population_size=4), swarm=keras_es.Swarm(walkers=2))
     frozen, (x, y) = model.network.layers[0], regression_data()
     model.train_on_batch(x, y)
-    assert not [name for name in run_of(model).extras.variables if "buffers" in name]
+    assert not [name for name in extras_of(model).variables if "buffers" in name]
     assert_identical(model.export_walker(0).layers[0].get_weights(), frozen.get_weights())
     frozen.kernel.assign(2 * frozen.kernel)
     wanted = np.mean((numbers([model.network(x)])[0] - y) ** 2)
@@ -109,7 +108,7 @@ def test_a_swarm_of_the_first_release_goes_on_without_its_copies():
     fit_steps(model, 3, *regression_data())
     with np.load(FIXTURES / "v1_frozen_resumed.npz") as resumed:
         assert_close(model.network.get_weights(), list(resumed.values()), 1e-4)
-    assert len(run_of(model).extras.arrays("swarm.walkers.buffers")) == 2  # of its BatchNorm
+    assert len(extras_of(model).arrays("swarm.walkers.buffers")) == 2  # of its BatchNorm
 
 
 def test_a_frozen_weight_that_its_layer_assigns_is_kept():

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from keras import layers
 
-from keras_es.assembly import planning
-from keras_es.core import noise
-from keras_es.core.stepper import OptimizerStepper
-from keras_es.model import run_of
+from keras_es.sampling import noise
+from keras_es.sources import planning
+from keras_es.step.update import Step
 from keras_es.strategies import OpenES
 from tests.families import masked_rnn, tied_and_subclassed
 from tests.helpers import (
@@ -20,8 +19,10 @@ from tests.helpers import (
     fit_steps,
     jax_only,
     numbers,
+    prepare,
     regression_data,
     small_network,
+    strategy_of,
 )
 
 SGD = keras.optimizers.SGD
@@ -47,8 +48,8 @@ def test_a_part_of_the_noise_is_drawn_alone_with_the_same_bits(distribution):
     ],
 )
 def test_its_steps_are_those_of_a_small_network(make, options, momentum, monkeypatch):
-    in_place, calls = OptimizerStepper._in_place, []
-    monkeypatch.setattr(OptimizerStepper, "_in_place", lambda *a: calls.append(1) or in_place(*a))
+    in_place, calls = Step._in_place, []
+    monkeypatch.setattr(Step, "_in_place", lambda *a: calls.append(1) or in_place(*a))
 
     def change():
         keras.utils.set_random_seed(0)
@@ -59,7 +60,7 @@ def test_its_steps_are_those_of_a_small_network(make, options, momentum, monkeyp
         model = compiled(network, strategy, optimizer=SGD(rate, momentum))
         fit_steps(model, 3, x, np.ones((len(x), 2), "float32"))
         assert model.optimizer.iterations.numpy() == 3
-        regenerates = run_of(model).prepared.scoring.layout.regenerates
+        regenerates = strategy_of(model).layout.regenerates
         return list(map(np.subtract, network.get_weights(), before)), regenerates
 
     wanted, regenerates = change()
@@ -130,7 +131,7 @@ def test_it_is_analysed_on_a_few_examples(large):
     data = regression_data()
     network(data[0])
     sizes.clear()
-    model._prepare(keras.tree.map_structure(keras.ops.convert_to_tensor, data))
+    prepare(model, *data)
     assert set(sizes) == {3}
     fit_steps(model, 100, *data)
     assert model.evaluate(*data, verbose=0) < 0.1 * data[1].var()

@@ -41,7 +41,7 @@ def test_only_compat_uses_private_names_of_keras():
     things = (model, *model.layers, model.optimizer, model.weights[0], *model.metrics, *callbacks)
     private = {name for thing in (*things, keras.metrics.MeanSquaredError()) for name in dir(thing)}
     private = {name for name in private if name[0] == "_" and name[1] != "_"}
-    assert len(private & names_in(MODULES["core/compat.py"])) > 20
+    assert 0 < len(private & names_in(MODULES["core/compat.py"])) <= 45  # the fewer, the better
     for module, nodes in MODULES.items():
         if module != "core/compat.py":
             assert not (found := private & names_in(nodes)), (module, found)

@@ -1,10 +1,11 @@
+import re
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
 import keras_es
-from keras_es.core.trees import to_tensors
 from keras_es.strategies import OpenES, PerExampleES
 from tests.helpers import (
     assert_close,
@@ -12,6 +13,7 @@ from tests.helpers import (
     class_data,
     compiled,
     numbers,
+    prepare,
     regression_data,
     small_network,
 )
@@ -143,7 +145,7 @@ def test_summary_says_how_each_layer_is_perturbed():
     )
     model = compiled(network, PerExampleES(noise_rank=1))
     x, y = regression_data()
-    model._prepare(to_tensors((x[..., None], y)))
+    prepare(model, x[..., None], y)
     lines = []
     model.summary(print_fn=lines.append)
     assert "Trainable params" in lines[0]
@@ -154,7 +156,7 @@ def test_summary_says_how_each_layer_is_perturbed():
         "  head (Dense): rank-1 noise, credited per example; decorrelated",
     ]
     model.compile("sgd", "mse")
-    model._prepare(to_tensors((x[..., None], y)))
+    prepare(model, x[..., None], y)
     model.summary(print_fn=lines.append)
     assert lines[-3].endswith("credited per batch; not decorrelated, since its optimizer is SGD")
 
@@ -244,7 +246,21 @@ def test_export_writes_the_trained_network(tmp_path):
     model, (x, y) = compiled(), regression_data()
     model.fit(x, y, verbose=0)
     model.export(tmp_path, verbose=False)
-    assert_close([tf.saved_model.load(tmp_path).serve(x)], [model.predict_on_batch(x)], 1e-5)
+    loaded = tf.saved_model.load(tmp_path)
+    assert_close([loaded.serve(x)], [model.predict_on_batch(x)], 1e-5)
+
+
+@pytest.mark.parametrize("verbose", [1, 2])
+def test_the_terminal_shows_the_loss_the_fitness_and_the_metrics_alone(verbose, capsys):
+    model = compiled(
+        strategy=OpenES(population_size=2), fitness="accuracy", metrics=["mae"], run_eagerly=True
+    )
+    data, seen = regression_data(), []
+    noting = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: seen.extend(logs))
+    history = model.fit(*data, validation_data=data, callbacks=[noting], verbose=verbose).history
+    shown = set(re.findall(r"(\w+): ", capsys.readouterr().out))
+    assert shown == {prefix + key for prefix in ("", "val_") for key in ("loss", "fitness", "mae")}
+    assert set(history) == set(seen) > shown | {"sigma", "evaluations", "population_mean"}
 
 
 @pytest.mark.parametrize(

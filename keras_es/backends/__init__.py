@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import keras
 
-from keras_es.backends.protocol import Backend
+from keras_es.backends.base import Backend
 
 if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
     from keras_es.backends import tensorflow as _module

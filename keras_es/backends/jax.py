@@ -5,27 +5,26 @@ import dataclasses
 import itertools
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import keras
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.extend.core import get_opaque_trace_state
 
-from keras_es.backends import data_parallel, waiting
-from keras_es.backends.graphs import Graph
-from keras_es.backends.trainer import BaseTrainer
-from keras_es.core import compat
-from keras_es.core.compat import Step
-from keras_es.core.overriding import overriding
-from keras_es.core.types import Batch, State, Tensor, Tree
+from keras_es.backends.base import BaseTrainer, Graph, announcing_wait
+from keras_es.core import Batch, Logs, State, Tensor, Tree, compat
+from keras_es.core.compat import StepFunction, overriding
+from keras_es.core.trees import to_tensors
 
 # Without XLA, JAX runs one operation at a time.
 HAS_GRAPH_MODE = False
 
 
-def _jit(function: Step, donate_argnums: object = (), **options: Any) -> Step:
+def _jit(function: StepFunction, donate_argnums: object = (), **options: Any) -> StepFunction:
     return jax.jit(function, **options)
 
 
@@ -35,7 +34,9 @@ class _Unchanged:
     place: int  # among the leaves of the state
 
 
-def _jit_without_copies(step: Step, keep: Callable[[Tree], None] | None, **options: Any) -> Step:
+def _jit_without_copies(
+    step: StepFunction, keep: Callable[[Tree], None] | None, **options: Any
+) -> StepFunction:
     """Keras's step returns all variables, and a compiled one would copy those that are frozen.
 
     With `keep`, the new trainable weights take the old ones' memory, and it is given the new state.
@@ -81,6 +82,26 @@ def _deferring_interrupts() -> Iterator[None]:
         handler(*received[0])
 
 
+@contextlib.contextmanager
+def _taking_any_batch() -> Iterator[None]:
+    """A batch that does not divide among the devices goes whole to each, as an epoch's last may."""
+    distribution = keras.distribution.distribution()
+    if distribution is None:
+        yield
+        return
+    split = distribution.get_data_layout
+
+    def layout(shape: tuple[int, ...]) -> keras.distribution.TensorLayout:
+        if not (advice := _advice(shape[0])):
+            return split(shape)
+        if jax.process_count() > 1:
+            raise ValueError(f"In each process, {advice} Drop a short last batch as well.")
+        return keras.distribution.TensorLayout([None] * len(shape), distribution.device_mesh)
+
+    with overriding(distribution, get_data_layout=layout):
+        yield
+
+
 class Trainer(BaseTrainer):
     """A step here never leaves the variables empty.
 
@@ -89,19 +110,21 @@ class Trainer(BaseTrainer):
 
     _donates = False  # while the step of a large network is being made
 
-    fit = data_parallel.taking_any_batch()(keras.Model.fit)
-    evaluate = data_parallel.taking_any_batch()(keras.Model.evaluate)
-    predict = data_parallel.taking_any_batch()(keras.Model.predict)
-    train_on_batch = data_parallel.taking_any_batch()(keras.Model.train_on_batch)
-    test_on_batch = data_parallel.taking_any_batch()(keras.Model.test_on_batch)
-    predict_on_batch = data_parallel.taking_any_batch()(keras.Model.predict_on_batch)
+    fit = _taking_any_batch()(keras.Model.fit)
+    evaluate = _taking_any_batch()(keras.Model.evaluate)
+    predict = _taking_any_batch()(keras.Model.predict)
+    train_on_batch = _taking_any_batch()(keras.Model.train_on_batch)
+    test_on_batch = _taking_any_batch()(keras.Model.test_on_batch)
+    predict_on_batch = _taking_any_batch()(keras.Model.predict_on_batch)
 
     def __init__(self, network: keras.Model, **options: Any) -> None:
         super().__init__(**options)
 
-    def train_step(self, state: Tree, data: Tree) -> tuple[dict[str, Tensor], Tree]:
+    @contextlib.contextmanager
+    def _stepping(self, *args: Tree) -> Iterator[tuple[Tree, Callable[[Logs], Tree]]]:
+        state, data = args
         with _holding(variables := self._step_variables, state):
-            return self._advance(data), read(variables)
+            yield data, lambda logs: (logs, read(variables))
 
     @property
     def _step_variables(self) -> Tree:
@@ -139,8 +162,8 @@ class Trainer(BaseTrainer):
         def first_step(state: Tree, iterator: Iterator[Tree]) -> Tree:
             data = next(iterator)
             first = compat.first_jax_batch(data, self.steps_per_execution)
-            with waiting.first_step(self, not self._has_data, HAS_GRAPH_MODE):
-                self._prepare(data_parallel.whole(first) if self._has_data else first)
+            with announcing_wait(self, not self._has_data, HAS_GRAPH_MODE):
+                self._prepare(_whole_batch(first) if self._has_data else first)
                 donates = self._saves_memory and not self._calls_host
                 with compat.compiling_jax_steps_with(_jit), overriding(self, _donates=donates):
                     super(Trainer, self).make_train_function(force=True)
@@ -160,7 +183,9 @@ class Trainer(BaseTrainer):
         with compat.compiling_jax_steps_with(_jit):
             super().make_predict_function(force)
 
-    def _make_loop(self, step: Step, stock: Callable[[Step], Step], **options: Any) -> Step:
+    def _make_loop(
+        self, step: StepFunction, stock: Callable[[StepFunction], StepFunction], **options: Any
+    ) -> StepFunction:
         if self.run_eagerly or not (self._has_data or options.get("concatenate_outputs")):
             step = jax.disable_jit()(step)  # else the loop over chunks would still be traced
         elif self.jit_compile:
@@ -174,7 +199,7 @@ class Trainer(BaseTrainer):
         with compat.with_jit_compile(self, False):
             return stock(finished_step if self._calls_host else step)
 
-    def _compile_function(self, function: Step) -> Step:
+    def _compile_function(self, function: StepFunction) -> StepFunction:
         if self.run_eagerly or not self._has_data:
             return jax.disable_jit()(function)
         if not self.jit_compile:
@@ -295,3 +320,31 @@ def can_use_xla(function: Callable[[Tree], Tree], arguments: Tree) -> bool:
 def _holding(variables: Tree, values: Tree) -> keras.StatelessScope:
     pairs = zip(keras.tree.flatten(variables), keras.tree.flatten(values), strict=True)
     return keras.StatelessScope(list(pairs))
+
+
+# Several devices. Under `keras.distribution`, the step is one program on the global batch, and XLA
+# splits it. What is left to do is for batches that do not divide, and for the first batch.
+
+
+def _whole_batch(data: Tree) -> Tree:
+    """The global batch, where this process can read all of it."""
+    if keras.distribution.distribution() is None:
+        return data
+    data = to_tensors(multihost_utils.process_allgather(data, tiled=True))
+    if jax.process_count() == 1 and (advice := _advice(Batch(data).size)):
+        warnings.warn(f"Every device repeats the whole step, because {advice}", stacklevel=2)
+    return data
+
+
+def _advice(size: int) -> str | None:
+    distribution = keras.distribution.distribution()
+    mesh = distribution.device_mesh
+    shares = mesh.shape[mesh.axis_names.index(distribution.batch_dim_name)]
+    count = max(shares // jax.process_count(), 1)
+    if size % count == 0:
+        return None
+    nearest = filter(None, (size - size % count, size + -size % count))
+    return (
+        f"a batch of {size} does not divide among {count} devices. "
+        f"Use {' or '.join(map(str, nearest))}."
+    )

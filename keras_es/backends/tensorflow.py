@@ -12,59 +12,47 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_es.backends import mirrored_strategy, waiting
-from keras_es.backends.graphs import Graph
-from keras_es.backends.trainer import BaseTrainer
-from keras_es.core import compat
-from keras_es.core.compat import ArrayDataAdapter, Step
-from keras_es.core.devices import Devices
+from keras_es.backends.base import BaseTrainer, Graph, announcing_wait
+from keras_es.core import Batch, Devices, Logs, State, Tensor, Tree, compat
+from keras_es.core.compat import StepFunction, updaters
 from keras_es.core.trees import to_tensors
-from keras_es.core.types import Batch, State, Tensor, Tree
 
 # Without XLA, TensorFlow still runs a graph, and that is the faster for convolutions on a CPU.
 HAS_GRAPH_MODE = True
 
 
 @contextlib.contextmanager
-def _arrays_without_autotuning() -> Iterator[None]:
-    """tf.data's tuner sleeps longer as an epoch goes on, and the epoch's end may wait for it.
-
-    After a slow first step, that takes as long as a second compilation. Arrays need no tuning.
-    """
-    stock, options = ArrayDataAdapter.get_tf_dataset, tf.data.Options()
-    options.autotune.enabled = False
-    ArrayDataAdapter.get_tf_dataset = lambda adapter: stock(adapter).with_options(options)
-    try:
+def _unscoped() -> Iterator[None]:
+    """Leave the scope of any strategy for a while."""
+    graph, is_scoped = tf.compat.v1.get_default_graph(), tf.distribute.has_strategy()
+    with compat.without_tf_strategy(graph) if is_scoped else contextlib.nullcontext():
         yield
-    finally:
-        ArrayDataAdapter.get_tf_dataset = stock
 
 
 class Trainer(BaseTrainer):
-    fit = mirrored_strategy.unscoped()(_arrays_without_autotuning()(keras.Model.fit))
-    evaluate = mirrored_strategy.unscoped()(keras.Model.evaluate)
-    predict = mirrored_strategy.unscoped()(keras.Model.predict)
-    train_on_batch = mirrored_strategy.unscoped()(keras.Model.train_on_batch)
-    test_on_batch = mirrored_strategy.unscoped()(keras.Model.test_on_batch)
-    predict_on_batch = mirrored_strategy.unscoped()(keras.Model.predict_on_batch)
+    fit = _unscoped()(keras.Model.fit)
+    evaluate = _unscoped()(keras.Model.evaluate)
+    predict = _unscoped()(keras.Model.predict)
+    train_on_batch = _unscoped()(keras.Model.train_on_batch)
+    test_on_batch = _unscoped()(keras.Model.test_on_batch)
+    predict_on_batch = _unscoped()(keras.Model.predict_on_batch)
 
     def __init__(self, network: keras.Model, **options: Any) -> None:
         super().__init__(**options)
         strategy = compat.take_tf_strategy(self, network)  # so Keras leaves the batch whole
-        object.__setattr__(
-            self, "_device_names", mirrored_strategy.devices_of(strategy)
-        )  # untracked
+        object.__setattr__(self, "_device_names", _devices_of(strategy))  # untracked
 
-    def train_step(self, data: Tree) -> dict[str, Tensor]:
-        data = mirrored_strategy.whole(data)
+    @contextlib.contextmanager
+    def _stepping(self, *args: Tree) -> Iterator[tuple[Tree, Callable[[Logs], Tree]]]:
+        data = _whole_batch(*args)
         if tf.executing_eagerly():
             data = to_tensors(data)
             self._prepare(data)
         with self._undistributed():
-            return self._advance(data)
+            yield data, lambda logs: logs
 
     def test_step(self, data: Tree) -> dict[str, Tensor]:
-        data = mirrored_strategy.whole(data)
+        data = _whole_batch(data)
         returns = None if self._has_data else self._play(data)
         with self._undistributed(writes=False):
             return super().test_step(data) if returns is None else self._count(returns)
@@ -76,10 +64,8 @@ class Trainer(BaseTrainer):
         def first_step(iterator: Iterator[Tree]) -> dict[str, Tensor]:
             # The batch is put back, not peeked at: a generator could not give it twice.
             data = next(iterator)
-            with waiting.first_step(self, not self._has_data, HAS_GRAPH_MODE):
-                self._prepare(
-                    compat.taking_tf_optionals(self, to_tensors)(mirrored_strategy.whole(data))
-                )
+            with announcing_wait(self, not self._has_data, HAS_GRAPH_MODE):
+                self._prepare(compat.taking_tf_optionals(self, to_tensors)(_whole_batch(data)))
                 super(Trainer, self).make_train_function(force=True)
                 assert self.train_function
                 return self.train_function(itertools.chain([data], iterator))
@@ -94,7 +80,9 @@ class Trainer(BaseTrainer):
         with self._stock_jit_compile():
             super().make_predict_function(force)
 
-    def _make_loop(self, step: Step, stock: Callable[[Step], Step], **options: Any) -> Step:
+    def _make_loop(
+        self, step: StepFunction, stock: Callable[[StepFunction], StepFunction], **options: Any
+    ) -> StepFunction:
         """Keras's loop over `steps_per_execution` is a second graph, with a second compilation.
 
         This one is in Python, so that every batch of one shape meets the same compiled step.
@@ -115,7 +103,7 @@ class Trainer(BaseTrainer):
         """XLA would put it all on one device, so with several it gets each device's part alone."""
         return bool(self.jit_compile) and len(self._device_names) < 2
 
-    def _compile_function(self, function: Step) -> Step:
+    def _compile_function(self, function: StepFunction) -> StepFunction:
         if self._has_data and not self.run_eagerly:
             xla = self._compiles_whole_steps
             function = tf.function(
@@ -129,14 +117,14 @@ class Trainer(BaseTrainer):
         return call
 
     def _devices(self, jit_compile: bool) -> Devices:
-        return mirrored_strategy.dealer(self._device_names, fused if jit_compile else operator.call)
+        return _dealer(self._device_names, fused if jit_compile else operator.call)
 
-    def _undistributed(self, writes: bool = True) -> compat.Scope:
+    def _undistributed(self, writes: bool = True) -> compat.Context:
         if not self._device_names:
-            return mirrored_strategy.unscoped()
-        return mirrored_strategy.on_first_copies(self, self._device_names, writes)
+            return _unscoped()
+        return _on_first_copies(self, self._device_names, writes)
 
-    def _stock_jit_compile(self) -> compat.Scope:
+    def _stock_jit_compile(self) -> compat.Context:
         """The automatic choice is about training. Plain passes run as Keras would run them."""
         if not self._jit_is_automatic:
             return contextlib.nullcontext()
@@ -330,3 +318,61 @@ def _assign(variables: list[keras.Variable], values: list[Tensor]) -> None:
 
 def _traced(function: Callable[..., Tree], jit_compile: bool | None) -> Any:
     return tf.function(function, jit_compile=jit_compile, autograph=False)
+
+
+# Several devices. `MirroredStrategy.run` would split the batch, and candidates that are ranked
+# together would meet different data. So the step runs once, outside the strategy's scope, on the
+# whole batch and on the first copy of each variable. It deals its passes out to the devices, and
+# then sets the other copies.
+
+
+def _devices_of(strategy: tf.distribute.Strategy | None) -> tuple[str, ...]:
+    if strategy is None:
+        return ()
+    if not isinstance(strategy, tf.distribute.MirroredStrategy | tf.distribute.OneDeviceStrategy):
+        raise ValueError(
+            "On TensorFlow, keras_es runs under `MirroredStrategy` only, on one machine: Keras's "
+            "own `fit` fails under `MultiWorkerMirroredStrategy`. For several machines, use "
+            "`keras.distribution.DataParallel` with KERAS_BACKEND=jax on data, or `engine='ray'` "
+            f"on a simulator. Received: {type(strategy).__name__}"
+        )
+    return tuple(strategy.extended.worker_devices)
+
+
+def _dealer(names: tuple[str, ...], call: Callable[[Callable[[], Tree]], Tree]) -> Devices:
+    def run(place: int, function: Callable[[], Tree]) -> Tree:
+        with tf.device(names[place]):
+            return call(function)
+
+    return Devices(len(names), run) if len(names) > 1 else Devices()
+
+
+def _whole_batch(data: Tree) -> Tree:
+    """The batch, put together again if it comes from a distributed dataset."""
+    return keras.tree.map_structure(
+        lambda part: tf.concat(part.values, 0) if _is_distributed(part) else part, data
+    )
+
+
+@contextlib.contextmanager
+def _on_first_copies(model: keras.Model, names: tuple[str, ...], writes: bool) -> Iterator[None]:
+    """Each variable stands for its first copy. If `writes`, the others then take its value."""
+    optimizer = getattr(model, "optimizer", None)
+    state = [*model.variables, *(optimizer.variables if optimizer else [])]
+    mirrored = list(filter(_is_distributed, map(compat.stored_value, state)))
+    with _unscoped(), tf.device(names[0]):
+        with contextlib.ExitStack() as stack:
+            # A metric's copies are summed when they are read, so only the first may count.
+            for variable in state + model.metrics_variables:
+                if _is_distributed(copies := compat.stored_value(variable)):
+                    stack.enter_context(compat.storing(variable, copies.values[0]))
+            for part in updaters(optimizer) if optimizer else []:
+                stack.enter_context(compat.with_tf_strategy(part, tf.distribute.get_strategy()))
+            yield
+        for first, *others in (variable.values for variable in mirrored if writes):
+            for other in others:
+                other.assign(first)
+
+
+def _is_distributed(value: object) -> bool:
+    return isinstance(value, tf.distribute.DistributedValues)

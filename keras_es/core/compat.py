@@ -8,7 +8,7 @@ import contextlib
 import functools
 import importlib
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -22,17 +22,15 @@ from keras.src.trainers.compile_utils import (
     is_binary_or_sparse_categorical,
 )
 from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
-from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter, can_convert_arrays
+from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
 from keras.src.trainers.trainer import model_supports_jit
 from keras.src.utils import file_utils
 from keras.src.utils.io_utils import ask_to_proceed_with_overwrite, print_msg
 
-from keras_es.core.overriding import overriding
-from keras_es.core.types import Logs, Tensor, Tree
+from keras_es.core import Logs, Tensor, Tree
 
 __all__ = [
-    "ArrayDataAdapter",
     "MetricsList",
     "ask_to_proceed_with_overwrite",
     "can_convert_arrays",
@@ -47,8 +45,8 @@ __all__ = [
     "train_validation_split",
 ]
 
-Scope = contextlib.AbstractContextManager[None]
-Step = Callable[..., Tree]
+Context = contextlib.AbstractContextManager[None]
+StepFunction = Callable[..., Tree]
 
 VALIDATING = "_use_cached_eval_dataset"  # the argument that `fit` passes to `evaluate`
 BACKUP_PATHS = ("_training_metadata_path", "_weights_path")  # of `BackupAndRestore`
@@ -57,6 +55,45 @@ BACKUP_METHOD = "_save_model"
 # Keras 3.13 has neither.
 _MULTI_OPTIMIZER = getattr(keras.optimizers, "MultiOptimizer", ())
 _PARTIAL_BATCHES = getattr(data_adapter_utils, "PartialBatchList", None)
+
+
+@contextlib.contextmanager
+def overriding(target: Any, **attributes: Any) -> Iterator[None]:
+    """Give one object other attributes for a while, behind the back of Keras's tracking."""
+    own = vars(target)
+    before = {name: own[name] for name in attributes if name in own}
+    try:
+        own.update(attributes)
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
+class Scope(keras.StatelessScope):
+    """Variables read as `lookup` says, or else as they do outside. Assignments stay inside."""
+
+    def __init__(self, lookup: Callable[[keras.Variable], Tensor | None] = lambda _: None) -> None:
+        super().__init__(collect_losses=True)
+        self._lookup = lookup
+
+    @classmethod
+    def of(cls, values: Mapping[int, Tensor]) -> "Scope":
+        """`values` has those of some variables, by their `id`."""
+        return cls(lambda variable: values.get(id(variable)))
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+        value = super().get_current_value(variable)
+        if value is None:
+            value = self._lookup(variable)
+        if value is None and self.original_scope is not None:
+            value = self.original_scope.get_current_value(variable)
+        return stored_value(variable) if value is None else value  # regularisers take no None
+
+
+def is_seed(variable: keras.Variable) -> bool:
+    return bool(variable.name == "seed_generator_state")
 
 
 class Model(keras.Model):
@@ -71,7 +108,9 @@ class Model(keras.Model):
         """What `jit_compile="auto"` means, where the layers support XLA."""
         raise NotImplementedError
 
-    def _make_loop(self, step: Step, stock: Callable[[Step], Step], **options: Any) -> Step:
+    def _make_loop(
+        self, step: StepFunction, stock: Callable[[StepFunction], StepFunction], **options: Any
+    ) -> StepFunction:
         """The function that runs `step` on an iterator's next batches, as `stock(step)` would."""
         raise NotImplementedError
 
@@ -103,7 +142,7 @@ class Model(keras.Model):
     def _resolve_auto_jit_compile(self) -> bool:
         return bool(model_supports_jit(self)) and self._prefers_xla()
 
-    def _make_function(self, step: Step, **options: Any) -> Step:
+    def _make_function(self, step: StepFunction, **options: Any) -> StepFunction:
         stock = functools.partial(super()._make_function, **options)
         return self._make_loop(step, stock, **options)
 
@@ -153,7 +192,7 @@ def compute_loss(model: keras.Model, *arguments: Tree) -> Tensor:
     return model._compute_loss(*arguments)
 
 
-def lending_loss(lender: keras.Model, model: keras.Model) -> Scope:
+def lending_loss(lender: keras.Model, model: keras.Model) -> Context:
     names = ("_compile_loss", "_losses_override")
     return overriding(model, **{name: getattr(lender, name) for name in names})
 
@@ -162,7 +201,7 @@ def count_losses(compiled: keras.Loss) -> int:
     return len(compiled._flat_losses)
 
 
-def replacing_losses(compiled: keras.Loss, call: Callable[..., Tensor]) -> Scope:
+def replacing_losses(compiled: keras.Loss, call: Callable[..., Tensor]) -> Context:
     """Each output's loss becomes `call(loss, its weight, y_true, y_pred, sample_weight)`."""
     parts = compiled._flat_losses
     parts = [p._replace(loss=functools.partial(call, p.loss, p.loss_weights)) for p in parts]
@@ -174,7 +213,7 @@ def set_jit_compile(model: keras.Model, jit_compile: bool) -> None:
     model._jit_compile = jit_compile
 
 
-def with_jit_compile(model: keras.Model, jit_compile: bool) -> Scope:
+def with_jit_compile(model: keras.Model, jit_compile: bool) -> Context:
     return overriding(model, _jit_compile=jit_compile)
 
 
@@ -199,7 +238,7 @@ def forget_jax_state(model: keras.Model) -> None:
     model._jax_state = None
 
 
-def compiling_jax_steps_with(jit: Callable[..., Step]) -> Scope:
+def compiling_jax_steps_with(jit: Callable[..., StepFunction]) -> Context:
     """Keras 3.13 compiles a step before `_make_function` sees it."""
     return overriding(importlib.import_module("keras.src.backend.jax.trainer"), jit=jit)
 
@@ -223,7 +262,7 @@ def take_tf_strategy(model: Model, network: keras.Model) -> object:
     return strategy
 
 
-def with_tf_strategy(optimizer: keras.Optimizer, strategy: object) -> Scope:
+def with_tf_strategy(optimizer: keras.Optimizer, strategy: object) -> Context:
     return overriding(optimizer, _distribution_strategy=strategy)
 
 
@@ -237,7 +276,7 @@ def without_tf_strategy(graph: Any) -> Iterator[None]:
         graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
 
 
-def taking_tf_optionals(model: keras.Model, function: Step) -> Step:
+def taking_tf_optionals(model: keras.Model, function: StepFunction) -> StepFunction:
     return model._autoconvert_optionals(function)
 
 
@@ -343,7 +382,7 @@ def call_cell(cell: keras.Layer, x: Tree, states: Tree, training: bool | None) -
     return cell(x, states, training=training) if cell._call_has_training_arg else cell(x, states)
 
 
-def run_rnn(step: Step, sequences: Tree, states: Tree, **options: Tree) -> Tree:
+def run_rnn(step: StepFunction, sequences: Tree, states: Tree, **options: Tree) -> Tree:
     """The loop inside an `RNN`. It gives the last output, all outputs and the last states."""
     loop = importlib.import_module(f"keras.src.backend.{keras.backend.backend()}.rnn").rnn
     return loop(step, sequences, states, **options)
@@ -353,7 +392,7 @@ def renormalizes(layer: keras.layers.BatchNormalization) -> bool:
     return bool(getattr(layer, "renorm", False))  # Keras 3.13 cannot
 
 
-def noting_moments(layer: keras.layers.BatchNormalization, noted: list[Tensor]) -> Scope:
+def noting_moments(layer: keras.layers.BatchNormalization, noted: list[Tensor]) -> Context:
     """Puts the batch's mean and variance in `noted`, if the layer takes them."""
 
     def moments(x: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
@@ -368,7 +407,7 @@ def stored_value(variable: keras.Variable) -> Tensor:
     return variable._value
 
 
-def storing(variable: keras.Variable, value: Tensor) -> Scope:
+def storing(variable: keras.Variable, value: Tensor) -> Context:
     return overriding(variable, _value=value)
 
 
@@ -426,7 +465,7 @@ def unused_averages(optimizer: keras.Optimizer) -> list[keras.Variable | None]:
     return [] if averages(optimizer) and optimizer._iterations.numpy() else averages(optimizer)
 
 
-def scaling_learning_rate(optimizer: keras.Optimizer, factor: Tensor) -> Scope:
+def scaling_learning_rate(optimizer: keras.Optimizer, factor: Tensor) -> Context:
     """A rate cannot be assigned where it is a schedule."""
     own = optimizer._get_current_learning_rate
     return overriding(

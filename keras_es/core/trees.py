@@ -1,13 +1,13 @@
 """Small operations on trees of tensors."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_es.core.types import Tensor, Tree
+from keras_es.core import Tensor, Tree
 
 # `SwapEMAWeights` swaps by adding and subtracting, so what it puts back is off by rounding.
 _ROUNDING = 1e-5
@@ -76,6 +76,17 @@ def to_tensors(tree: Tree) -> Tree:
     return keras.tree.map_structure(lambda v: v if v is None else ops.convert_to_tensor(v), tree)
 
 
+def named_leaves(tree: Tree, path: str = "") -> dict[str, Tree]:
+    """The leaves by their paths, in the order of `keras.tree.flatten`."""
+    if isinstance(tree, dict):
+        parts = sorted(tree.items())
+    elif isinstance(tree, list | tuple):
+        parts = list(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+    else:
+        return {path[1:]: tree}
+    return {k: v for name, part in parts for k, v in named_leaves(part, f"{path}.{name}").items()}
+
+
 def _all(flags: Iterable[Tensor]) -> Tensor:
     """Whether all hold, by way of an integer division, which XLA never copies.
 
@@ -88,3 +99,27 @@ def _all(flags: Iterable[Tensor]) -> Tensor:
 
 def _is_float(leaf: Tensor) -> bool:
     return bool(keras.backend.is_float_dtype(leaf.dtype))
+
+
+_HALF_PRECISION = 0.05  # wide enough for bfloat16
+
+
+def agrees(shortcut: Callable[[], Tree], plain: Tree, tolerance: float = _HALF_PRECISION) -> bool:
+    """Whether each tensor that `shortcut` gives is the plain one, to this share of its norm.
+
+    Every shortcut must pass this before it is used. One that fails does not agree. Where the
+    plain result is not finite, anything will do.
+    """
+    wanted = list(map(_numbers, keras.tree.flatten(plain)))
+    try:
+        given = list(map(_numbers, keras.tree.flatten(shortcut())))
+    except Exception:  # the plain computation has run, so the fault is the shortcut's
+        return False
+    if [a.shape for a in given] != [b.shape for b in wanted]:
+        return False
+    pairs = ((a[np.isfinite(b)], b[np.isfinite(b)]) for a, b in zip(given, wanted, strict=True))
+    return all(np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b) for a, b in pairs)
+
+
+def _numbers(x: Tensor | None) -> np.ndarray:
+    return np.asarray(np.nan if x is None else ops.convert_to_numpy(x)).astype("float64")

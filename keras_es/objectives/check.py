@@ -9,13 +9,13 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_es.core import Batch, Tensor, Tree
+from keras_es.core.compat import Scope
 from keras_es.core.trees import to_tensors
-from keras_es.core.types import Batch, Tensor, Tree
-from keras_es.network.passes import Scope
-from keras_es.network.rows import same_rows
-from keras_es.network.tokens import Reach
-from keras_es.objectives.function import BroadcastError
-from keras_es.objectives.objective import NotPerExample, Objective
+from keras_es.graph.records import Reach
+from keras_es.graph.trials import same_rows, stays_within
+from keras_es.objectives import NotPerExample, Objective
+from keras_es.objectives.scorers import BroadcastError
 
 _SIZE = 16
 # With more outputs than this for each example, as a language model has, fewer examples are tried.
@@ -84,7 +84,7 @@ class ObjectiveCheck:
             return values
 
         try:
-            return length if length > 2 and Reach.OWN.holds(scores, length) else None
+            return length if length > 2 and stays_within(Reach.OWN, scores, length) else None
         except Exception:  # whatever it is, the examples can still be credited
             return None
 

@@ -10,21 +10,69 @@ would give that example up. So further probes move a few outputs far, and count 
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
-from scipy.linalg import hadamard
 
 from keras_es.backends import backend
-from keras_es.core import harm, noise, trees
-from keras_es.core.compat import get_keras_mask, set_keras_mask
-from keras_es.core.shaping import mirrored_gains
-from keras_es.core.types import Batch, Key, Tensor, Tree
-from keras_es.network.passes import PureNetwork, Scope
-from keras_es.network.probabilities import IDENTITY, SOFTMAX, Link, link_of, under_random_weights
-from keras_es.objectives.objective import NotPerExample, Objective
+from keras_es.core import Batch, Harm, Key, Tensor, Tree, compat, trees
+from keras_es.core.compat import Scope, get_keras_mask, set_keras_mask
+from keras_es.core.trees import agrees
+from keras_es.graph.network import PureNetwork
+from keras_es.objectives import NotPerExample, Objective
+from keras_es.sampling import noise
+from keras_es.sampling.adaptation import OF_EXAMPLES, harm_sums, judge_harm
+from keras_es.sampling.shaping import orthogonal_signs, probe
+
+_TINY = 1e-7  # float32 cannot tell a probability that is nearer to 1 from it
+_SIZES = (1.0, -3.0, 30.0, -30.0)  # of weights, over their usual size
+
+
+class Link(NamedTuple):
+    """The way from an output to logits, and back."""
+
+    to_logits: Callable[[Tensor], Tensor]
+    from_logits: Callable[[Tensor], Tensor]
+
+
+def _log(p: Tensor) -> Tensor:
+    return ops.log(ops.maximum(p, _TINY**4))
+
+
+IDENTITY = Link(lambda z: z, lambda z: z)
+SIGMOID = Link(lambda p: _log(p) - ops.log(ops.maximum(1 - p, _TINY)), ops.sigmoid)
+SOFTMAX = Link(_log, ops.softmax)
+
+
+def under_random_weights(network: keras.Model, run: Callable[[], Tree]) -> list[np.ndarray]:
+    """Each output of `run`, with the rows of several passes. They do not depend on its weights."""
+    rng, noise, passes = np.random.default_rng(0), {}, []
+    for layer in compat.layers_of(network):
+        for v in compat.own_weights(layer):
+            if keras.backend.is_float_dtype(v.dtype):
+                drawn = rng.standard_normal(v.shape, "float32") / math.sqrt(math.prod(v.shape[:-1]))
+                noise[id(v)] = ops.cast(drawn, v.dtype)
+    for size in _SIZES:
+        with Scope.of({name: size * drawn for name, drawn in noise.items()}):
+            passes.append([ops.cast(part, "float32") for part in keras.tree.flatten(run())])
+    return [
+        np.concatenate(list(map(ops.convert_to_numpy, rows))) for rows in zip(*passes, strict=True)
+    ]
+
+
+def link_of(values: np.ndarray) -> Link:
+    """Outputs are taken for probabilities only if the way through logits gives all of them back."""
+    values = np.where(np.isfinite(values), values, 0)
+    plain = ops.array(values[values.reshape(len(values), -1).any(1)])
+    competes = values.ndim > 1 and values.shape[-1] > 1
+    for link in (SOFTMAX, SIGMOID)[not competes :] if len(plain) else ():
+        if agrees(lambda link=link: link.from_logits(link.to_logits(plain)), plain, 0.01):  # type: ignore[misc]
+            return link
+    return IDENTITY
+
 
 _MOST_PROBES, _MOST_HOST_PROBES = 256, 64
 _MOST_NUMBERS = 2**22  # in the probes that are scored side by side
@@ -103,34 +151,28 @@ class SharedObjective(Objective):
 
     def around(
         self, batch: Batch, predictions: Tree, key: Key, narrowing: Tensor
-    ) -> tuple[Objective, Batch, harm.Harm]:
+    ) -> tuple[Objective, Batch, Harm]:
         logits, score = _logits(self._links, predictions), self.of_outputs(batch, predictions)
         sizes = [narrowing * size for size in map(_size, self._links, logits)]
 
-        def slopes_along(scores: Tensor) -> list[Tensor]:
-            gains = mirrored_gains(scores[..., None], score)[:, 0]
-            sums = ops.matmul(gains[None], _patterns(self._probes, gains.dtype))[0]
-            sums *= ops.cast(batch.size, sums.dtype) / self._probes
-            return [ops.take(sums, at) for at in self._columns(logits)]
-
         near = [_Moves(z, narrowing * step) for z, step in self.near(predictions, key)]
-        scores = self.probed(batch, predictions, near)
+        gains, scores = self.probed(batch, predictions, near, score)
         slopes = [
             gain * ops.sign(moves.step) / size
-            for gain, moves, size in zip(slopes_along(scores), near, sizes, strict=True)
+            for gain, moves, size in zip(gains, near, sizes, strict=True)
         ]
         if self._has_steps:
             # Where outputs compete, moving any of them changes the example's prediction.
             parts = list(zip(self._links, logits, strict=True))
             shares = [_FAR_SHARE / (z.shape[-1] if link is SOFTMAX else 1) for link, z in parts]
             far = list(map(_far, logits, sizes, shares, _uniform(logits, key, _FAR_STREAM)))
-            for place, gain in enumerate(slopes_along(self.probed(batch, predictions, far))):
+            for place, gain in enumerate(self.probed(batch, predictions, far, score)[0]):
                 weight = _FAR_WEIGHT / shares[place] / sizes[place] * narrowing
                 slopes[place] += weight * ops.maximum(gain, 0.0) * ops.sign(far[place].step)
         rows = ops.zeros((batch.size,), score.dtype)
         # The examples' differences add up at random, and their harms add up in full.
-        tolerated = harm.OF_EXAMPLES * ops.sqrt(ops.cast(batch.size, score.dtype))
-        done = harm.judged(harm.sums(scores[..., None], score), tolerated)
+        tolerated = OF_EXAMPLES * ops.sqrt(ops.cast(batch.size, score.dtype))
+        done = judge_harm(harm_sums(scores, score), tolerated)
         return (
             LinearObjective(self._links),
             Batch(batch.x, Shares(slopes, logits, rows + score)),
@@ -150,33 +192,34 @@ class SharedObjective(Objective):
             for link, z, u in zip(self._links, logits, _uniform(logits, key, _STREAM), strict=True)
         ]
 
-    def probed(self, batch: Batch, predictions: Tree, moves: list[_Moves]) -> Tensor:
-        """The scores, as (probes, 2). Probe p takes its signs from row p of a Hadamard matrix.
+    def probed(
+        self, batch: Batch, predictions: Tree, moves: list[_Moves], clean: Tensor = np.nan
+    ) -> tuple[list[Tensor], Tensor]:
+        """What the batch gains by each number's step, and the scores as (probes, 2, 1)."""
+        leaves, dtype = keras.tree.flatten(predictions), moves[0].step.dtype
+        # Each number takes its signs from one of as many columns as there are probes, in turn.
+        starts = itertools.accumulate((ops.cast(ops.size(m.step), "int") for m in moves), initial=0)
+        columns = [
+            (_places(m.step) + at) % self._probes for m, at in zip(moves, starts, strict=False)
+        ]
 
-        So outputs do not disturb each other's slopes while there are enough rows.
-        """
-        leaves, columns = keras.tree.flatten(predictions), self._columns([m.step for m in moves])
-
-        def score(pattern: Tensor) -> Tensor:
+        def score(signs: Tensor) -> Tensor:
             moved = []
             for link, (z, e), at, leaf in zip(self._links, moves, columns, leaves, strict=True):
-                moved.append(ops.cast(link.from_logits(z + e * ops.take(pattern, at)), leaf.dtype))
+                moved.append(ops.cast(link.from_logits(z + e * ops.take(signs, at)), leaf.dtype))
                 set_keras_mask(moved[-1], get_keras_mask(leaf))
             return self.of_outputs(batch, keras.tree.pack_sequence_as(predictions, moved))
 
-        patterns = _patterns(self._probes, moves[0].step.dtype)
-        over = ops.vectorized_map if self._vectorized else backend.map_rows
-        return ops.transpose(
-            ops.reshape(over(score, ops.concatenate([patterns, -patterns])), (2, -1))
+        over = functools.partial(
+            ops.vectorized_map if self._vectorized else backend.map_rows, score
         )
+        gains, scores = probe(
+            over, orthogonal_signs(self._probes, np.arange(self._probes), dtype), clean
+        )
+        return [ops.take(gains[0], at) * ops.cast(batch.size, dtype) for at in columns], scores
 
-    def _columns(self, logits: list[Tensor]) -> list[Tensor]:
-        """Each number's column of the matrix: its place among all outputs, modulo the order."""
-        starts = itertools.accumulate((ops.cast(ops.size(z), "int") for z in logits), initial=0)
-        return [(_places(z) + at) % self._probes for z, at in zip(logits, starts, strict=False)]
 
-
-def shared(
+def shared_objective(
     objective: Objective,
     pure: PureNetwork,
     batch: Batch,
@@ -199,7 +242,7 @@ def shared(
 
     def tried(candidate: SharedObjective, both: Tree) -> Tensor:
         with Scope():
-            return candidate.probed(both[0], both[1], candidate.near(both[1], noise.key_of(0)))
+            return candidate.probed(both[0], both[1], candidate.near(both[1], noise.key_of(0)))[1]
 
     given, one_by_one = (batch, predictions), SharedObjective(objective, links, 2)
     try:
@@ -215,7 +258,7 @@ def shared(
     moves = one_by_one.near(predictions, noise.key_of(0))
     barely = [_Moves(z + e, 1e-3 * ops.flip(e, 0)) for z, e in moves]
     with Scope():
-        nearby = ops.convert_to_numpy(one_by_one.probed(batch, predictions, barely))
+        nearby = ops.convert_to_numpy(one_by_one.probed(batch, predictions, barely)[1])
     has_steps = bool(np.any(nearby[:, 0] == nearby[:, 1]))
     return SharedObjective(objective, links, probes, vectorized, has_steps)
 
@@ -262,7 +305,3 @@ def _size(link: Link, logits: Tensor) -> Tensor:
     finite = trees.finite_part(logits)
     size = ops.sqrt(ops.mean(ops.square(finite)))
     return ops.where(size > 0, ops.maximum(ops.minimum(size, 1.0), size / 16), 1.0)
-
-
-def _patterns(order: int, dtype: str) -> Tensor:
-    return ops.array(hadamard(order), dtype)

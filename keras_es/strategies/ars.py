@@ -5,10 +5,9 @@ import dataclasses
 import keras
 from keras import ops
 
-from keras_es.core import checks
-from keras_es.core.shaping import z_score
-from keras_es.core.types import Tensor, Tree
-from keras_es.strategies.base import Strategy
+from keras_es.core import Tensor, Tree, checks
+from keras_es.sampling.shaping import z_score
+from keras_es.strategies.ask_tell import Strategy
 from keras_es.strategies.population import Population, Sampling
 
 
@@ -21,6 +20,12 @@ class ARS(Strategy):
     Pairs are ranked by their higher score. With the best b of them, and the standard deviation
     `s` of their 2b scores `r`, the estimate is `-1 / (b s) * sum_k (r_k+ - r_k-) * delta_k`.
     The paper's optimizer is `SGD`, and its V2 is the `normalize` of `fitness.Gym`.
+
+    ```python
+    strategy = keras_es.strategies.ARS(population_size=32, top_pairs=8)
+    model = keras_es.ESModel(network, strategy)
+    model.compile(keras.optimizers.SGD(0.02), "mse")
+    ```
 
     Args:
         population_size: The number of candidates in a step; even. Defaults to `128`.

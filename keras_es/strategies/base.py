@@ -1,188 +1,317 @@
-"""The base of a user's own strategy, and of the built-in ones that score each candidate once."""
+"""What all strategies share, and what those share that credit each example apart."""
 
 import abc
+import copy
 import dataclasses
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import keras
 from keras import ops
+from keras.optimizers.schedules import LearningRateSchedule
 
-from keras_es.assembly import refusals
-from keras_es.assembly.source import Scoring, Source
-from keras_es.assembly.strategy import BaseStrategy, Sigma
-from keras_es.backends import backend
-from keras_es.core import checks, harm, noise
-from keras_es.core.candidates import Candidates, NoiseSpec
-from keras_es.core.protocols import Bonus, CandidateEvaluator, Context, Estimate, Stepper
-from keras_es.core.settings import Default, Settings
-from keras_es.core.stepper import OptimizerStepper
-from keras_es.core.trees import all_finite, copied, finite_part
-from keras_es.core.types import Key, State, Tensor, Tree
-from keras_es.strategies import contract
-from keras_es.strategies.population import (
-    ListeningPopulation,
-    Population,
-    Sampling,
-    ScoredPopulation,
+from keras_es.core import (
+    NOTHING,
+    Batch,
+    Harm,
+    Key,
+    Report,
+    Restore,
+    State,
+    StepInfo,
+    Tensor,
+    Tree,
+    checks,
 )
+from keras_es.core.checks import Default, DefaultCount, Settings, argument_names
+from keras_es.decorrelation import LayerInputs
+from keras_es.graph.records import LayerInfo
+from keras_es.objectives import NotPerExample, Objective, joint_penalty, separable_slope
+from keras_es.objectives.scorers import Scorer
+from keras_es.rules.base import LayerRule
+from keras_es.sampling import noise
+from keras_es.sampling.candidates import Candidates, Chunk, Direction, Layout, NoiseSpec
+from keras_es.sampling.shaping import mirrored_gains
+from keras_es.sources import Request, Source
+from keras_es.sources.data import DataSource
+from keras_es.sources.passes import BatchPass
+from keras_es.sources.planning import Footprint
 
-_SIGMA = Default(0.02)
+Sigma: TypeAlias = float | LearningRateSchedule
+PASS_STREAM, NOISE_STREAM = 0, 1  # of a step's key: for layers or episodes, and for the strategy
+NO_RULE = "there is no rule for this kind of layer"
+PROBE_SIGMA = Default(0.1)  # of the strategies that probe units
+_WHOLE_PAIRS = 32  # in which those perturb a variable that has no rule
+_WHOLE_SHARE = 0.2  # of their sigma, for such a variable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Strategy(BaseStrategy[CandidateEvaluator]):
-    """The base of a strategy of your own. Write `tell`, and `init` and `ask` if you need them.
+class BaseStrategy(Settings, abc.ABC):
+    """What every strategy is: its settings, and a way to build them for one network."""
 
-    In each step, `ask` says how to draw the candidates, each candidate gets one score, and `tell`
-    turns those scores into an estimate of the gradient for the optimizer. The methods are compiled,
-    so write them in `keras.ops`, and keep all that changes in the state. Chunks, devices, workers,
-    saving and the swarm then work as they do for `OpenES`.
-
-    A subclass is a frozen dataclass, or has an `__init__` that keeps each argument under its own
-    name. Set the class attribute `divides_by_sigma` to `True` if the estimate is a difference of
-    scores over sigma, so that it keeps its size when the default sigma grows.
-
-    Args:
-        population_size: The number of candidates in a step. Defaults to `128`.
-        chunk_size: The most candidates that are scored at once. It changes the result by rounding
-            only. Defaults to `None`, a fixed rule on the network and the batch.
-        sigma: The size of the noise on each weight: a number, or a Keras `LearningRateSchedule`
-            over steps. Defaults to `0.02`, which is adapted to the scores.
-    """
-
-    population_size: int = 128
-    chunk_size: int | None = None
-    sigma: Sigma = _SIGMA
-
-    divides_by_sigma: ClassVar[bool] = False
+    _uses_optimizer: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        checks.population(self.population_size, self.chunk_size)
-        super().__post_init__()
-
-    def init(self, weights: list[Tensor]) -> Tree:
-        """The first state, given the trainable weights. By default there is none.
-
-        A state is tensors or numbers, in any dicts, lists and tuples. Its shapes never change.
-        """
-        return {}
-
-    def ask(self, state: Tree) -> Sampling:
-        """How to draw this step's candidates. By default, with independent Gaussian noise."""
-        return Sampling()
+        scheduled = isinstance(self._sigma, LearningRateSchedule)
+        checks.positive(self._sigma_name, float(self._sigma_at(0)) if scheduled else self._sigma)
 
     @abc.abstractmethod
-    def tell(self, state: Tree, population: Population) -> tuple[list[Tensor], Tree]:
-        """An estimate of the gradient, and the next state.
-
-        The estimate has a tensor for each trainable variable. The optimizer descends, so under
-        `SGD(1.0)` the weights move by minus the estimate.
-        """
+    def _build(self, source: Source) -> "Estimator | Walk":
+        """Settle, on the first batch, how it trains this network."""
 
     @property
-    def _sigma(self) -> Sigma:
-        return self.sigma
+    @abc.abstractmethod
+    def _sigma(self) -> Sigma: ...
 
-    def _scoring(self, source: Source) -> Scoring[CandidateEvaluator]:
-        if type(self).get_config is Settings.get_config:
-            contract.check_arguments(self)
-        weights = backend.read(source.pure.weights)
-        state = self._first_state(weights)
-        spec, scales = self._asked(state, weights)
-        if scales is None and not isinstance(self.sigma, Default):
-            refusals.check_sigma(float(self._sigma_at(0)), weights)
-        scoring = source.batch_scores(spec, self.chunk_size)
-        if source.simulations:  # on data, tracing the step makes these checks before it runs
-            sigma, scores = self._sigma_at(0), ops.arange(spec.size, dtype=keras.config.floatx())
-            sigmas = [sigma] * len(weights)
-            candidates = Candidates(weights, sigmas, noise.key_of(0), spec, scoring.layout, scales)
-            self._told(state, ScoredPopulation(candidates, sigma, scores), weights)
-        return scoring
+    def _conflicts(self, request: Request) -> Iterator[str]:
+        """Why it cannot serve the request, if that is known before any data is seen."""
+        return iter(())
 
-    def _stepper(self, context: Context[CandidateEvaluator]) -> Stepper:
-        bonus = context.bonus
+    def _sigma_at(self, step: Tensor) -> Tensor:
+        sigma = self._sigma
+        value = sigma(ops.cast(step, "int")) if callable(sigma) else float(sigma)
+        return ops.cast(value, keras.config.floatx())
 
-        def first_extras(weights: list[Tensor]) -> dict[str, Tree]:
-            extras = {"novelty": bonus.init(self.population_size)} if bonus else {}
-            return {"strategy": self._first_state(weights), **extras}
+    def _narrowing(self, sigma: Tensor) -> Tensor:
+        """How far a step's sigma has fallen below the default, if the user gave none."""
+        return ops.minimum(sigma / self._sigma_at(0), 1.0) if self._has_default_sigma else 1.0
 
-        def estimate(
-            state: State, evaluator: CandidateEvaluator, key: Key, sigma: Tensor
-        ) -> Estimate:
-            return self._estimate(state, evaluator, key, sigma, bonus)
+    @property
+    def _has_default_sigma(self) -> bool:
+        return isinstance(self._sigma, Default)
 
-        is_shaped = getattr(self, "shaping", None) not in (None, "none")
-        return OptimizerStepper(context, estimate, self.divides_by_sigma, first_extras, is_shaped)
+    @property
+    def _sigma_name(self) -> str:
+        return "initial_sigma" if "initial_sigma" in argument_names(type(self)) else "sigma"
 
-    def _estimate(
+    @property
+    def _has_default_population(self) -> bool:
+        """Whether a rule may choose the population."""
+        return isinstance(self._arguments.get("population_size"), DefaultCount)
+
+    def _with_default_population(self, size: int | None = None) -> Self:
+        """A copy whose population counts as one that the user did not give."""
+        size, new = DefaultCount(size or self._arguments["population_size"]), copy.copy(self)
+        object.__setattr__(new, "population_size", size)  # the checks could not run in a trace
+        return new
+
+    def _with_default_sigma(self) -> Self:
+        """The same for sigma. A file loses these marks."""
+        if not isinstance(sigma := self._arguments.get(self._sigma_name), float):
+            return self
+        return type(self)(**self._arguments | {self._sigma_name: Default(sigma)})
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name, None) for name in argument_names(type(self))}
+
+
+class Estimate(NamedTuple):
+    """A strategy's answer for one step."""
+
+    gradients: list[Tensor]  # signed for an optimizer that descends
+    scores: Tensor  # the candidates' raw scores, as a vector
+    informed: Tensor  # False where nothing at all was finite
+    extras: Mapping[str, Tree] = NOTHING  # those of the state's that change
+    passes: Tensor | None = None  # how often each example was scored, if not once for each score
+    inputs: Sequence[LayerInputs] = ()  # of the layers whose estimate is to be decorrelated
+    harm: Harm = Harm()
+    has_slopes: Tensor = True  # False where no sigma would have told the candidates apart
+    # Stands in for the gradients, and needs no copy of them: (weights, c) -> weights + c * those.
+    add_to: Callable[[list[Tensor], Tensor], list[Tensor]] | None = None
+
+
+class BuiltStrategy:
+    """A strategy for one network and one objective. Making one is eager; its methods are pure."""
+
+    layout: Layout
+    population: NoiseSpec | None = None  # of the whole-model candidates, if there are any
+    remarks: Sequence[str] = ()  # for the summary
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def init(self, state: State, restore: Restore, is_new: bool) -> State:
+        """`state`, with the extras that it keeps. `is_new` says that the run has made no step."""
+        return state
+
+    def adopt(self, state: State) -> State:
+        """`state`, with extras that suit weights which a user has set."""
+        return state
+
+    def learnt_scale(self, state: State) -> Tensor:
+        """What the strategy itself has multiplied sigma by, on average."""
+        return 1.0
+
+    def describe(self, layer: keras.Layer, indices: set[int]) -> str:
+        """How it perturbs a layer, whose own trainable weights have these positions."""
+        rank = self.population and self.population.rank
+        kind = f"rank-{rank}" if rank and indices & self.layout.factorable else "full-rank"
+        return f"{kind} noise, credited {self._credit_of(layer)}"
+
+    def _credit_of(self, layer: keras.Layer) -> str:
+        return "per episode" if self.source.request.simulates else "per batch"
+
+
+class Walk(BuiltStrategy, abc.ABC):
+    """One that moves the weights itself."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.layout = source.plan(None, None)[0]
+
+    @abc.abstractmethod
+    def move(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]: ...
+
+
+class Estimator(BuiltStrategy, abc.ABC):
+    """One that gives the optimizer an estimate of the gradient."""
+
+    layers: Sequence[LayerInfo] = ()  # of which it needs a record
+    # For each decorrelated layer, by its weights' positions: the outputs that it feeds.
+    decorrelated: Mapping[tuple[int, ...], tuple[int, ...]] = {}
+
+    def run(self, state: State, batch: Batch, key: Key) -> Any:
+        """The `Pass` without noise that `estimate` builds on."""
+        return self.source.run(state, batch, key, self.layers)
+
+    @abc.abstractmethod
+    def estimate(self, clean: Any, key: Key, sigma: Tensor) -> Estimate:
+        """Draws noise from the key, scores what it makes of the network, and weighs it by that."""
+
+    def gain(self, factor: Tensor) -> Tensor | None:
+        """What the estimate is multiplied by, where sigma has been adapted by this factor.
+
+        Across a step in the score, differences do not grow with sigma, and Adam would stall.
+        """
+        return ops.maximum(factor, 1.0)
+
+    def unbiased(self) -> "Estimator":
+        """The one that `estimate_gradient` uses."""
+        return self
+
+
+class SlopeEstimator(Estimator):
+    """What `PerExampleES`, `Layerwise` and `LocalHeads` share.
+
+    Each records a pass, finds every example's slopes along each layer's units in a way of its own,
+    and has the layer's rule multiply them by its inputs.
+    """
+
+    source: DataSource
+
+    def __init__(self, strategy: BaseStrategy, source: Source, decorrelate: bool) -> None:
+        assert isinstance(source, DataSource)  # a simulator is among the strategy's `_conflicts`
+        super().__init__(source)
+        self._strategy, self._decorrelate = strategy, decorrelate
+        self.obstacles = source.analysis.obstacles  # to crediting a layer's examples apart
+        self.undecorrelated: dict[tuple[int, ...], str | None] = {}  # why, as in `decorrelated`
+        self.check_objective(source.problem.objective, source.request.scorer)
+
+    def check_objective(self, objective: Objective, scorer: Scorer | None) -> None:
+        try:
+            self.source.per_example(objective, scorer)
+        except NotPerExample as reason:
+            raise ValueError(
+                f"`{type(self._strategy).__name__}` needs a score for each example, and cannot "
+                f"find one, since {reason}. Use `OpenES`, which takes any objective: wrap the "
+                "network in a new `ESModel` with `strategy='open_es'`."
+            ) from None
+
+    def _settle_layout(self, size: Footprint, spec: NoiseSpec, chunk_size: int | None) -> None:
+        self.layout = self.source.layout(size, spec, chunk_size)
+        if self._strategy._has_default_sigma:
+            quantized = self.source.analysis.quantized()
+            self.layout = self.layout._replace(quantized=tuple(quantized.items()))
+
+    def _settle_decorrelation(
+        self, rules: Iterable[LayerRule], reaches: Sequence[tuple[int, ...]]
+    ) -> None:
+        """Of the `rules` that get slopes along units. `reaches` has each weight's outputs."""
+        obstacle, unwanted = self.source.obstacle_to_decorrelation, "`decorrelate` is False"
+        layers = [rule.indices for rule in rules if rule.has_one_matrix]
+        self.undecorrelated = {i: obstacle(i) if self._decorrelate else unwanted for i in layers}
+        self.decorrelated = {i: reaches[i[0]] for i in layers if not self.undecorrelated[i]}
+
+
+class Gradients:
+    """A step's estimate, as it is summed up. It starts with the L1 and L2 penalties' own."""
+
+    def __init__(self, clean: BatchPass, sigmas: list[Tensor]) -> None:
+        variables = clean.problem.pure.weights
+        self.parts = list(map(separable_slope, variables, clean.state.weights, sigmas))
+
+    def add(self, indices: Iterable[int], parts: Iterable[Tensor]) -> None:
+        for index, part in zip(indices, parts, strict=True):
+            self.parts[index] += ops.cast(part, self.parts[index].dtype)
+
+
+class ProbedGradients(Gradients):
+    """For a strategy without candidates. Where it cannot probe, it perturbs variables whole."""
+
+    def __init__(
+        self, clean: BatchPass, key: Key, sigma: Tensor, spec: NoiseSpec, layout: Layout
+    ) -> None:
+        self._clean, self._key, self._spec, self._layout = clean, key, spec, layout
+        shares = {index: size / PROBE_SIGMA for index, size in layout.quantized}
+        sizes = enumerate(zip(clean.state.weights, clean.variable_sizes(), strict=True))
+        self._sigmas = [
+            ops.cast(sigma, w.dtype) * shares.get(i, _WHOLE_SHARE) * size for i, (w, size) in sizes
+        ]
+        super().__init__(clean, self._sigmas)
+
+    @staticmethod
+    def spec(pairs: int | None) -> NoiseSpec:
+        return NoiseSpec(2 * int(pairs or _WHOLE_PAIRS), True, "rademacher", None)
+
+    def add_whole(
         self,
-        state: State,
-        evaluator: CandidateEvaluator,
-        key: Key,
-        sigma: Tensor,
-        bonus: Bonus | None,
-    ) -> Estimate:
-        weights, own, extras, blend = state.weights, state.extras["strategy"], {}, None
-        spec, scales = self._asked(own, weights)
-        candidates = Candidates(
-            weights, [sigma] * len(weights), key, spec, evaluator.layout, scales
+        indices: Sequence[int],
+        stream: int,
+        score: Callable[[dict[int, Tensor]], Tensor],
+        clean: Tensor,
+    ) -> Tensor:
+        """Add these variables' estimate for the mean of `score`. Returns each candidate's mean."""
+        weights, sigmas = (
+            [values[i] for i in indices] for values in (self._clean.state.weights, self._sigmas)
         )
-        scores = evaluator.scores(candidates)
-        if bonus:
-            second, extras["novelty"] = bonus.scores(scores.behaviors, state.extras["novelty"])
-            blend = second, bonus.weight
-        informed, along = ops.any(ops.isfinite(scores.compared)), None
-        done = harm.Harm()
-        if isinstance(self.sigma, Default):
-            done = harm.of_population(*scores.beside_clean(), spec.mirrored)
-        # A state might keep the sum of the noise, which then has to be formed.
-        if evaluator.layout.regenerates and not keras.tree.flatten(own):
-            listener = ListeningPopulation(candidates, sigma, scores.compared, blend)
-            along = listener.coefficients_of(self._told(own, listener, weights)[0])
-        if along is None:
-            population = ScoredPopulation(candidates, sigma, scores.compared, blend)
-            gradients, extras["strategy"] = self._told(own, population, weights)
-            return Estimate(gradients, scores.logged, informed, extras, harm=done)
+        sizes = dict(self._layout.quantized)
+        places = tuple((at, sizes[index]) for at, index in enumerate(indices) if index in sizes)
+        key, layout = noise.fold_in(self._key, stream), self._layout._replace(quantized=places)
+        candidates = Candidates(weights, sigmas, key, self._spec, layout)
 
-        def add_to(weights: list[Tensor], factor: Tensor) -> list[Tensor]:
-            return candidates.add_to(weights, finite_part(factor * along))
+        def pair(direction: Direction) -> Tensor:
+            parts = list(zip(indices, weights, candidates.sigmas, direction, strict=True))
+            moved = ({i: w + sign * s * e.formed() for i, w, s, e in parts} for sign in (1, -1))
+            return ops.stack([score(values) for values in moved])
 
-        informed = ops.logical_and(informed, all_finite(along))
-        return Estimate([], scores.logged, informed, extras, harm=done, add_to=add_to)
+        def visit(chunk: Chunk) -> tuple[Tensor, list[Tensor]]:
+            scores = chunk.map(pair)
+            gains = ops.where(chunk.live, ops.mean(mirrored_gains(scores, clean), 1), 0.0)
+            return ops.mean(scores, -1), [e.weighted_sum(gains) for e in chunk.directions]
 
-    def _learnt_scale(self, state: State) -> Tensor:
-        if (scales := self._asked(state.extras["strategy"], state.weights)[1]) is None:
-            return 1.0
-        return ops.mean(
-            ops.concatenate([ops.cast(ops.ravel(s), keras.config.floatx()) for s in scales])
+        scores, sums = candidates.scan(visit, list(map(ops.zeros_like, weights)))
+        pairs = zip(sums, candidates.sigmas, strict=True)
+        self.add(indices, (-total / (self._spec.directions * size) for total, size in pairs))
+        return scores
+
+    def add_penalties(self, stream: int) -> None:
+        """Add the estimate for any terms of the loss that belong to no example."""
+        clean = self._clean
+
+        def score(weights: dict[int, Tensor]) -> Tensor:
+            with clean.scope(weights) as scope:
+                clean.rerun({})
+                return -ops.reshape(joint_penalty(scope, clean.problem.pure.weights), (1,))
+
+        if clean.penalty is not None:
+            self.add_whole(range(len(self.parts)), stream, score, -ops.reshape(clean.penalty, (1,)))
+
+
+def needing_examples(strategy: BaseStrategy, request: Request) -> Iterator[str]:
+    """The `_conflicts` of a strategy that needs them."""
+    if request.simulates:
+        yield (
+            f"`{type(strategy).__name__}` credits each example apart, but a simulator gives one "
+            "score for a whole episode. Use `OpenES`, or `strategy='auto'`."
         )
-
-    def _first_state(self, weights: list[Tensor]) -> Tree:
-        with contract.calling(self, "init") as name:
-            state = self.init(list(weights))
-        return contract.as_state(name, {} if state is None else state)
-
-    def _asked(self, state: Tree, weights: list[Tensor]) -> tuple[NoiseSpec, list[Tensor] | None]:
-        with contract.calling(self, "ask") as name:
-            asked = self.ask(copied(state))
-        if not isinstance(asked, Sampling):
-            raise TypeError(f"{name} must return a `strategies.Sampling`. Received: {asked!r:.200}")
-        if asked.mirrored:
-            checks.pairs(self.population_size)
-        rank = asked.rank and int(asked.rank)
-        spec = NoiseSpec(int(self.population_size), asked.mirrored, asked.distribution, rank)
-        if asked.scales is None:
-            return spec, None
-        spec = spec._replace(is_scaled=True)
-        return spec, contract.like_weights(name, "`scales`", asked.scales, weights, or_numbers=True)
-
-    def _told(self, state: Tree, population: Population, weights: list[Tensor]) -> Tree:
-        with contract.calling(self, "tell") as name:
-            # It may change the containers that it is given. A skipped step needs the old ones.
-            result = self.tell(copied(state), population)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise TypeError(
-                f"{name} must return a pair: `return gradients, state`. Received: {result!r:.200}"
-            )
-        gradients = contract.like_weights(name, "the gradients", result[0], weights)
-        return gradients, contract.like_state(name, {} if result[1] is None else result[1], state)

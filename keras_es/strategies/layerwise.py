@@ -2,38 +2,60 @@
 
 import collections
 import dataclasses
+import functools
 import math
-import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import cast
 
 import keras
 import numpy as np
 from keras import ops
-from scipy.linalg import hadamard
 
-from keras_es.assembly.refusals import NO_EXAMPLES
-from keras_es.assembly.request import Request
-from keras_es.assembly.source import Scoring, Source
-from keras_es.assembly.strategy import BaseStrategy, Sigma
 from keras_es.backends import backend
-from keras_es.core import checks, harm, momentum, noise
-from keras_es.core.protocols import Context, Estimate, Stepper
-from keras_es.core.resampling import resample
-from keras_es.core.shaping import mirrored_gains
-from keras_es.core.stepper import OptimizerStepper
-from keras_es.core.types import Key, State, Tensor, Tree
-from keras_es.evaluators import whole
-from keras_es.evaluators.probes import ProbeEvaluator, Stage
-from keras_es.network.perturbations import Perturbation
-from keras_es.network.tokens import Reach
+from keras_es.core import Batch, Key, Tensor, Tree, checks, trees
+from keras_es.core.compat import Scope, get_keras_mask, set_keras_mask
+from keras_es.core.trees import finite_part
+from keras_es.decorrelation import AVERAGED_SHARE, ROWS, LayerInputs
+from keras_es.graph.analysis import MIXED, NO_ROWS, Analysis
+from keras_es.graph.network import merged
+from keras_es.graph.records import LayerRecord, Reach, Seen
+from keras_es.graph.trials import rule_holds
+from keras_es.rules.base import WeightRule
+from keras_es.rules.cells import CellRule
+from keras_es.rules.normalization import BatchNormalizationRule
+from keras_es.rules.pooling import Followers
+from keras_es.sampling import noise, scales
+from keras_es.sampling.adaptation import harm_sums, judge_harm
+from keras_es.sampling.shaping import mirrored_gains, orthogonal_signs, slopes_along
+from keras_es.sources import Request, Source, planning
+from keras_es.sources.passes import BatchPass, ExampleScores
+from keras_es.strategies.base import (
+    NO_RULE,
+    PROBE_SIGMA,
+    BaseStrategy,
+    Estimate,
+    Estimator,
+    ProbedGradients,
+    Sigma,
+    SlopeEstimator,
+    needing_examples,
+)
+from keras_es.strategies.stages import Stage, noise_shape, plan_stages, resample
 
 _MOST_PROBES = 2**12
+
+# On a CPU, a network with more layers to probe takes far longer to trace than to run. Its probes
+# then run one after the other, which needs the least tracing.
+_MANY_LAYERS = 24
+# A kernel's noise moves every place in a feature map, so each may move less than a unit does.
+_KERNEL_SHARE = 0.2
+
 _PROBE_STREAM, _REST_STREAM, _SHARED_STREAM, _ROW_STREAM = range(4)
 
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Layerwise(BaseStrategy[ProbeEvaluator]):
+class Layerwise(BaseStrategy):
     """A strategy for convolutions and deep networks. It has no population of models.
 
     A probe perturbs one layer, differently for each example, and reruns only what follows it. A
@@ -49,6 +71,12 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
     - All other variables are perturbed whole, in a stage of their own.
 
     For a score of the whole batch, each example's share is first found by perturbing the outputs.
+
+    ```python
+    strategy = keras_es.strategies.Layerwise(sigma=0.5)
+    model = keras_es.ESModel(network, strategy)
+    model.compile("adam", "mse")
+    ```
 
     Args:
         probes: The number of mirrored probes in each stage. Defaults to `None`: a fixed rule gives
@@ -73,171 +101,339 @@ class Layerwise(BaseStrategy[ProbeEvaluator]):
 
     @property
     def _sigma(self) -> Sigma:
-        return whole.SIGMA if self.sigma is None else self.sigma
+        return PROBE_SIGMA if self.sigma is None else self.sigma
 
     def _conflicts(self, request: Request) -> Iterator[str]:
-        if request.simulates:
-            yield f"`{type(self).__name__}` {NO_EXAMPLES}"
+        return needing_examples(self, request)
 
-    def _scoring(self, source: Source) -> Scoring[ProbeEvaluator]:
-        return source.probe_scores(whole.noise_spec(self.probes), self.probes, self.decorrelate)
+    def _build(self, source: Source) -> Estimator:
+        return _Layerwise(self, source)
 
-    def _stepper(self, context: Context[ProbeEvaluator]) -> Stepper:
-        return OptimizerStepper(context, self._estimate, divides_by_sigma=True)
 
-    def _estimate(
-        self, state: State, evaluator: ProbeEvaluator, key: Key, sigma: Tensor
-    ) -> Estimate:
-        evaluator.score_examples(self._narrowing(sigma))
-        weights, spec = state.weights, whole.noise_spec(self.probes)
-        variables = whole.WholeVariables(
-            weights, evaluator.variable_sizes(), sigma, key, spec, evaluator.plan.layout
+class _Layerwise(SlopeEstimator):
+    """Finds each example's slopes by probing the layers, a stage at a time, from the last."""
+
+    def __init__(self, strategy: Layerwise, source: Source) -> None:
+        super().__init__(strategy, source, strategy.decorrelate)
+        source, analysis, compiled = self.source, self.source.analysis, source.compiled
+        reaches = source.score_examples()
+        records = _probed_layers(analysis, source.tokens)
+        self.layers = [record.info for record in records]
+        probed = {index for record in records for index in record.indices}
+        self._rest = sorted(set(range(len(reaches))) - probed)  # these are perturbed whole
+        start = min((analysis.first_read.get(index, math.inf) for index in self._rest), default=0)
+        self._before_rest = sum(analysis.start_of(record.rule) < start for record in records)
+        self._spec = ProbedGradients.spec(strategy.probes)
+        size = source.footprint(self._spec, strategy.decorrelate, self._rest)
+        self._settle_layout(
+            size, self._spec, None if self._rest else source.choices.chunk_size or 2
         )
-        gradients, trials = evaluator.separable_slopes(variables.sigmas), []
+        self._settle_decorrelation((i.rule for i in self.layers if not i.on_weights), reaches)
 
-        def add(slopes: Mapping[int, Tensor], scores: Tensor, shares: Tensor = 1.0) -> None:
-            trials.append(ops.reshape(scores * shares, (math.prod(scores.shape[:-1]), -1)))
-            for index, slope in slopes.items():
-                gradients[index] -= ops.cast(slope, gradients[index].dtype)
+        self._is_deep = len(records) > _MANY_LAYERS and not backend.on_accelerator()
+        fuses = planning.may_fuse(source, self.layout) and not self._is_deep
+        fuses = fuses and planning.can_fuse_stages(compiled, source.problem, source.batch)
+        self.stages = plan_stages(analysis, records, strategy.probes, fuses)
+        several = [records[stage.layers.start] for stage in self.stages if stage.probes > 1]
+        limit = source.request.memory_budget
+        fit = not limit or all(
+            stage.probes <= size.directions_within(limit) for stage in self.stages
+        )
+        wanted = fit and bool(several) and not (compiled.run_eagerly or self._is_deep)
+        self._is_vectorized = wanted and self._can_vectorize(several[0])
+        # The last layer tells each example's importance, if all of the score passes through it. A
+        # chosen few would have other statistics than the batch, and exact probes gain nothing.
+        self.resamples = (
+            ops.is_tensor(analysis.predictions)
+            and any(stage.blur for stage in self.stages[:-1])
+            and not (source.is_stateful or any(record.has_statistics for record in records))
+            and not analysis.trials.couples_examples()
+        )
 
-        statistics: dict[int, Tensor] = {}
-        harms = [ops.zeros((3,))]
-        stand_ins: dict[tuple[int, ...], list[Tensor]] = {}
-        probed, shares, probes = evaluator, ops.ones(()), noise.fold_in(key, _PROBE_STREAM)
-        for stage in reversed(evaluator.plan.stages):
-            credits, scores = _stage_credits(probed, stage, probes, sigma, shares, statistics)
-            slopes: dict[int, Tensor] = {}
-            for record, credit in credits.items():
-                slopes.update(zip(record.indices, record.to_weights(credit), strict=True))
-                if record.notes is not None:
-                    steadier = record.adapter.filtered(-credit, record.notes)
-                    stand_ins[record.indices] = record.to_weights(steadier)
-            add(slopes, scores, shares)
-            harms.append(ops.mean(harm.sums(scores * shares, probed.clean_examples * shares), 0))
-            if evaluator.plan.resamples and probed is evaluator:
-                importance = ops.norm(mirrored_gains(scores, evaluator.clean_examples), axis=0)
+    def estimate(self, clean: BatchPass, key: Key, sigma: Tensor) -> Estimate:
+        examples = ExampleScores(clean, self._strategy._narrowing(sigma))
+        gradients = ProbedGradients(clean, key, sigma, self._spec, self.layout)
+        trials, harms, stand_ins, statistics = [], [ops.zeros((3,))], {}, dict[int, Tensor]()
+        probed, shares, probes = examples, ops.ones(()), noise.fold_in(key, _PROBE_STREAM)
+        for stage in reversed(self.stages):
+            run = functools.partial(self._slopes, stage, probed, probes, sigma, shares, statistics)
+            slopes, scores, statistics = backend.fused(run) if stage.fused else run()
+            for place, own in slopes.items():
+                record = probed.of.records[place]
+                gradients.add(record.indices, _to_weights(record, own))
+                if isinstance(record.rule, CellRule):
+                    stand_ins[record.indices] = record.to_weights(
+                        record.rule.filtered(own, record.notes)
+                    )
+            trials.append(ops.reshape(scores * shares, (2 * stage.probes, -1)))
+            harms.append(ops.mean(harm_sums(scores * shares, probed.clean * shares), 0))
+            if self.resamples and probed is examples:
+                importance = ops.norm(mirrored_gains(scores, examples.clean), axis=0)
                 rows, shares = resample(importance, noise.fold_in(key, _ROW_STREAM))
-                probed, scale = evaluator.on_rows(rows)
+                probed, scale = _on_rows(examples, rows)
                 shares *= scale
-        if rest := evaluator.plan.rest:
-            clean = evaluator.clean_examples
-            add(*variables.slopes(rest, _REST_STREAM, evaluator.examples_with, clean))
-        means = ops.concatenate([ops.mean(scores, 1) for scores in trials])
-        informed = ops.any(ops.stack([ops.any(ops.isfinite(scores)) for scores in trials]))
-        passes = sum(map(ops.size, trials)) // ops.size(evaluator.clean_examples)
-        if (shared := evaluator.clean_shared) is not None:
-            add(
-                *variables.slopes(
-                    range(len(weights)), _SHARED_STREAM, evaluator.shared_with, shared
-                )
+        if self._rest:
+            replays = merged(
+                record.rerun(z=record.z) for record in clean.records[: self._before_rest]
             )
-        on_units = (record for record in evaluator.records if not record.on_weights)
+            means = gradients.add_whole(
+                self._rest,
+                _REST_STREAM,
+                lambda w: ops.sum(examples.under(replays, w), 0),
+                examples.clean,
+            )
+            trials.append(ops.reshape(means, (-1, 1)) + ops.zeros_like(examples.clean))
+        gradients.add_penalties(_SHARED_STREAM)
         inputs = [
-            layer._replace(stand_in=stand_ins[layer.indices], averaged=momentum.AVERAGED_SHARE)
-            if layer.indices in stand_ins
-            else layer
-            for layer in (evaluator.inputs(on_units) if self.decorrelate else [])
+            LayerInputs(
+                r.indices, r.some_inputs(ROWS), own, averaged=AVERAGED_SHARE if own else 0.0
+            )
+            for r in clean.records
+            if r.indices in self.decorrelated
+            for own in [stand_ins.get(r.indices, ())]
         ]
         return Estimate(
-            gradients,
-            means,
-            informed,
-            passes=ops.cast(passes, "uint32"),
+            gradients.parts,
+            ops.concatenate([ops.mean(scores, 1) for scores in trials]),
+            ops.any(ops.stack([ops.any(ops.isfinite(scores)) for scores in trials])),
+            passes=ops.cast(sum(map(ops.size, trials)) // ops.size(examples.clean), "uint32"),
             inputs=inputs,
-            harm=harm.judged(ops.stack(harms)).joined(evaluator.harm),
-            has_slopes=evaluator.has_slopes,
+            harm=judge_harm(ops.stack(harms)).joined(examples.harm),
+            has_slopes=examples.has_slopes,
         )
 
+    def describe(self, layer: keras.Layer, indices: set[int]) -> str:
+        for number, stage in enumerate(self.stages, 1):
+            for info in (self.layers[place] for place in stage.layers):
+                if info.layer is layer:
+                    where = "weights" if info.on_weights else "units"
+                    text = f"stage {number}, {stage.probes} probe(s) per example on its {where}"
+                    return (
+                        text
+                        if info.reach is Reach.ALL
+                        else f"{text}, credited per {info.reach.value}"
+                    )
+        reason = self.obstacles.get(layer, NO_RULE)
+        return f"in the whole-variable stage: it cannot be probed, since {reason}"
 
-def _stage_credits(
-    evaluator: ProbeEvaluator,
-    stage: Stage,
-    key: Key,
-    sigma: Tensor,
-    shares: Tensor,
-    statistics: dict[int, Tensor],
-) -> tuple[dict[Perturbation, Tensor], Tensor]:
-    """The score's slopes along each layer's noise, and its probes' scores."""
-    run = backend.fused if stage.fused else operator.call
-    credits, scores, found = run(
-        lambda: _probe_stage(evaluator, stage, key, sigma, shares, dict(statistics))
+    def _slopes(
+        self,
+        stage: Stage,
+        examples: ExampleScores,
+        key: Key,
+        sigma: Tensor,
+        shares: Tensor,
+        statistics: Mapping[int, Tensor],
+    ) -> tuple[dict[int, Tensor], Tensor, dict[int, Tensor]]:
+        """The loss's slopes along each layer's noise, the scores, and the next `statistics`.
+
+        A probe's signs are multiplied by each example's own. Probes hold a BatchNorm's statistics,
+        and what they would have done through those is put back: `statistics` has the score's
+        slopes along the scale and the shift of each BatchNorm that has been probed.
+        """
+        records, dtype = {place: examples.of.records[place] for place in stage.layers}, sigma.dtype
+        signs, sizes, directions, start = _signs(records, key, dtype), {}, {}, 0
+        for place, record in records.items():
+            dimensions = math.prod(noise_shape(record)[1:])
+            columns = ops.arange(dimensions, dtype="int") + ops.cast(start, "int")
+            directions[place], start = (
+                orthogonal_signs(stage.probes, columns, dtype),
+                start + dimensions,
+            )
+            sizes[place] = sigma * ops.cast(_unit(record), dtype) / math.sqrt(len(records))
+
+        def pair(rows: dict[int, Tensor]) -> Tree:
+            moves = {
+                p: _movement(records[p], signs[p] * (sizes[p] * row)) for p, row in rows.items()
+            }
+            parts, shifts = self._mirrored(examples, moves)
+            if all(record.info.reach is Reach.ALL for record in records.values()):
+                parts = ops.sum(parts, 1, keepdims=True)
+            return parts, {place: (both[0] - both[1]) / 2 for place, both in shifts.items()}
+
+        parts, shifts = self._over_probes(pair, directions, self.stages.index(stage))
+        scores, statistics, slopes = ops.sum(parts, 2), dict(statistics), {}
+        gains = mirrored_gains(scores, examples.clean) * shares
+        count = ops.cast(ops.shape(gains)[1], dtype)
+        for place in sorted(statistics.keys() & shifts.keys()):
+            gains -= _through_statistics(shifts[place], statistics[place])
+        for place, record in reversed(records.items()):
+            if (reach := record.info.reach) is Reach.ALL:
+                along = slopes_along(gains, directions[place])
+            else:
+                own = reach.gains(mirrored_gains(parts, examples.clean_parts) * shares)
+                rows = ops.reshape(directions[place], (stage.probes, ops.shape(own)[2], -1))
+                along = (
+                    ops.reshape(ops.einsum("pbt,ptu->btu", own, rows), ops.shape(signs[place]))
+                    / stage.probes
+                )
+            credit = signs[place] * (along / (count * sizes[place]))
+            slopes[place] = _real(record, -credit, sizes[place])
+            if record.has_statistics:
+                blur = (
+                    stage.blur
+                    * ops.mean(ops.square(gains))
+                    / (stage.probes * count * sizes[place] ** 2)
+                )
+                statistics[place] = _shrunk(ops.sum(credit, 0), blur)
+                if place in shifts:
+                    gains -= _through_statistics(shifts[place], statistics[place])
+        return slopes, scores, statistics
+
+    def _over_probes(self, function: Callable[[Tree], Tree], stack: Tree, first: int) -> Tree:
+        """The stacked results of `function` on each row. They are dealt out from device `first`."""
+
+        def through(part: range) -> Tree:
+            if len(part) == 1:
+                result = function(keras.tree.map_structure(lambda rows: rows[part.start], stack))
+                return keras.tree.map_structure(lambda row: ops.expand_dims(row, 0), result)
+            own = keras.tree.map_structure(lambda rows: rows[part.start : part.stop], stack)
+            return (ops.vectorized_map if self._is_vectorized else backend.map_rows)(function, own)
+
+        parts = self.layout.devices.deal(keras.tree.flatten(stack)[0].shape[0], through, first)
+        return keras.tree.map_structure(lambda *rows: ops.concatenate(rows), *parts)
+
+    def _mirrored(self, examples: ExampleScores, movements: Mapping[int, Tensor]) -> Tree:
+        """As `_probed`, with the movements and then against them, stacked."""
+        if self._is_deep:  # both sides share one trace
+
+            def side(sign: Tensor) -> Tree:
+                return _probed(
+                    examples, {p: ops.cast(sign, m.dtype) * m for p, m in movements.items()}
+                )
+
+            return backend.map_rows(side, ops.array([1.0, -1.0]))
+        sides = (
+            _probed(examples, movements),
+            _probed(examples, {p: -m for p, m in movements.items()}),
+        )
+        return keras.tree.map_structure(lambda *both: ops.stack(both), *sides)
+
+    def _can_vectorize(self, record: LayerRecord) -> bool:
+        objective, batch = self.source.local
+
+        def two_probes(batch: Batch) -> Tree:
+            def score(size: Tensor) -> Tensor:
+                calls = record.rerun(size * ops.ones_like(record.target, size.dtype))
+                with Scope():
+                    return objective.per_example(batch, self.source.pure.run(batch.x, calls))
+
+            return ops.vectorized_map(score, ops.ones((2,)))
+
+        return backend.can_vectorize(two_probes, batch)
+
+
+def _probed_layers(analysis: Analysis, tokens: int | None) -> list[LayerRecord]:
+    """Those that can be perturbed for each example apart, with their records on the first batch."""
+    followers, records = analysis.followers(info.rule for info in analysis.single), []
+    for info in analysis.layers:
+        if not info.is_repeated:
+            call, own = analysis.tape.of[info.layer][0], followers.get(info.layer, Followers())
+            on_weights = info.rule.is_probed_on_weights(
+                math.prod(own.pooled(call.outputs).shape[1:])
+            )
+            info = info._replace(followers=own, on_weights=on_weights)
+        record = analysis.record(
+            info._replace(elementwise=not info.on_weights and info.rule.is_elementwise)
+        )
+        if record.z.shape[0] != analysis.batch.size:
+            analysis.obstacles[info.layer] = NO_ROWS
+        elif info.on_weights and not rule_holds(info.rule, call, for_probes=True):
+            analysis.obstacles[info.layer] = "its probes do not act as its weights do"
+        else:
+            records.append(record)
+    # Dropping a BatchNorm couples the layers before it, so look again until none is dropped.
+    while not analysis.trials.stay_apart(records, records):
+        kept = [record for record in records if analysis.trials.stay_apart(records, [record])]
+        kept = kept if len(kept) < len(records) else []
+        analysis.obstacles |= {record.info.layer: MIXED for record in records if record not in kept}
+        records = kept
+    is_mixed = any(record.has_statistics for record in records)
+    on_units = [record for record in records if not record.info.on_weights]
+    reaches = analysis.trials.reaches(on_units, None if is_mixed else tokens)
+    for record in records:
+        record.info = record.info._replace(reach=reaches.get(record.info.layer, Reach.ALL))
+    return records
+
+
+def _probed(examples: ExampleScores, movements: Mapping[int, Tensor]) -> Tree:
+    """The parts of each example's score with these layers moved; and its `shares` in statistics."""
+    first, records = min(movements), examples.of.records
+    seen = {
+        p: list[Seen]() for p, record in enumerate(records) if p > first and record.has_statistics
+    }
+    parts = examples.under(
+        merged(
+            record.rerun(
+                movements.get(place), record.z if place <= first else None, seen.get(place)
+            )
+            for place, record in enumerate(records)
+        )
     )
-    statistics.update(found)
-    return {evaluator.records[place]: credit for place, credit in credits.items()}, scores
-
-
-def _probe_stage(
-    evaluator: ProbeEvaluator,
-    stage: Stage,
-    key: Key,
-    sigma: Tensor,
-    shares: Tensor,
-    statistics: dict[int, Tensor],
-) -> tuple[dict[int, Tensor], Tensor, dict[int, Tensor]]:
-    """Each layer's credit, the probes' scores, and `statistics` with those of this stage.
-
-    `statistics` holds the score's slopes along those of each BatchNorm that has been probed.
-
-    Probe p of example i is that example's own signs, times row p of a Hadamard matrix. So probes
-    are orthogonal, and a layer with no more units than probes gets no noise from its other units.
-    """
-    records = {place: evaluator.records[place] for place in stage.layers}
-    dtype, order = keras.config.floatx(), 1 << (stage.probes - 1).bit_length()
-    matrix = ops.array(hadamard(order)[: stage.probes], dtype)
-    signs, sizes, patterns, start = _signs(records, key, dtype), {}, {}, 0
-    for place, record in records.items():
-        dimensions = math.prod(record.noise_shape[1:])
-        columns = (ops.arange(dimensions, dtype="int") + ops.cast(start, "int")) % order
-        patterns[place] = ops.take(matrix, columns, axis=1)
-        sizes[place] = sigma * ops.cast(record.unit(), dtype) / math.sqrt(len(records))
-        start += dimensions
-
-    reaches = {place: evaluator.plan.layers[place].reach for place in records}
-    by_token = any(reach is not Reach.ALL for reach in reaches.values())
-
-    def probe(pattern: dict[int, Tensor]) -> Tree:
-        noises = {place: signs[place] * (sizes[place] * row) for place, row in pattern.items()}
-        moves = {place: records[place].movement(e) for place, e in noises.items()}
-        parts, notes = evaluator.mirrored(moves)
-        return parts if by_token else ops.sum(parts, 1, keepdims=True), {
-            place: (note[0] - note[1]) / 2 for place, note in notes.items()
+    rules = {place: cast(BatchNormalizationRule, records[place].rule) for place in seen}
+    with examples.of.scope():
+        return parts, {
+            p: rules[p].shares(rules[p].record(c.inputs), c.mask) for p, (c,) in seen.items()
         }
 
-    parts, shifts = evaluator.over_probes(probe, patterns, evaluator.plan.stages.index(stage))
-    scores = ops.sum(parts, 2)
-    gains = mirrored_gains(scores, evaluator.clean_examples) * shares
-    count = stage.probes * ops.cast(ops.shape(gains)[1], dtype)
-    for place in sorted(statistics.keys() & shifts.keys()):
-        gains -= _through_statistics(shifts[place], statistics[place])
-    credits = {}
-    for place, record in reversed(records.items()):
-        if reaches[place] is Reach.ALL:
-            sums = ops.matmul(ops.transpose(gains), patterns[place])
-        else:
-            own = reaches[place].gains(mirrored_gains(parts, evaluator.clean_parts) * shares)
-            pattern = ops.reshape(patterns[place], (stage.probes, ops.shape(own)[2], -1))
-            sums = ops.reshape(ops.einsum("pbt,ptu->btu", own, pattern), ops.shape(signs[place]))
-        credit = signs[place] * (sums / (count * sizes[place]))
-        credits[place] = record.active_credit(credit, sizes[place])
-        if record.has_statistics:
-            blur = stage.blur * ops.mean(ops.square(gains)) / (count * sizes[place] ** 2)
-            statistics[place] = record.statistics_slopes(_shrunk(ops.sum(credit, 0), blur))
-            if place in shifts:
-                gains -= _through_statistics(shifts[place], statistics[place])
-    return credits, scores, statistics
+
+def _on_rows(examples: ExampleScores, rows: Tensor) -> tuple[ExampleScores, Tensor]:
+    """The scores of these examples alone; and what restores their scale."""
+    whole, layers = examples.of, [record.info for record in examples.of.records]
+    problem, batch = (
+        whole.problem._replace(objective=examples.objective),
+        trees.take(examples.batch, rows),
+    )
+    chosen = ExampleScores(BatchPass(problem, whole.state, batch, whole.key, layers), 1.0)
+    # A mean under a mask or under weights divides by a sum that differs between the batches.
+    predictions, mask = trees.take([whole.predictions, get_keras_mask(whole.predictions)], rows)
+    set_keras_mask(predictions, mask)
+    with whole.scope():
+        both = ops.take(examples.clean, rows), ops.sum(chosen.parts(predictions), 0)
+    before, after = (ops.sum(ops.abs(finite_part(scores))) for scores in both)
+    return chosen, ops.where(after > 0, ops.divide_no_nan(before, after), 1.0)
 
 
-def _signs(records: Mapping[int, Perturbation], key: Key, dtype: str) -> dict[int, Tensor]:
+def _unit(record: LayerRecord) -> Tensor:
+    """The size of a layer's noise where sigma is 1."""
+    size = scales.of_units(record.extent())
+    return _KERNEL_SHARE * size / record.input_norm() if record.info.on_weights else size
+
+
+def _movement(record: LayerRecord, noise: Tensor) -> Tensor:
+    """How far a noise, with one row for each example, moves the record's `target`."""
+    if not record.info.on_weights:
+        return ops.reshape(noise, noise_shape(record))
+    rule = cast(WeightRule, record.rule)
+    return rule.example_response(record.x, rule.split(record.x, ops.cast(noise, record.x.dtype)))
+
+
+def _real(record: LayerRecord, slopes: Tensor, size: Tensor) -> Tensor:
+    """Of the slopes along the entries of a noise of that size, those that can be real."""
+    if record.info.on_weights:
+        return ops.sum(slopes, 0, keepdims=True)
+    ends = (record.pooled + ops.cast(step, record.z.dtype) for step in (size, -size))
+    return record.unpooled(record.where_active(ops.reshape(slopes, noise_shape(record)), *ends))
+
+
+def _to_weights(record: LayerRecord, slopes: Tensor) -> list[Tensor]:
+    if not record.info.on_weights:
+        return record.to_weights(slopes)
+    rule = cast(WeightRule, record.rule)
+    return rule.for_variables([part[0] for part in rule.split(record.x, slopes)])
+
+
+def _signs(records: Mapping[int, LayerRecord], key: Key, dtype: str) -> dict[int, Tensor]:
     """Each layer's, as (examples, dimensions). A row of its noise has a stream of its own.
 
     Layers of one shape are drawn together, since hashing takes many operations to trace.
     """
     groups, signs = collections.defaultdict(list), dict[int, Tensor]()
     for place, record in records.items():
-        is_known = all(isinstance(side, int) for side in record.noise_shape)
-        groups[record.noise_shape if is_known else place].append(place)
+        is_known = all(isinstance(side, int) for side in noise_shape(record))
+        groups[noise_shape(record) if is_known else place].append(place)
     for places in groups.values():
-        *rows, width = records[places[0]].noise_shape
+        *rows, width = noise_shape(records[places[0]])
         keys = noise.fold_in(key, np.array(places, "uint32")[:, None])
         keys = noise.fold_in(keys, ops.arange(math.prod(rows), dtype="int"))
         drawn = noise.draw(Key(*map(ops.ravel, keys)), [(width,)], "rademacher")[0]

@@ -3,32 +3,48 @@
 import dataclasses
 import functools
 import itertools
-import operator
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, NoReturn
 
 import keras
 import numpy as np
 from keras import ops
-from scipy.linalg import hadamard
 
-from keras_es.assembly.refusals import NO_EXAMPLES
-from keras_es.assembly.request import Request
-from keras_es.assembly.source import Scoring, Source
-from keras_es.assembly.strategy import BaseStrategy, Sigma
-from keras_es.backends import backend
-from keras_es.core import checks, harm, noise
-from keras_es.core.decorrelation import ROWS, Inputs
-from keras_es.core.protocols import Context, Estimate, Estimator, Stepper
-from keras_es.core.shaping import mirrored_gains
-from keras_es.core.stepper import OptimizerStepper
+from keras_es.backends import backend, descent
+from keras_es.core import Batch, Harm, Key, Restore, State, Tensor, Tree, checks
+from keras_es.core.compat import Scope, model_supports_jit
 from keras_es.core.trees import finite_part
-from keras_es.core.types import Key, State, Tensor, Tree
-from keras_es.evaluators import whole
-from keras_es.evaluators.heads import HeadEvaluator
-from keras_es.network import heads
-from keras_es.network.adapters.normalization import NormalizationAdapter
-from keras_es.network.blocks import Learner, Place
+from keras_es.decorrelation import ROWS, LayerInputs
+from keras_es.graph.blocks import (
+    BlockFinder,
+    Edge,
+    Elementwise,
+    Learner,
+    NoBlocks,
+    Place,
+    step_width,
+)
+from keras_es.graph.tape import Call
+from keras_es.objectives import NotPerExample, Objective
+from keras_es.objectives.scorers import Scorer
+from keras_es.rules.normalization import NormalizationRule
+from keras_es.sampling import noise
+from keras_es.sampling.adaptation import harm_sums, judge_harm
+from keras_es.sampling.shaping import orthogonal_signs, probe
+from keras_es.sources import Request, Source, planning
+from keras_es.sources.passes import BatchPass
+from keras_es.strategies.base import (
+    NO_RULE,
+    PROBE_SIGMA,
+    BaseStrategy,
+    Estimate,
+    Estimator,
+    ProbedGradients,
+    Sigma,
+    SlopeEstimator,
+    needing_examples,
+)
+from keras_es.strategies.heads import Head, grids_at, improved
 
 _MOST_PROBES = 64
 _USUAL = 8.0  # logits within this factor of 1 are of the usual size
@@ -38,7 +54,7 @@ _PROBE_STREAM, _SHARED_STREAM, _FIRST_WHOLE_STREAM = range(3)
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LocalHeads(BaseStrategy[HeadEvaluator]):
+class LocalHeads(BaseStrategy):
     """A strategy for deep networks, whose step costs a few forward passes at any depth.
 
     A block is a layer with a kernel, and the normalisation, activation, pooling and residual sum
@@ -53,6 +69,12 @@ class LocalHeads(BaseStrategy[HeadEvaluator]):
 
     The network must put out one vector for each example, and the objective must score each example
     apart. For anything else, use `Layerwise`.
+
+    ```python
+    strategy = keras_es.strategies.LocalHeads()
+    model = keras_es.ESModel(network, strategy)
+    model.compile(keras.optimizers.Adam(0.01), "mse")
+    ```
 
     Args:
         sigma: How far a probe moves a logit; and a unit, over its layer's standard deviation. Step
@@ -71,26 +93,13 @@ class LocalHeads(BaseStrategy[HeadEvaluator]):
 
     @property
     def _sigma(self) -> Sigma:
-        return whole.SIGMA if self.sigma is None else self.sigma
+        return PROBE_SIGMA if self.sigma is None else self.sigma
 
     def _conflicts(self, request: Request) -> Iterator[str]:
-        if request.simulates:
-            yield f"`{type(self).__name__}` {NO_EXAMPLES}"
+        return needing_examples(self, request)
 
-    def _scoring(self, source: Source) -> Scoring[HeadEvaluator]:
-        return source.head_scores(whole.noise_spec(None), self.decorrelate)
-
-    def _stepper(self, context: Context[HeadEvaluator]) -> Stepper:
-        return _HeadStepper(context, functools.partial(_estimate, context), divides_by_sigma=True)
-
-
-class _HeadStepper(OptimizerStepper[HeadEvaluator]):
-    @property
-    def estimator(self) -> Estimator:
-        raise ValueError(
-            "`LocalHeads` needs its heads to learn along with the network, and `estimate_gradient` "
-            "changes no state. Use `fit` or `train_on_batch`, or else `Layerwise`."
-        )
+    def _build(self, source: Source) -> Estimator:
+        return _LocalHeads(self, source)
 
 
 class _Probed(NamedTuple):
@@ -100,89 +109,220 @@ class _Probed(NamedTuple):
     slopes: dict[int, list[Tensor]]  # of the normalisations, by their place among the learners
     inputs: dict[tuple[int, ...], Tensor]  # a sample of each matrix's, by its weights' positions
     scores: Tensor  # of the probes of the network's own logits, as (probes, 2, examples)
-    harm: harm.Harm  # that those did
+    harm: Harm  # that those did
     heads: Tree  # after this step
 
 
-def _estimate(
-    context: Context[HeadEvaluator], state: State, evaluator: HeadEvaluator, key: Key, sigma: Tensor
-) -> Estimate:
-    plan, calls, weights = evaluator.plan, evaluator.calls, state.weights
-    rate = ops.minimum(ops.cast(context.learning_rate(), sigma.dtype) / _FULL_RATE, 1.0)
-    with evaluator.scope():
-        drawn = plan.blocks.random_responses(calls, sigma)
+class _LocalHeads(SlopeEstimator):
+    """Finds each example's slopes by probing the logits of a head on each block."""
 
-    def probe() -> _Probed:
-        pooled = [finite_part(g.pooled(p.within(calls))) for p, g in plan.blocks.heads.items()]
-        steps = state.extras["heads"]["steps"] + 1
-        before = zip(state.extras["heads"]["blocks"], pooled, strict=True)
-        held = [head.observing(x, steps) for head, x in before]
-        rows = [head.rows(x) for head, x in zip(held, pooled, strict=True)]
-        logits = [ops.matmul(x, head.kernel) for head, x in zip(held, rows, strict=True)]
-        logits.append(
-            ops.reshape(ops.cast(plan.blocks.logits.within(calls), sigma.dtype), (-1, plan.logits))
+    def __init__(self, strategy: LocalHeads, source: Source) -> None:
+        super().__init__(strategy, source, strategy.decorrelate)
+        source, finder = self.source, BlockFinder(self.source.analysis)
+        try:
+            self._blocks = blocks = finder.find()
+        except NoBlocks as reason:
+            _refuse(f"cannot cut the network into blocks, since {reason}")
+        calls, batch = finder.calls, source.batch
+        self._grids = grids_at(blocks.heads, calls)
+        logits = np.random.default_rng(0).standard_normal(
+            blocks.logits.within(calls).shape, "float32"
         )
+        logits = logits.reshape(int(batch.size), -1)
+        self._logits, self._spec = logits.shape[1], ProbedGradients.spec(None)
+        whole = [index for one in blocks.learners if one.rule is None for index in one.indices]
+        size = source.footprint(
+            self._spec, strategy.decorrelate, whole, keras.tree.flatten(self._first_heads())
+        )
+        self._settle_layout(size, self._spec, source.choices.chunk_size or 2)
+        self._settle_decorrelation(
+            filter(None, (one.rule for one in blocks.learners)), [(0,)] * len(source.pure.weights)
+        )
+
+        def scores(batch: Batch, logits: Tensor) -> Tensor:
+            with Scope():
+                return self._scores(calls, batch, logits)
+
+        def two_probes(batch: Batch) -> Tensor:
+            return ops.vectorized_map(functools.partial(scores, batch), ops.stack([logits] * 2))
+
+        self._width = step_width(lambda moved: ops.convert_to_numpy(scores(batch, moved)), logits)
+        self._is_vectorized = not source.compiled.run_eagerly and backend.can_vectorize(
+            two_probes, batch
+        )
+        self._is_fused = planning.may_fuse(source, self.layout) and self._can_fuse(calls, logits)
+        self.remarks = ["The estimate is of each block's local loss, and not of the model's."]
+
+    def check_objective(self, objective: Objective, scorer: Scorer | None) -> None:
+        try:
+            self.source.check.check_per_example(objective)
+        except NotPerExample as reason:
+            _refuse(f"needs a score for each example, and cannot find one, since {reason}")
+
+    def init(self, state: State, restore: Restore, is_new: bool) -> State:
+        return state.with_extras(heads=restore("heads", self._first_heads()))
+
+    def run(self, state: State, batch: Batch, key: Key) -> BatchPass:
+        blocks = self._blocks
+        return BatchPass(
+            self.source.problem, state, batch, key, (), blocks.operations, blocks.rules
+        )
+
+    def estimate(self, clean: BatchPass, key: Key, sigma: Tensor) -> Estimate:
+        blocks, calls = self._blocks, self._blocks.calls(clean.tape)
+        rate = ops.cast(descent.learning_rate(self.source.compiled.optimizer), sigma.dtype)
+        with clean.scope():
+            drawn = blocks.random_responses(calls, sigma)
+        probe_heads = functools.partial(
+            self._probe_heads, clean, calls, drawn, key, sigma, ops.minimum(rate / _FULL_RATE, 1.0)
+        )
+        found = backend.fused(probe_heads) if self._is_fused else probe_heads()
+        gradients = ProbedGradients(clean, key, sigma, self._spec, self.layout)
+        for at, learner in enumerate(blocks.learners):
+            if learner.rule is None:
+                score = functools.partial(_local_score, clean, calls, learner, found.credits)
+                gradients.add_whole(learner.indices, _FIRST_WHOLE_STREAM + at, score, score({}))
+                continue
+            with clean.scope():
+                gradients.add(
+                    learner.indices, found.slopes.get(at) or learner.slopes(calls, found.credits)
+                )
+        gradients.add_penalties(_SHARED_STREAM)
+        return Estimate(
+            gradients.parts,
+            ops.ravel(ops.mean(found.scores, -1)),
+            ops.any(ops.isfinite(found.scores)),
+            {"heads": found.heads},
+            ops.cast(2 * found.scores.shape[0] * (len(blocks.heads) + 1), "uint32"),
+            list(itertools.starmap(LayerInputs, found.inputs.items())),
+            found.harm,
+        )
+
+    def unbiased(self) -> Estimator:
+        raise ValueError(
+            "`LocalHeads` needs its heads to learn along with the network, and `estimate_gradient` "
+            "changes no state. Use `fit` or `train_on_batch`, or else `Layerwise`."
+        )
+
+    def describe(self, layer: keras.Layer, indices: set[int]) -> str:
+        blocks = self._blocks
+        if not (
+            learner := next(
+                (one for one in blocks.learners[::-1] if min(indices) in one.indices), None
+            )
+        ):
+            return "not used, so not perturbed"
+        text, end = "scored by the model's objective", blocks.nearest_end(learner.places[0])
+        if end in blocks.heads:
+            number, units = blocks.heads.index(end) + 1, self._grids[end].units
+            text = f"scored by head {number}, which reads {units} units"
+        return (
+            text if learner.rule else f"{text}; its variables are perturbed whole, since {NO_RULE}"
+        )
+
+    def _first_heads(self) -> Tree:
+        heads = [Head.first(grid.units, self._logits) for grid in self._grids.values()]
+        return {"blocks": heads, "steps": ops.zeros(())}
+
+    def _probe_heads(
+        self,
+        clean: BatchPass,
+        calls: list[Call],
+        drawn: Mapping[Edge, Tensor],
+        key: Key,
+        sigma: Tensor,
+        rate: Tensor,
+    ) -> _Probed:
+        """All of a step that XLA runs faster than graph mode: all but the kernels' sums."""
+        blocks, state = self._blocks, clean.state.extras["heads"]
+        pooled = [finite_part(grid.pooled(p.within(calls))) for p, grid in self._grids.items()]
+        steps = state["steps"] + 1
+        heads = [head.observing(x, steps) for head, x in zip(state["blocks"], pooled, strict=True)]
+        rows = [head.rows(x) for head, x in zip(heads, pooled, strict=True)]
+        logits = [ops.matmul(x, head.kernel) for head, x in zip(heads, rows, strict=True)]
+        own = blocks.logits.within(calls)
+        logits.append(ops.reshape(ops.cast(own, sigma.dtype), (-1, self._logits)))
         units = _units(ops.stack(logits))
-        on_logits, own, scores, done = _probe_logits(
-            evaluator, ops.stack(logits), key, sigma * units
-        )
-        credits = {plan.blocks.logits: own}
+        with clean.scope():
+            (*on_logits, last), scores = self._probe_logits(
+                clean, calls, ops.stack(logits), key, sigma * units
+            )
+            harm = judge_harm(harm_sums(scores, self._scores(calls, clean.batch, logits[-1])))
+        credits = {blocks.logits: ops.reshape(last, ops.shape(own))}
         # One layer alone cannot reach huge targets. So the blocks then grow as the outputs should.
-        growth = ops.sum(finite_part(ops.ravel(own) * ops.ravel(logits[-1])))
+        growth = ops.sum(finite_part(last * logits[-1]))
         growths = ops.unstack(growth * ops.maximum(1 - 1 / ops.ravel(units), 0.0))
-        on_pooled = map(heads.Head.to_pooled, held, on_logits, pooled, growths)
-        for (place, grid), credit in zip(plan.blocks.heads.items(), on_pooled, strict=True):
+        on_pooled = map(Head.to_pooled, heads, on_logits, pooled, growths)
+        for (place, grid), credit in zip(self._grids.items(), on_pooled, strict=True):
             credits[place] = grid.unpooled(credit, place.within(calls))
-        with evaluator.scope():
-            credits = plan.blocks.passed_back(calls, credits, sigma, drawn)
         slopes, wanted = {}, dict[Place, Tensor]()
-        for at, learner in enumerate(plan.blocks.learners):
-            if isinstance(learner.adapter, NormalizationAdapter):
-                slopes[at] = learner.slopes(calls, credits)
-            else:
-                wanted |= {place: credits[place] for place in learner.places}
-        held = heads.improved(
-            held, rows, on_logits, steps, ops.unstack(rate * ops.ravel(units)), context.matmul
-        )
+        with clean.scope():
+            credits = blocks.passed_back(calls, credits, sigma, drawn)
+            for at, learner in enumerate(blocks.learners):
+                if isinstance(learner.rule, NormalizationRule):
+                    slopes[at] = learner.slopes(calls, credits)
+                else:
+                    wanted |= {place: credits[place] for place in learner.places}
+        heads = improved(heads, rows, on_logits, steps, ops.unstack(rate * ops.ravel(units)))
         inputs = {
-            one.indices: one.adapter.some_inputs(one.inputs(calls), ROWS)
-            for one in plan.blocks.learners
-            if one.adapter and one.indices in context.decorrelates
+            one.indices: one.rule.some_inputs(one.inputs(calls), ROWS)
+            for one in blocks.learners
+            if one.rule and one.indices in self.decorrelated
         }
-        return _Probed(wanted, slopes, inputs, scores, done, {"blocks": held, "steps": steps})
+        return _Probed(wanted, slopes, inputs, scores, harm, {"blocks": heads, "steps": steps})
 
-    found = (backend.fused if plan.fused else operator.call)(probe)
-    variables = whole.WholeVariables(
-        weights, evaluator.variable_sizes(), sigma, key, whole.noise_spec(None), plan.layout
-    )
-    gradients = evaluator.separable_slopes(variables.sigmas)
+    def _probe_logits(
+        self, clean: BatchPass, calls: list[Call], logits: Tensor, key: Key, sigma: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        """The mean loss's slopes along each of a stack of logits, and the last one's scores.
 
-    def add(slopes: Iterable[tuple[int, Tensor]], sign: float = 1.0) -> None:
-        for index, slope in slopes:
-            gradients[index] += sign * ops.cast(slope, gradients[index].dtype)
+        A probe's signs are multiplied by each example's own.
+        """
+        sets, examples, size = logits.shape[0], ops.shape(logits)[1], sigma * self._width
+        keys = noise.fold_in(noise.fold_in(key, _PROBE_STREAM), ops.arange(examples, dtype="int"))
+        signs = ops.cast(noise.draw(keys, [(self._logits,)], "rademacher")[0], sigma.dtype)
 
-    for at, learner in enumerate(plan.blocks.learners):
-        if learner.adapter is None:
-            score = functools.partial(_local_score, evaluator, learner, found.credits)
-            stream = _FIRST_WHOLE_STREAM + at
-            add(variables.slopes(learner.indices, stream, score, score({}))[0].items(), -1.0)
-            continue
-        with evaluator.scope():
-            slopes = found.slopes.get(at) or learner.slopes(calls, found.credits)
-        add(zip(learner.indices, slopes, strict=True))
-    if (shared := evaluator.clean_shared) is not None:
-        everything = range(len(weights))
-        slopes_of_all = variables.slopes(everything, _SHARED_STREAM, evaluator.shared_with, shared)
-        add(slopes_of_all[0].items(), -1.0)
-    return Estimate(
-        gradients,
-        ops.ravel(ops.mean(found.scores, -1)),
-        ops.any(ops.isfinite(found.scores)),
-        {"heads": found.heads},
-        ops.cast(2 * found.scores.shape[0] * (len(plan.blocks.heads) + 1), "uint32"),
-        list(itertools.starmap(Inputs, found.inputs.items())),
-        found.harm,
-    )
+        def score(directions: Tensor) -> Tensor:
+            moved = logits + directions[:, None, None] * signs * size
+            moved = ops.reshape(moved, (directions.shape[0] * sets, examples, self._logits))
+            over = ops.vectorized_map if self._is_vectorized else backend.map_rows
+            return over(functools.partial(self._scores, calls, clean.batch), moved)
+
+        count = min(1 << (self._logits - 1).bit_length(), _MOST_PROBES)
+        # A mirror that is not finite counts as the worse, and where both are not, there is no gain.
+        gains, scores = probe(
+            score, orthogonal_signs(count, np.arange(self._logits), sigma.dtype), np.nan
+        )
+        slopes = (
+            ops.reshape(gains, ops.shape(logits)) * signs / (-size * ops.cast(examples, size.dtype))
+        )
+        return ops.unstack(slopes, sets), ops.reshape(scores, (count, 2, sets, examples))[:, :, -1]
+
+    def _scores(self, calls: list[Call], batch: Batch, logits: Tensor) -> Tensor:
+        """Each example's score, if the network had put out these logits. Call it inside a scope."""
+        logits = ops.reshape(logits, ops.shape(self._blocks.logits.within(calls)))
+        scores = self.source.problem.objective.per_example(
+            batch, self._blocks.predictions(calls, logits)
+        )
+        return ops.cast(scores, keras.config.floatx())
+
+    def _can_fuse(self, calls: list[Call], logits: np.ndarray) -> bool:
+        """Only what probes rerun must suit XLA, and not, say, a layer that augments the images."""
+        edges = [edge for edge in self._blocks.edges if not calls[edge.end.call].seeds]
+
+        def probes(changing: Tree) -> Tree:
+            batch, logits, sigma = changing
+            with Scope():
+                return self._scores(calls, batch, logits), [
+                    edge.to_inputs.response(calls[edge.end.call], sigma)
+                    for edge in edges
+                    if isinstance(edge.to_inputs, Elementwise)
+                ]
+
+        arguments = self.source.batch._replace(x=None), ops.array(logits), ops.ones(())
+        # No layer supports it after `enable_op_determinism`.
+        is_allowed = model_supports_jit(self._blocks.learners[-1].layer)
+        return is_allowed and backend.can_use_xla(probes, arguments)
 
 
 def _units(logits: Tensor) -> Tensor:
@@ -192,43 +332,24 @@ def _units(logits: Tensor) -> Tensor:
     return ops.where(sizes > 0, ops.maximum(ops.minimum(_USUAL * sizes, 1.0), sizes / _USUAL), 1.0)
 
 
-def _probe_logits(
-    evaluator: HeadEvaluator, logits: Tensor, key: Key, sigma: Tensor
-) -> tuple[list[Tensor], Tensor, Tensor, harm.Harm]:
-    """The slopes of the mean loss along each head's logits, and along the network's; and the scores
-    of the latter's probes, with their harm. `logits` stacks the heads' and then the network's.
-
-    Probe p of an example is that example's own signs, times row p of a Hadamard matrix.
-    """
-    plan, dtype = evaluator.plan, sigma.dtype
-    own = plan.blocks.logits.within(evaluator.calls)
-    sets, examples = logits.shape[0], ops.shape(logits)[1]
-    count = min(1 << (plan.logits - 1).bit_length(), _MOST_PROBES)
-    patterns = ops.array(hadamard(count)[:, np.arange(plan.logits) % count], dtype)
-    keys = noise.fold_in(noise.fold_in(key, _PROBE_STREAM), ops.arange(examples, dtype="int"))
-    signs = ops.cast(noise.draw(keys, [(plan.logits,)], "rademacher")[0], dtype)
-    size = sigma * plan.width
-    moves = patterns[:, None, None] * signs * size
-    moved = ops.stack([logits + moves, logits - moves], 1)
-    scores = evaluator.scores(ops.reshape(moved, (2 * count * sets, examples, plan.logits)))
-    scores = ops.reshape(scores, (count, 2, sets * examples))
-    # A mirror that is not finite counts as the worse, and where both are not, there is no gain.
-    gains = mirrored_gains(scores, np.nan)
-    sums = ops.reshape(ops.matmul(ops.transpose(gains), patterns), ops.shape(logits))
-    *slopes, last = ops.unstack(-sums * signs / (size * count * ops.cast(examples, dtype)), sets)
-    scores = ops.reshape(scores, (count, 2, sets, examples))[:, :, -1]
-    done = harm.judged(harm.sums(scores, evaluator.own_scores(logits[-1])))
-    return slopes, ops.reshape(last, ops.shape(own)), scores, done
-
-
 def _local_score(
-    evaluator: HeadEvaluator,
+    clean: BatchPass,
+    calls: list[Call],
     learner: Learner,
     credits: Mapping[Place, Tensor],
     weights: Mapping[int, Tensor],
 ) -> Tensor:
     """To first order, what the heads gain if the layer has these weights, as (1,)."""
-    parts = zip(learner.places, evaluator.rerun(learner, weights), strict=True)
-    changes = ((place, x - place.within(evaluator.calls)) for place, x in parts)
+    variables = {id(clean.problem.pure.weights[index]): w for index, w in weights.items()}
+    with clean.scope():
+        outputs = keras.tree.flatten(calls[learner.places[0].call].rerun({}, variables))
+    changes = ((place, outputs[place.output] - place.within(calls)) for place in learner.places)
     losses = (finite_part(credits[p] * ops.cast(x, credits[p].dtype)) for p, x in changes)
     return -ops.reshape(sum(map(ops.sum, losses)), (1,))
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise ValueError(
+        f"`LocalHeads` {cause}. Use `Layerwise`, which needs no heads: wrap the network in a new "
+        "`ESModel` with `strategy='layerwise'`."
+    ) from None

@@ -7,22 +7,25 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_es.assembly.request import Request
-from keras_es.assembly.source import Scoring, Source
-from keras_es.assembly.strategy import BaseStrategy, Sigma
-from keras_es.backends import backend
-from keras_es.core import checks, noise, trees
-from keras_es.core.protocols import Context, Evaluator, Report, Stepper
-from keras_es.core.stepper import EVALUATOR_STREAM, STRATEGY_STREAM
-from keras_es.core.types import Batch, State, StepInfo, Tensor, Tree
+from keras_es.backends import backend, descent
+from keras_es.core import Batch, Report, State, StepInfo, Tensor, Tree, checks, trees
+from keras_es.sampling import noise
+from keras_es.sources import Request, Source
+from keras_es.strategies.base import NOISE_STREAM, PASS_STREAM, BaseStrategy, Sigma, Walk
 
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NoisyBackprop(BaseStrategy[Evaluator]):
+class NoisyBackprop(BaseStrategy):
     """A few backprop steps on the minibatch, then `+-sigma * learning_rate` on each weight.
 
     It descends the compiled loss. To select walkers by another score, use `Swarm(reward=...)`.
+
+    ```python
+    strategy = keras_es.strategies.NoisyBackprop(steps=[1, 2, 4])
+    model = keras_es.ESModel(network, strategy, swarm=keras_es.Swarm())
+    model.compile("sgd", "mse")
+    ```
 
     Args:
         steps: The number of backprop steps; or a list of them, which is dealt out to the walkers
@@ -55,28 +58,26 @@ class NoisyBackprop(BaseStrategy[Evaluator]):
                 "`OpenES`."
             )
 
-    def _scoring(self, source: Source) -> Scoring[Evaluator]:
-        return source.clean_scores()
-
-    def _stepper(self, context: Context[Evaluator]) -> Stepper:
-        return _BackpropStepper(self._counts, context)
+    def _build(self, source: Source) -> Walk:
+        return _NoisyBackprop(self._counts, source)
 
 
-class _BackpropStepper(Stepper):
-    def __init__(self, counts: list[int], context: Context[Evaluator]) -> None:
-        self._counts, self._context = counts, context
+class _NoisyBackprop(Walk):
+    def __init__(self, counts: list[int], source: Source) -> None:
+        super().__init__(source)
+        self._counts, self._optimizer = counts, source.compiled.optimizer
 
-    def step(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
+    def move(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
         count = ops.take(
             np.array(self._counts, "int32"), ops.cast(info.walker, "int32") % len(self._counts)
         )
         moved, (metrics, score) = self._descend(state, batch, info, 0)
         if max(self._counts) > 1:
             moved = ops.fori_loop(1, count, lambda i, s: self._descend(s, batch, info, i)[0], moved)
-        size = info.sigma * ops.cast(self._context.learning_rate(), info.sigma.dtype)
+        size = info.sigma * ops.cast(descent.learning_rate(self._optimizer), info.sigma.dtype)
         size = size if info.rate is None else size * info.rate
-        weights = noise.added(moved.weights, noise.fold_in(info.key, STRATEGY_STREAM), size)
-        moved = moved._replace(weights=self._context.constrain(weights))
+        weights = noise.added(moved.weights, noise.fold_in(info.key, NOISE_STREAM), size)
+        moved = moved._replace(weights=self.source.pure.constrain(weights))
         applied = trees.all_finite([moved.weights, moved.slots])
         report = Report(metrics, ops.zeros((0,)), applied, ops.cast(count, "uint32"), score=score)
         return trees.select(applied, moved, state), report
@@ -84,12 +85,14 @@ class _BackpropStepper(Stepper):
     def _descend(
         self, state: State, batch: Batch, info: StepInfo, count: Tensor
     ) -> tuple[State, Tree]:
-        key = noise.fold_in(noise.fold_in(info.key, EVALUATOR_STREAM), count)
+        key = noise.fold_in(noise.fold_in(info.key, PASS_STREAM), count)
 
         def loss(weights: list[Tensor]) -> tuple[Tensor, Tree]:
-            evaluator = self._context.make_evaluator(state._replace(weights=weights), batch, key)
-            clean = evaluator.clean
-            return -clean.score, (evaluator.observed(state), (clean.metrics, clean.score))
+            own = self.source.run(state._replace(weights=weights), batch, key)
+            clean = own.clean
+            return -clean.score, (own.observed(state), (clean.metrics, clean.score))
 
         gradients, (observed, figures) = backend.gradient(loss, state.weights)
-        return self._context.descend(observed, gradients, info.rate), figures
+        return descent.descend(
+            self._optimizer, self.source.pure.weights, observed, gradients, info.rate
+        ), figures

@@ -5,10 +5,9 @@ from typing import ClassVar
 
 import keras
 
-from keras_es.core import checks
-from keras_es.core.shaping import SHAPERS
-from keras_es.core.types import Tensor, Tree
-from keras_es.strategies.base import Strategy
+from keras_es.core import Tensor, Tree, checks
+from keras_es.sampling.shaping import SHAPERS
+from keras_es.strategies.ask_tell import Strategy
 from keras_es.strategies.population import Population, Sampling
 
 
@@ -19,6 +18,12 @@ class OpenES(Strategy):
 
     With N candidates `theta + sigma * eps_i` and their shaped scores `u_i`, the estimate is
     `-1 / (N sigma) * sum_i u_i * eps_i`. It works with every model and objective.
+
+    ```python
+    strategy = keras_es.strategies.OpenES(population_size=64, sigma=0.05)
+    model = keras_es.ESModel(network, strategy)
+    model.compile("adam", "mse")
+    ```
 
     Args:
         population_size: The number of candidates in a step. Defaults to `128`.

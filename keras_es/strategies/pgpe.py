@@ -6,11 +6,10 @@ from typing import ClassVar
 import keras
 from keras import ops
 
-from keras_es.assembly.strategy import Sigma
-from keras_es.core import checks
-from keras_es.core.shaping import SHAPERS
-from keras_es.core.types import Tensor, Tree
-from keras_es.strategies.base import Strategy
+from keras_es.core import Tensor, Tree, checks
+from keras_es.sampling.shaping import SHAPERS
+from keras_es.strategies.ask_tell import Strategy
+from keras_es.strategies.base import Sigma
 from keras_es.strategies.population import Population, Sampling
 
 _MOST_CHANGE = 0.2  # of a sigma in one step
@@ -28,6 +27,12 @@ class PGPE(Strategy):
         sigma   += sigma_learning_rate/n * sum_i (u_i+ + u_i-) / 2 * (delta_i^2 - sigma^2) / sigma
 
     A step changes a sigma by at most 20%. The paper's optimizer is `keras_es.optimizers.ClipUp`.
+
+    ```python
+    strategy = keras_es.strategies.PGPE(initial_sigma=0.1)
+    model = keras_es.ESModel(network, strategy)
+    model.compile(keras_es.optimizers.ClipUp(), "mse")
+    ```
 
     Args:
         population_size: The number of candidates in a step; even. Defaults to `128`.

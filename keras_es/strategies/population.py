@@ -9,10 +9,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_es.core import checks, noise
-from keras_es.core.candidates import Candidates
-from keras_es.core.directions import Direction
-from keras_es.core.shaping import (
+from keras_es.core import Tensor, checks
+from keras_es.sampling import noise
+from keras_es.sampling.candidates import Candidates, Direction
+from keras_es.sampling.shaping import (
     SHAPERS,
     Shaper,
     clipped_z_score,
@@ -20,7 +20,6 @@ from keras_es.core.shaping import (
     places,
     z_score,
 )
-from keras_es.core.types import Tensor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +27,17 @@ class Sampling:
     """How to draw a step's candidates. Candidate i has the weights `weights + sigma * noise_i`.
 
     Only `scales` may change from one step to the next.
+
+    ```python
+    class MirroredSNES(keras_es.strategies.SNES):
+        def ask(self, state):
+            return keras_es.strategies.Sampling(mirrored=True, scales=state["scales"])
+
+
+    model = keras_es.ESModel(network, MirroredSNES(population_size=8))
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    model.fit(x, y)
+    ```
 
     Args:
         mirrored: Whether the candidates come in pairs, so that candidate `2k + 1` has minus the
@@ -55,6 +65,18 @@ class Population(Protocol):
     """A step's candidates, once they have been scored. `Strategy.tell` is given one.
 
     It holds no noise. That is drawn again from the seeds, a chunk at a time.
+
+    ```python
+    class PlainES(keras_es.strategies.Strategy):
+        def tell(self, state, population: keras_es.strategies.Population):
+            utilities = population.shaped("z_score")
+            return population.combine_noise(-utilities / population.size), state
+
+
+    model = keras_es.ESModel(network, PlainES(population_size=8))
+    model.compile("adam", "mse")
+    model.fit(x, y)
+    ```
     """
 
     @property

@@ -8,14 +8,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_es.assembly.request import Request
-from keras_es.assembly.source import Scoring, Source
-from keras_es.assembly.strategy import BaseStrategy, Sigma
-from keras_es.core import checks, noise, trees
-from keras_es.core.protocols import Context, Evaluator, Report, Restore, Stepper
-from keras_es.core.settings import Default
-from keras_es.core.stepper import EVALUATOR_STREAM, STRATEGY_STREAM
-from keras_es.core.types import Batch, Key, State, StepInfo, Tensor
+from keras_es.core import Batch, Key, Report, Restore, State, StepInfo, Tensor, checks, trees
+from keras_es.core.checks import Default
+from keras_es.sampling import noise
+from keras_es.sources import Request, Source, refusals
+from keras_es.sources.data import DataSource
+from keras_es.strategies.base import NOISE_STREAM, PASS_STREAM, BaseStrategy, Sigma, Walk
 
 _SIGMA = Default(0.01)
 _MOST_SEEDS = 10**8
@@ -24,11 +22,17 @@ _FIRST_STD = 0.1
 
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RandomWalk(BaseStrategy[Evaluator]):
+class RandomWalk(BaseStrategy):
     """A step adds `+-sigma` to each weight. The `Swarm`'s cloning does all the learning.
 
     It uses no optimizer, and any fitness will do. `keras_es.save_chain` writes the best walker as
     its list of seeds.
+
+    ```python
+    strategy = keras_es.strategies.RandomWalk(initial_seed=0)
+    model = keras_es.ESModel(network, strategy, swarm=keras_es.Swarm(walkers=16))
+    model.compile(loss="mse")
+    ```
 
     Args:
         sigma: A number, or a Keras `LearningRateSchedule` over steps. Defaults to `0.01`, which
@@ -74,16 +78,17 @@ class RandomWalk(BaseStrategy[Evaluator]):
                 "`OpenES`, or rely on the swarm's `distance`."
             )
 
-    def _scoring(self, source: Source) -> Scoring[Evaluator]:
-        for assignment in source.self_assignments:
+    def _build(self, source: Source) -> Walk:
+        for assignment in (
+            refusals.assigning_own_weights(source.analysis)
+            if isinstance(source, DataSource)
+            else ()
+        ):
             raise ValueError(
                 f"{assignment}, which a chain of seeds could not rebuild. Use another strategy "
                 "than `RandomWalk`, or a constraint."
             )
-        return source.clean_scores()
-
-    def _stepper(self, context: Context[Evaluator]) -> Stepper:
-        return _WalkStepper(int(self.capacity), self.initial_seed, context)
+        return _RandomWalk(self, source)
 
 
 def seeded_weights(key: Key, like: list[Tensor]) -> list[Tensor]:
@@ -108,14 +113,13 @@ class Chain(NamedTuple):
     length: Tensor
 
 
-class _WalkStepper(Stepper):
-    def __init__(
-        self, capacity: int, initial_seed: int | None, context: Context[Evaluator]
-    ) -> None:
-        self._capacity, self._initial_seed, self._context = capacity, initial_seed, context
+class _RandomWalk(Walk):
+    def __init__(self, strategy: RandomWalk, source: Source) -> None:
+        super().__init__(source)
+        self._capacity, self._initial_seed = int(strategy.capacity), strategy.initial_seed
 
-    def init(self, state: State, restore: Restore) -> State:
-        if self._context.is_new and self._initial_seed is not None:
+    def init(self, state: State, restore: Restore, is_new: bool) -> State:
+        if is_new and self._initial_seed is not None:
             key = noise.key_of(self._initial_seed)
             state = state._replace(weights=seeded_weights(key, state.weights))
         seeds, sigmas = np.zeros((self._capacity, 2), "uint32"), ops.zeros((self._capacity,))
@@ -126,22 +130,22 @@ class _WalkStepper(Stepper):
         chain = state.extras["chain"]
         return state.with_extras(chain=_emptied(chain, state.weights))
 
-    def step(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
+    def move(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
         chain = state.extras["chain"]
         full = chain.length == np.uint32(self._capacity)
         chain = trees.select(full, _emptied(chain, state.weights), chain)
-        seed = ops.stack(noise.fold_in(info.key, STRATEGY_STREAM))
+        seed = ops.stack(noise.fold_in(info.key, NOISE_STREAM))
         place = ops.reshape(ops.cast(chain.length, "int32"), (1, 1))
         chain = chain._replace(
             seeds=ops.scatter_update(chain.seeds, place, seed[None]),
             sigmas=ops.scatter_update(chain.sigmas, place, ops.reshape(info.sigma, (1,))),
             length=chain.length + np.uint32(1),
         )
-        weights = follow(state.weights, seed, info.sigma, self._context.constrain)
+        weights = follow(state.weights, seed, info.sigma, self.source.pure.constrain)
         state = state._replace(weights=weights).with_extras(chain=chain)
         # Where the network has no running statistics, the compiler drops this pass.
-        key = noise.fold_in(info.key, EVALUATOR_STREAM)
-        state = self._context.make_evaluator(state, batch, key).observed(state)
+        key = noise.fold_in(info.key, PASS_STREAM)
+        state = self.source.run(state, batch, key).observed(state)
         return state, Report([], ops.zeros((0,)), ops.convert_to_tensor(True), np.uint32(0))
 
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_es.strategies.base import Strategy
+from keras_es.strategies.ask_tell import Strategy
 from keras_es.strategies.population import Population, Sampling
 
 
@@ -22,6 +22,12 @@ class SepCMA(Strategy):
     `-sigma * sum_k w_k * y_k`. Two evolution paths, which are running sums of those steps, adapt
     C and sigma. With `SGD(1.0)` a step is the paper's. It is for a score that stays the same from
     step to step, as on a simulator or a whole data set: small batches mislead its sigma.
+
+    ```python
+    strategy = keras_es.strategies.SepCMA(population_size=16)
+    model = keras_es.ESModel(network, strategy)
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    ```
 
     Args:
         population_size: The number of candidates in a step. The paper has `4 + 3 ln d` for d

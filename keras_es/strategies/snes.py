@@ -8,11 +8,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_es.assembly.strategy import Sigma
-from keras_es.core import checks
-from keras_es.core.shaping import centered
-from keras_es.core.types import Tensor, Tree
-from keras_es.strategies.base import Strategy
+from keras_es.core import Tensor, Tree, checks
+from keras_es.sampling.shaping import centered
+from keras_es.strategies.ask_tell import Strategy
+from keras_es.strategies.base import Sigma
 from keras_es.strategies.population import Population, Sampling
 
 
@@ -29,6 +28,12 @@ class SNES(Strategy):
         sigma   *= exp(sigma_learning_rate / 2 * sum_k u_k * (s_k^2 - 1))
 
     The paper's optimizer is `SGD(1.0)`.
+
+    ```python
+    strategy = keras_es.strategies.SNES(initial_sigma=0.1)
+    model = keras_es.ESModel(network, strategy)
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    ```
 
     Args:
         population_size: The number of candidates in a step. Defaults to `128`.

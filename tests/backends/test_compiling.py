@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from keras_es.backends import waiting
 from keras_es.core import trees
 from keras_es.strategies import OpenES
-from tests.helpers import BACKEND, compiled, regression_data
+from tests.helpers import BACKEND, compiled, prepare, regression_data, strategy_of
 
 
 class Counting(layers.Layer):
@@ -63,7 +62,7 @@ def test_the_program_does_not_grow_with_the_square_of_the_variables():
 
 def test_a_slow_first_step_names_the_wait_and_the_way_out(monkeypatch, caplog):
     told = threading.Event()
-    monkeypatch.setattr(waiting, "_PATIENCE", 0.0)
+    monkeypatch.setattr("keras_es.backends.base._PATIENCE", 0.0)
     monkeypatch.setattr(caplog.handler, "flush", told.set)
 
     def prepare(data):
@@ -88,8 +87,8 @@ def planned(layer, strategy="open_es", **options):
     """The automatic choices for a network that ends in `layer`. No step is compiled."""
     network = keras.Sequential([keras.Input((4,)), layers.Dense(3), layer])
     model = compiled(network, strategy, **{"jit_compile": "auto"} | options)
-    model._prepare(tuple(map(ops.convert_to_tensor, regression_data())))
-    return model._run.training
+    prepare(model, *regression_data())
+    return strategy_of(model)
 
 
 def ramp(x):
@@ -118,11 +117,10 @@ class TestTheChoiceOfXla:
         assert (choices.jit_compile, choices.chunk_size) == (False, 2)
 
     def test_a_network_of_many_variables_starts_without_it_on_a_cpu(self, monkeypatch):
-        monkeypatch.setattr("keras_es.assembly.planning._MOST_XLA_VARIABLES", 3)
-        training = planned(layers.Dense(3), "layerwise")
+        monkeypatch.setattr("keras_es.sources.planning._MOST_XLA_VARIABLES", 3)
+        strategy = planned(layers.Dense(3), "layerwise")
         assert not (
-            training.source.choices.jit_compile
-            or any(stage.fused for stage in training.scoring.stages)
+            strategy.source.choices.jit_compile or any(stage.fused for stage in strategy.stages)
         )
 
     @pytest.mark.parametrize("deterministic", [False, True])
@@ -130,6 +128,6 @@ class TestTheChoiceOfXla:
         from tensorflow.python.framework import config
 
         monkeypatch.setattr(config, "is_op_determinism_enabled", lambda: deterministic)
-        monkeypatch.setattr("keras_es.assembly.planning.prefers_xla", lambda *_: False)
-        fused = [stage.fused for stage in planned(layers.Dense(3), "layerwise").scoring.stages]
+        monkeypatch.setattr("keras_es.sources.planning.prefers_xla", lambda *_: False)
+        fused = [stage.fused for stage in planned(layers.Dense(3), "layerwise").stages]
         np.testing.assert_array_equal(fused, [not deterministic] * 2)

@@ -8,12 +8,18 @@ import pytest
 from keras import ops, optimizers
 
 from keras_es import Sparsity, Swarm
-from keras_es.assembly import descent
-from keras_es.backends import backend
-from keras_es.core.types import State
+from keras_es.backends import backend, descent
+from keras_es.core import State
 from keras_es.optimizers import ClipUp
 from keras_es.strategies import OpenES
-from tests.helpers import assert_close, assert_identical, compiled, numbers, regression_data
+from tests.helpers import (
+    assert_close,
+    assert_identical,
+    compiled,
+    extras_of,
+    numbers,
+    regression_data,
+)
 
 
 def several(rate, **options):
@@ -63,7 +69,7 @@ def test_a_walker_with_twice_the_rate_steps_as_the_optimizer_with_that_rate(name
     rng = np.random.default_rng(0)
     for _ in range(3):
         gradients = [ops.array(rng.uniform(-0.5, 0.5, w.shape), "float32") for w in weights]
-        state = descent.descend(optimizer, variables, state, gradients, ops.array(2.0))
+        state = descent.descend(optimizer, weights, state, gradients, ops.array(2.0))
         reference.apply(list(map(reference.scale_loss, gradients)), wanted)
     assert_close(numbers(state.weights), numbers(wanted), 1e-5)
     assert all(np.isfinite(slot).all() for slot in numbers(state.slots))
@@ -80,7 +86,7 @@ def test_wrapped_optimizers_train_a_compiled_swarm():
     assert min(abs(history["swarm_learning_rate"][-1] - rate) for rate in (0.01, 0.04)) < 1e-6
     counters = [i for i, slot in enumerate(optimizer.variables) if slot.name == "iteration"]
     for index in counters[1:]:  # the first is the scale's, which Keras never advances
-        assert model._run.extras.array(f"swarm.walkers.slots.{index}").tolist() == [8, 8]
+        assert extras_of(model).array(f"swarm.walkers.slots.{index}").tolist() == [8, 8]
 
 
 def test_a_moving_average_does_not_erase_an_elite_that_is_never_beaten():

@@ -8,6 +8,7 @@ from keras import layers
 from keras_es.strategies import Layerwise, OpenES, PerExampleES
 from tests.helpers import (
     compiled,
+    prepare,
     regression_data,
     small_network,
     tensorflow_only,
@@ -22,7 +23,7 @@ pytestmark = tensorflow_only
 
 def operations(model, data):
     """Every operation of the step, those in loops too."""
-    model._prepare(tuple(map(tf.constant, data)))
+    prepare(model, *data)
 
     def walk(graph):
         for op in graph.get_operations():

@@ -5,7 +5,7 @@ from PIL import Image
 
 from keras_es.callbacks import FitnessThreshold, PlotHistory, ReduceSigmaOnPlateau, SigmaScheduler
 from keras_es.fitness import BlackBox
-from keras_es.runtime.training_data import TrainingData
+from keras_es.step.validation import TrainingData
 from keras_es.strategies import OpenES
 from tests.helpers import assert_identical, compiled, regression_data, small_network
 

@@ -1,4 +1,5 @@
-from examples import f1
+import f1
+
 from tests.helpers import tensorflow_only
 
 

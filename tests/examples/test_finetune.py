@@ -1,18 +1,20 @@
 """The example's reading of its file. tests/hub runs it on real models."""
 
+import csv
+
+import finetune
 import numpy as np
 import pytest
-
-from examples import finetune
+import texts
 
 TEXTS = ['a "good, fine" film', "dull", "café"]
 
 
 def read(tmp_path, text):
     (path := tmp_path / "data.txt").write_text(text, "utf-8", newline="")
-    table = finetune.read_table(path)
-    train, held_out = finetune.split(table)
-    labels = finetune.class_numbers(table, train, held_out)[1]
+    table = texts.read_table(path)
+    train, held_out = texts.split(table)
+    labels = texts.class_numbers(table, train, held_out)[1]
     return table.texts.tolist(), labels.tolist(), sorted(train), held_out.tolist()
 
 
@@ -33,16 +35,16 @@ def test_a_table_reads_alike_however_it_is_written(tmp_path, text):
 
 
 def test_a_tenth_is_held_out_where_the_file_names_no_split():
-    train, held_out = finetune.split(finetune.Table(np.array(["a"] * 30), None, None))
+    train, held_out = texts.split(texts.Table(np.array(["a"] * 30), None, None))
     assert len(held_out) == 3 and sorted([*train, *held_out]) == list(range(30))
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "one column `text`"),
-        ("sentence,label\na,1\n", "one column `text`"),
-        ("text,label\na, b,1\n", "Row 2 has 3 cells"),
+        ("", "delimiter|columns"),
+        ("sentence,label\na,1\n", "the columns `text` and `label`"),
+        ("text,label\na, b,1\n", "2 fields in line 2, saw 3"),
         ("text,label\n", "at least two rows"),
         ("text,split\na,train\nb,train\nc,dev\n", "needs a column `label`"),
         ("text,label\na,1\nb,\nc,0\n", "empty `label`"),
@@ -55,7 +57,7 @@ def test_a_tenth_is_held_out_where_the_file_names_no_split():
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(tmp_path, text, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises((ValueError, csv.Error), match=cause):
         read(tmp_path, text)
 
 

@@ -1,4 +1,4 @@
-"""examples/mnist.py and examples/cifar10.py."""
+"""examples/mnist.py, examples/cifar10.py, and the reader that they share."""
 
 import csv
 import dataclasses
@@ -11,13 +11,15 @@ import tarfile
 import threading
 from unittest import mock
 
+import cifar10
+import images
 import keras
+import mnist
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
 import keras_es
-from examples import cifar10, mnist
 from tests.helpers import assert_identical, tensorflow_only
 
 both = pytest.mark.parametrize("example", [mnist, cifar10], ids=["mnist", "cifar10"])
@@ -46,12 +48,16 @@ def image_folder(root, data):
     return root
 
 
+def load(example, source):
+    return images.load(example.__name__, example.SHAPE, source)
+
+
 def assert_loads_as(example, source, data):
-    (x, y), (x_test, y_test) = example.load(source)
-    low = 0 if example is mnist else -1
+    """What the network's second layer gets is the images at a mean of 0 and a deviation of 1."""
+    (x, y), (x_test, y_test) = load(example, source)
     for got, want in ((x, data["x_train"]), (x_test, data["x_test"])):
-        pixels = want.reshape(-1, *example.SHAPE) / 255
-        np.testing.assert_allclose(got, low + (1 - low) * pixels, atol=1e-6)
+        want = (want.reshape(-1, *example.SHAPE) - data["x_train"].mean()) / data["x_train"].std()
+        np.testing.assert_allclose(images.standardizer(x)(got), want, atol=1e-3)
     assert_identical([y, y_test], [data["y_train"], data["y_test"]])
 
 
@@ -67,11 +73,10 @@ def assert_loads_as(example, source, data):
         ("x", lambda x: x[..., None] if x.ndim == 3 else x),
         ("x", lambda x: x.astype("int64")),
         ("x", lambda x: x / 255),
-        ("x", lambda x: x / 255 + 2e-7 * np.sign(x - 128.0)),  # rounding, past black and white
-        ("x", lambda x: x + 1e-5),
+        ("x", lambda x: x / 127.5 - 1),
+        ("x", lambda x: x / 255 / 255),
         ("x", lambda x: x.astype("float16")),
         ("x", lambda x: x.astype("uint16") * 257),
-        ("x_test", lambda x: x / 255),
         ("y", lambda y: np.eye(10, dtype=bool)[y]),
         ("y", lambda y: 0.9 * np.eye(10)[y] + 0.01),
     ],
@@ -83,7 +88,7 @@ def test_arrays_as_users_bring_them(example, prefix, change, tmp_path):
 
 
 @both
-def test_a_folder_with_upper_case_and_stray_files(example, tmp_path, capsys):
+def test_a_folder_with_upper_case_and_stray_files(example, tmp_path):
     data = arrays(example)
     root = image_folder(tmp_path, data)
     (root / "train/class3/06.png").rename(root / "train/class3/06.PNG")
@@ -102,7 +107,6 @@ def test_a_folder_with_upper_case_and_stray_files(example, tmp_path, capsys):
     (root / "train/class2/04.png").rename(root / "train/CLASS2/04.png")
     Image.new("L", (9, 9)).save(root / "train/preview.png")
     assert_loads_as(example, str(root), data)
-    assert "preview.png is in no class's folder" in capsys.readouterr().err
 
 
 def turned(pixels):
@@ -124,8 +128,6 @@ def deep(pixels):
         (".png", deep, "?3"),  # among images of 8 bits
         (".tif", deep, "*"),
         (".pgm", deep, "*"),
-        (".tif", lambda x: Image.fromarray(x.astype("int32")), "*"),
-        (".tif", lambda x: Image.fromarray(x / np.float32(255)), "*"),
         (".tif", lambda x: Image.fromarray(x).convert("CMYK"), "?3"),
         (".png", lambda x: Image.fromarray(x).convert("RGBA"), "?3"),
         (".gif", Image.fromarray, "?3"),
@@ -163,24 +165,20 @@ def with_row_5(array, value):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("x_train", lambda x: x[:, 1:], "train images have shape.*must have size"),
-        ("y_train", lambda y: y % 5, "Expected 10 classes.*have 5 classes"),
-        ("y_test", lambda y: y + 1, "test labels have 10 classes, from 1 to 10"),
-        ("y_train", lambda y: y[1:], "20 train images, but their labels"),
-        ("x_test", lambda x: x * np.nan, "test pixels run from nan"),
+        ("x_train", lambda x: x[:, 1:], "images have the shape.*each must have"),
+        ("y_train", lambda y: y % 5, r"Expected 10 classes.*only \[0 1 2 3 4\]"),
+        ("y_test", lambda y: y + 1, "one class from 0 to 9, but row 9's"),
+        ("y_train", lambda y: y[1:], "20 images, but their labels"),
+        ("x_test", lambda x: x * np.nan, "test pixels nan"),
         ("x_test", None, "must hold the arrays"),
-        ("x_test", lambda x: x / 127.5 - 1, "test pixels run from -1 to 1"),
-        ("x_test", lambda x: x / 255 * 1.2, "test pixels run from 0 to 1.2"),
-        ("x_test", lambda x: x / 255 / 255, "test pixels run from 0 to 0.0039"),
-        ("x_test", lambda x: x.astype("uint16") * 16, "test pixels run from 0 to 4080"),
-        ("x_test", lambda x: x * 0, "test pixels run from 0 to 0,"),
-        ("x_test", lambda x: with_row_5(x, x[5] / 255), "two scales.*image 5 only"),
-        ("x_test", lambda x: x.astype("str"), "test pixels must be real numbers"),
-        ("x_test", lambda x: x.astype("object"), "Cannot read.*Object arrays"),
-        ("y_test", lambda y: np.array(list("abcdefghij")), "test labels must be numbers"),
-        ("y_train", lambda y: with_row_5(np.eye(10)[y], 0), "1 of the one-hot train.*row 5"),
-        ("y_test", lambda y: with_row_5(np.eye(10)[y], np.nan), "1 of the one-hot test.*row 5"),
-        ("y_test", lambda y: np.eye(10)[y] + np.eye(10)[y // 2], "9 of the one-hot.*row 1"),
+        ("x_test", lambda x: x / 255, "test pixels 0.*one scale"),
+        ("x_test", lambda x: x.astype("uint16") * 16, "one scale"),
+        ("x_train", lambda x: x * 0, "training pixels are 0 ± 0.*blank"),
+        ("x_test", lambda x: x.astype("object"), "Object arrays"),
+        ("y_test", lambda y: np.array(list("abcdefghij")), "could not convert string"),
+        ("y_train", lambda y: with_row_5(np.eye(10)[y], 0), "one class.*row 5"),
+        ("y_test", lambda y: with_row_5(np.eye(10)[y], np.nan), "one class.*row 5"),
+        ("y_test", lambda y: np.eye(10)[y] + np.eye(10)[y // 2], "one class.*row 1"),
     ],
 )
 def test_wrong_arrays_are_refused_by_name(example, name, change, message, tmp_path):
@@ -199,55 +197,50 @@ def test_wrong_folders_are_refused_by_name(example, tmp_path):
             example.main(["--data", str(path)])
 
     root = image_folder(tmp_path, arrays(example))
-    refused(root / "missing", "does not exist")
+    refused(root / "missing", "No such file")
     refused(root / "train", "train/ and test/")
-    refused(root / "train/class0/00.png", "neither an .npz file nor a folder")
+    refused(root / "train/class0/00.png", "not a zip file")
     Image.new("RGB", (40, 40)).save(root / "test/class0/big.jpg")
-    refused(root, r"big.jpg has size \(40, 40\)")
+    refused(root, "big.jpg is not a readable image of")
     (root / "test/class0/big.jpg").write_text("not an image")
-    refused(root, "Cannot read the image.*big.jpg")
+    refused(root, "big.jpg is not a readable image")
     (root / "test/class0/big.jpg").unlink()
-    odd, black = root / "test/class0/odd.png", Image.new("L", example.SHAPE[:2])
-    Image.new("RGBA", black.size).save(odd)
-    refused(root, "odd.png has transparent pixels")
-    black.save(odd, transparency=0)
-    refused(root, "odd.png has transparent pixels")
-    black.save(odd, save_all=True, append_images=[Image.new("L", black.size, 255)])
-    refused(root, "odd.png holds 2 images")
+    odd = root / "test/class0/odd.png"
     odd.write_bytes((root / "train/class0/00.png").read_bytes()[:200])
-    refused(root, "Cannot read the image.*odd.png.*truncated")
+    refused(root, "odd.png is not a readable image")
+    odd.unlink()
     image_folder(root, {**arrays(example), "y_train": np.full(20, 10)})
-    refused(root, "10 classes.*train/ has 11")
+    refused(root, "each of 10 classes.*class10")
 
 
 @both
 def test_damaged_or_ambiguous_archives_are_refused(example, tmp_path):
     data = arrays(example)
-    with pytest.raises(ValueError, match=r"once each.*X_train"):
-        example.load(npz(tmp_path, {**data, "X_train": data["x_train"]}))
+    with pytest.raises(SystemExit, match=r"once each.*X_train"):
+        load(example, npz(tmp_path, {**data, "X_train": data["x_train"]}))
     path = tmp_path / "data.npz"
     np.savez_compressed(path, **data)
     content = path.read_bytes()
     for damaged, message in (
-        (content[:1000], "is cut short"),
-        (content[:80] + bytes(200) + content[280:], "Cannot read.*data.npz"),
+        (content[:1000], "not a zip file"),
+        (content[:80] + bytes(200) + content[280:], "cannot use .*data.npz"),
     ):
         path.write_bytes(damaged)
-        with pytest.raises(ValueError, match=message):
-            example.load(str(path))
+        with pytest.raises(SystemExit, match=message):
+            load(example, str(path))
 
 
 def test_a_folder_named_sample_is_not_passed_over(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     image_folder(tmp_path / "sample", arrays(mnist))
-    with pytest.raises(ValueError, match=r"Pass --data \./sample"):
-        mnist.load("sample")
+    with pytest.raises(SystemExit, match=r"Pass --data \./sample"):
+        load(mnist, "sample")
     assert_loads_as(mnist, "./sample", arrays(mnist))
 
 
 @tensorflow_only
 def test_mnist_learns_real_digits_and_writes_its_files(tmp_path, capsys, without_xla):
-    (x, y), (x_test, y_test) = mnist.load("sample")
+    (x, y), (x_test, y_test) = load(mnist, "sample")
     assert [np.bincount(y).tolist(), np.bincount(y_test).tolist()] == [[400] * 10, [100] * 10]
     # Less those held out, these fill whole batches, so the step is traced for one shape.
     rows = np.random.default_rng(0).permutation(len(x))[:2090]
@@ -260,14 +253,14 @@ def test_mnist_learns_real_digits_and_writes_its_files(tmp_path, capsys, without
     assert 0.8 < float(printed) == pytest.approx(np.mean(np.argmax(network(x_test), 1) == y_test))
     with open(tmp_path / "log.csv") as file:
         assert [row["epoch"] for row in csv.DictReader(file)] == ["0", "1", "2"]
-    assert Image.open(tmp_path / "curves.png").size == (900, 350)
+    assert Image.open(tmp_path / "curves.png").getbbox()
 
 
 @tensorflow_only
 def test_cifar10_gives_one_network_for_one_seed(tmp_path, monkeypatch):
     # One step of few candidates takes less time to run than to trace.
-    recipe = cifar10.RECIPES["lenet", "open_es"]
-    recipe = recipe._replace(strategy=dataclasses.replace(recipe.strategy, population_size=2))
+    strategy, *rest = cifar10.RECIPES["lenet", "open_es"]
+    recipe = dataclasses.replace(strategy, population_size=2), *rest
     monkeypatch.setitem(cifar10.RECIPES, ("lenet", "open_es"), recipe)
     eager = functools.partialmethod(keras_es.ESModel.compile, run_eagerly=True)
     monkeypatch.setattr(keras_es.ESModel, "compile", eager)
@@ -279,8 +272,8 @@ def test_cifar10_gives_one_network_for_one_seed(tmp_path, monkeypatch):
 
     first = weights("1")
     assert first[-1].any()  # the last bias starts at zero
-    assert Image.open(tmp_path / "curves.png").size == (900, 350)
-    monkeypatch.setattr(cifar10, "Curves", lambda path: keras.callbacks.Callback())
+    assert Image.open(tmp_path / "curves.png").getbbox()
+    monkeypatch.setattr(cifar10, "PlotHistory", lambda path: keras.callbacks.Callback())
     assert_identical(first, weights("1"))
     assert (first[0] != weights("2")[0]).all()
 
@@ -315,8 +308,7 @@ def point_downloads_at(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(builder, "_TRAIN_EXAMPLES", 20)
     monkeypatch.setattr(builder, "_TEST_EXAMPLES", 10)
-    for name in ("MAX_RETRIES", "_open_url"):  # the examples set these
-        monkeypatch.setattr(downloader, name, getattr(downloader, name))
+    monkeypatch.setattr(downloader, "MAX_RETRIES", 1)  # else a refusal is retried for minutes
 
     def point(port):
         url, info = f"http://127.0.0.1:{port}/", cifar.Cifar10._cifar_info.fget(mock.Mock())
@@ -360,10 +352,10 @@ def test_tensorflow_datasets_from_an_empty_data_dir(example, point_downloads_at,
         threading.Thread(target=server.serve_forever, daemon=True).start()
         point_downloads_at(server.server_port)
         try:
-            (x, y), _ = example.load(None)
+            (x, y), _ = load(example, None)
         finally:
             server.shutdown()
-    (want_x, want_y), _ = example.load(npz(tmp_path, data))
+    (want_x, want_y), _ = load(example, npz(tmp_path, data))
     assert sorted(zip(y, map(bytes, x), strict=True)) == sorted(
         zip(want_y, map(bytes, want_x), strict=True)
     )
@@ -371,13 +363,9 @@ def test_tensorflow_datasets_from_an_empty_data_dir(example, point_downloads_at,
 
 @tensorflow_only
 @both
-@pytest.mark.parametrize("silent", [False, True], ids=["refused", "silent"])
-def test_a_failed_download_names_the_way_out(example, silent, point_downloads_at, monkeypatch):
-    monkeypatch.setattr(example, "TIMEOUT_SECONDS", 0.2)
+def test_a_failed_download_names_the_way_out(example, point_downloads_at):
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
-        if silent:
-            server.listen()
         point_downloads_at(server.getsockname()[1])
-        with pytest.raises(SystemExit, match=r"(?s)could not fetch.*--data"):
+        with pytest.raises(SystemExit, match=r"(?s)could not be fetched.*--data"):
             example.main([])

@@ -1,20 +1,22 @@
 """The examples of simulators and of the swarm, for a few steps."""
 
 import dataclasses
-import importlib
 import re
 from unittest import mock
 
+import cifar10
+import feature_selection
+import gym_policy
 import gymnasium
 import keras
 import numpy as np
 import pytest
+import random_walk
+import trap
 from PIL import Image, ImageSequence
 
 import keras_es
-from examples import cifar10, feature_selection, gym_policy, trap
 from tests.examples.test_images import arrays, npz
-from tests.helpers import ROOT
 
 pytestmark = pytest.mark.usefixtures("without_xla")
 
@@ -134,17 +136,14 @@ def test_feature_selection_prints_the_shares_of_its_two_networks(capsys):
     assert printed == [("dense", shares[0]), ("sparse", shares[1])]
 
 
-def test_random_walk_learns_and_its_tiny_chain_has_the_printed_accuracy(
-    tmp_path, capsys, monkeypatch
-):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    random_walk, data = importlib.import_module("random_walk"), arrays(cifar10)
+def test_random_walk_learns_and_its_tiny_chain_has_the_printed_accuracy(tmp_path, capsys):
+    data = arrays(cifar10)
     x, y = data["x_train"], data["y_train"] = data["x_test"], data["y_test"]
     options = ["--walkers", "12", "--epochs", "12", "--out", str(tmp_path)]
     random_walk.main([*options, "--data", npz(tmp_path, data)])
     printed, chain = capsys.readouterr().out, tmp_path / "best.chain"
-    network = keras_es.load_chain(random_walk.make_network(), chain)
-    accuracy = np.mean(np.argmax(network(x / 127.5 - 1), 1) == y)
+    network = keras_es.load_chain(random_walk.make_network(x), chain)
+    accuracy = np.mean(np.argmax(network(x), 1) == y)
     first, *_, last = map(float, re.findall(r" fitness: ([\d.]+)", printed.replace("e+00", "")))
     assert first + 0.05 < last == pytest.approx(accuracy)
     assert printed.splitlines()[-2:] == [

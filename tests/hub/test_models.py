@@ -1,10 +1,10 @@
 """keras-hub's models. They need another Keras than the other tests, so run `make test-hub`."""
 
+import finetune
 import keras
 import numpy as np
 import pytest
 
-from examples import finetune
 from keras_es.strategies import OpenES
 from tests.helpers import assert_close, assert_identical, compiled, numbers, summary_of
 

@@ -16,6 +16,7 @@ from tests.helpers import (
     compiled,
     every_evaluator,
     numbers,
+    prepare,
     regression_data,
     small_network,
     unshaped,
@@ -84,7 +85,7 @@ def test_every_kind_of_fitness_is_scored_as_numpy_scores_it(make, in_numpy):
     model = scored(make(), jit_compile="auto" if isinstance(make(), NumPy) else BACKEND == "jax")
     wanted = in_numpy(y, ops.convert_to_numpy(model.network(x)), WEIGHTS)
     assert model.evaluate(x, y, 48, 0, WEIGHTS) == pytest.approx(wanted, rel=1e-4)
-    model._prepare(tuple(map(ops.convert_to_tensor, (x, y, WEIGHTS))))
+    prepare(model, x, y, WEIGHTS)
     assert type(model.strategy) is PerExampleES
     if make in AS_ANOTHER:
         return

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
+from keras_es.core import Batch
+from keras_es.core.compat import Scope
 from keras_es.core.trees import to_tensors
-from keras_es.core.types import Batch
-from keras_es.network.passes import Scope
 from keras_es.strategies import OpenES, PerExampleES
 from tests import families
 from tests.helpers import (

@@ -10,7 +10,6 @@ import pytest
 
 from keras_es.backends import backend
 from keras_es.fitness import Gym
-from tests.evaluators.simulation.toys import Drift, simulated
 from tests.helpers import (
     BACKEND,
     ROOT,
@@ -22,6 +21,7 @@ from tests.helpers import (
     tensorflow_only,
 )
 from tests.scaling.runs import BATCH, CASES, copies, model_for, on_devices, outcome
+from tests.simulation.toys import Drift, simulated
 
 # For two steps, TensorFlow is quicker without a trace, and JAX with one.
 REFERENCE = {"run_eagerly": BACKEND == "tensorflow"}

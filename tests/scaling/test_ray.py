@@ -11,11 +11,11 @@ import pytest
 import ray
 from gymnasium.envs.registration import EnvSpec
 
-from keras_es.evaluators.simulation import cluster, pool
+from keras_es import saving
 from keras_es.fitness import BlackBox, Gym
-from keras_es.runtime import saving
-from tests.evaluators.simulation.toys import Drift, JointError, simulated
+from keras_es.step.run import LOST
 from tests.helpers import assert_identical
+from tests.simulation.toys import Drift, JointError, simulated
 
 
 def weights_after(fitness):
@@ -62,7 +62,9 @@ def test_a_joined_cluster_behaves_as_this_process_and_is_left_running(tmp_path, 
             assert type(caught.value) is Local
             assert "in score" in str(caught.value.__cause__)
             (tmp_path / "die").touch()
-            monkeypatch.setattr(pool, "_TRIES", 1)  # test_workers.py has a worker replaced
+            monkeypatch.setattr(
+                "keras_es.simulation.workers._TRIES", 1
+            )  # test_workers.py has a worker replaced
             with pytest.raises(RuntimeError, match="A worker died"):
                 model.evaluate(steps=1, verbose=0)
         assert not ray.is_initialized()
@@ -70,7 +72,7 @@ def test_a_joined_cluster_behaves_as_this_process_and_is_left_running(tmp_path, 
         ray.init(head.address)
         with pytest.raises(ValueError, match="already connected"):
             weights_after(box)
-        monkeypatch.setattr(cluster, "_PLACE_SECONDS", 0.2)
+        monkeypatch.setattr("keras_es.simulation.workers._PLACE_SECONDS", 0.2)
         with pytest.raises(TimeoutError, match="lower `workers`"):
             weights_after(BlackBox(score, engine="ray", workers=3))
         assert ray.is_initialized()
@@ -88,7 +90,7 @@ def test_a_local_ray_has_a_cpu_for_each_worker_and_ends_with_the_run():
 
 
 def test_a_cluster_that_does_not_answer_is_given_up(monkeypatch):
-    monkeypatch.setattr(cluster, "_ANSWER_SECONDS", 2)
+    monkeypatch.setattr("keras_es.simulation.workers._ANSWER_SECONDS", 2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(ConnectionError, match="within 2 seconds"):
@@ -105,7 +107,7 @@ def test_a_saved_model_holds_no_address(tmp_path):
 def test_an_address_that_was_written_into_a_file_is_not_taken():
     config = saving.to_config(Gym("Pendulum-v1", engine="ray"))
     config["value"]["address"] = saving.to_config("127.0.0.1:1")
-    assert saving.from_config(config, "fitness") is saving.LOST
+    assert saving.from_config(config, "fitness") is LOST
 
 
 def test_what_is_missing_is_named(monkeypatch):

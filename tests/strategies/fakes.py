@@ -1,22 +1,24 @@
-"""An evaluator with no model behind it, for the strategies that need one score for a candidate."""
+"""Scores with no model behind them, for the strategies that need one for each candidate."""
 
+from types import SimpleNamespace
+
+import keras
 import numpy as np
 from keras import ops
 
-from keras_es.core import noise
-from keras_es.core.candidates import Layout
-from keras_es.core.protocols import Scores
-from keras_es.core.types import State
+from keras_es.core import State
+from keras_es.sampling import noise
+from keras_es.sampling.candidates import Layout, Scores
 from tests.helpers import numbers
 
 SHAPES = [(2, 3), (3,)]  # of the weights, which are all zero
 
 
-class NumPyEvaluator:
+class NumPyPass:
     """Scores candidates with a function from their weights, one row for each, to their scores."""
 
-    def __init__(self, score, chunk_size):
-        self.score, self.layout = score, Layout(chunk_size, frozenset())
+    def __init__(self, score, state):
+        self.score, self.state = score, state
 
     def scores(self, population):
         chunks = [numbers(population.stacked(index)) for index in range(population.chunks)]
@@ -25,9 +27,15 @@ class NumPyEvaluator:
         return Scores(ops.array(scores), ops.array(scores), lambda: (ops.array(scores), np.nan))
 
 
+def built(strategy, weights, chunk_size=None):
+    """The strategy, built for these weights, and its first state."""
+    layout = Layout(chunk_size or strategy.population_size, frozenset())
+    pure = SimpleNamespace(weights=list(map(keras.Variable, weights)))
+    estimator = strategy._build(SimpleNamespace(pure=pure, plan=lambda *_: (layout, [])))
+    return estimator, estimator.init(State(weights, [], [], {}), lambda _, first: first, True)
+
+
 def estimate(strategy, score, seed=0, chunk_size=None):
     """The strategy's `Estimate` for its first step, made eagerly."""
-    weights = [ops.zeros(shape) for shape in SHAPES]
-    state = State(weights, [], [], {"strategy": strategy._first_state(weights)})
-    evaluator = NumPyEvaluator(score, chunk_size or strategy.population_size)
-    return strategy._estimate(state, evaluator, noise.key_of(seed), strategy._sigma_at(0), None)
+    estimator, state = built(strategy, [ops.zeros(shape) for shape in SHAPES], chunk_size)
+    return estimator.estimate(NumPyPass(score, state), noise.key_of(seed), strategy._sigma_at(0))

@@ -1,6 +1,6 @@
 """What must hold for every strategy.
 
-The peers of `OpenES` share its evaluator, so test_estimates.py checks their mathematics alone.
+The peers of `OpenES` run their candidates as it does, and test_estimates.py checks the rest.
 """
 
 import dataclasses
@@ -11,10 +11,11 @@ import pytest
 from keras import ops
 
 from keras_es.schedules import StepDecay
-from keras_es.strategies import ARS, PGPE, Layerwise, OpenES, PerExampleES, SepCMA
+from keras_es.strategies import ARS, PGPE, Layerwise, LocalHeads, OpenES, PerExampleES, SepCMA
 from tests import reference
 from tests.helpers import (
     Descent,
+    Noting,
     assert_agrees_with_autodiff,
     assert_close,
     assert_identical,
@@ -22,6 +23,8 @@ from tests.helpers import (
     compiled,
     every_evaluator,
     every_strategy,
+    extras_of,
+    fit_steps,
     numbers,
     regression_data,
     sized,
@@ -30,8 +33,10 @@ from tests.helpers import (
     whole_model,
 )
 
-# One for each evaluator, and one that remembers something for each weight.
-every_kind = pytest.mark.parametrize("make_strategy", [OpenES, PerExampleES, Layerwise, PGPE])
+# One for each way of running a step, and one that remembers something for each weight.
+every_kind = pytest.mark.parametrize(
+    "make_strategy", [OpenES, PerExampleES, Layerwise, LocalHeads, PGPE]
+)
 
 
 def eager(make_strategy, network=None, **options):
@@ -78,17 +83,19 @@ def test_the_chunk_size_changes_the_estimate_by_rounding_only(make_strategy):
     assert_close(*(numbers(m.estimate_gradient(*data, step=3)) for m in (padded, one_by_one)))
 
 
-@every_evaluator
+@every_kind
 def test_one_seed_gives_the_same_weights_and_another_gives_others(make_strategy):
     def train(seed):
         keras.utils.set_random_seed(0)
         model = eager(make_strategy, seed=seed, optimizer="sgd")
-        model.train_on_batch(*regression_data())
+        for _ in range(2):  # new heads teach the first layer nothing
+            model.train_on_batch(*regression_data())
         return model.network.get_weights()
 
     first = train(5)
     assert_identical(first, train(5))
-    assert (first[0] != train(6)[0]).any()
+    # With so few logits, the probes of a head find the same slopes whatever their signs.
+    assert make_strategy is LocalHeads or (first[0] != train(6)[0]).any()
 
 
 @pytest.mark.parametrize("population_size", [16, 512])
@@ -111,10 +118,11 @@ def test_the_defaults_converge(make_strategy, population_size):
     assert history["accuracy"][-1] > 0.93
 
 
-@every_evaluator
+@every_kind
 def test_a_constant_score_gives_a_zero_estimate(make_strategy):
-    model = eager(make_strategy, loss=lambda y, p: 0 * p[:, 0] + 0.3)
-    assert not any(part.any() for part in numbers(model.estimate_gradient(*regression_data())))
+    model = eager(make_strategy, loss=lambda y, p: 0 * p[:, 0] + 0.3, optimizer=Noting())
+    model.train_on_batch(*regression_data())
+    assert not any(part.any() for part in numbers(model.optimizer.latest))
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
@@ -137,7 +145,7 @@ def test_a_batch_with_nothing_finite_changes_nothing_and_is_reported(make_strate
     model = compiled(network, make_strategy(), optimizer=optimizer)
     x, y = regression_data()
     model.train_on_batch(x, y)
-    kept = [*network.variables, *optimizer.variables, *model._run.extras.variables.values()]
+    kept = [*network.variables, *optimizer.variables, *extras_of(model).variables.values()]
     before = numbers(kept)
     with pytest.warns(RuntimeWarning, match="Skipped 1 step.*inputs.*hold NaN"):
         model.train_on_batch(x * np.nan, y)
@@ -158,13 +166,14 @@ def test_an_update_that_overflows_is_skipped(make_strategy):
 
 @every_kind
 def test_frozen_layers_stay_bit_identical_across_compiles(make_strategy):
-    network, data = small_network(), regression_data()
+    body, data = [keras.layers.Dense(units, "tanh") for units in (5, 4)], regression_data()
+    network = keras.Sequential([keras.Input((4,)), *body, keras.layers.Dense(3)])
     model = eager(make_strategy, network)
-    for frozen, thawed in (network.layers, network.layers[::-1]):
+    for frozen, thawed in (body, body[::-1]):
         frozen.trainable, thawed.trainable = False, True
         model.compile(keras.optimizers.AdamW(weight_decay=0.1), "mse", run_eagerly=True)
         still, moving = frozen.get_weights(), thawed.get_weights()
-        model.train_on_batch(*data)
+        fit_steps(model, 2, *data)
         assert_identical(still, frozen.get_weights())
         assert (moving[0] != thawed.get_weights()[0]).any()
 

@@ -1,4 +1,4 @@
-"""What is particular to `Layerwise`. The families of layers are in tests/network."""
+"""What is particular to `Layerwise`. The families of layers are in tests/graph."""
 
 import keras
 import numpy as np
@@ -7,10 +7,8 @@ from keras import layers, ops
 
 import keras_es
 from keras_es.backends import backend
-from keras_es.core.trees import to_tensors
-from keras_es.network.adapters import FAMILIES
-from keras_es.network.adapters.conv import ConvAdapter
-from keras_es.network.followers import Followers
+from keras_es.rules import FAMILIES
+from keras_es.rules.conv import ConvRule
 from keras_es.strategies import Layerwise
 from tests import families
 from tests.helpers import (
@@ -21,8 +19,10 @@ from tests.helpers import (
     compiled,
     flat,
     numbers,
+    prepare,
     regression_data,
     small_network,
+    strategy_of,
     tensorflow_only,
 )
 
@@ -32,15 +32,15 @@ TARGETS = np.random.default_rng(1).normal(1, 1, (families.COUNT, 2)).astype("flo
 def stages(network, x):
     """What `summary` says of each layer that has weights."""
     model, lines = compiled(network, "layerwise", run_eagerly=True), []
-    model._prepare(to_tensors((x, TARGETS)))
+    prepare(model, x, TARGETS)
     model.summary(print_fn=lines.append)
     return model, [line.partition("): ")[2] for line in lines if line.startswith("  ")]
 
 
 def first_dimensions(model, x):
     """How many numbers a probe searches in the first layer, for one example."""
-    info = model._run.training.scoring.layers[0]
-    return np.prod(info.followers.pooled(info.adapter.layer(ops.array(x))).shape[1:])
+    info = strategy_of(model).layers[0]
+    return np.prod(info.followers.pooled(info.layer(ops.array(x))).shape[1:])
 
 
 @pytest.mark.parametrize(
@@ -64,9 +64,7 @@ def test_a_perturbation_equals_really_perturbed_weights(layer, shape):
     layer, x = layer(), ops.convert_to_tensor(families.floats(*shape))
     layer.build(x.shape)
     positions = {id(variable): index for index, variable in enumerate(layer.trainable_variables)}
-    (adapter,) = (
-        family(layer, positions) for family in FAMILIES if family.serves(layer, positions)
-    )
+    (rule,) = (family(layer, positions) for family in FAMILIES if family.serves(layer, positions))
     options = {"training": True} if isinstance(layer, layers.BatchNormalization) else {}
     weights, rng = numbers(layer.trainable_variables), np.random.default_rng(0)
 
@@ -79,28 +77,27 @@ def test_a_perturbation_equals_really_perturbed_weights(layer, shape):
         return (outputs[0] - outputs[1]) / 2
 
     statistics = numbers(layer.non_trainable_variables)
-    for units in (1, 10**6):  # few, and too many to search
-        record = adapter.perturbation(units)(adapter, Followers(), False)
-        assert_close(numbers([record.recording_call(x, **options)]), numbers([layer(x, **options)]))
-        assert record.agrees(x, options)  # else the layer would not be probed
-        noise = rng.normal(size=tuple(map(int, record.noise_shape))).astype("float32")
-        if not record.on_weights:  # it carries credit on the units back to the weights
-            slopes = flat(numbers(record.to_weights(ops.array(noise))))
-            moves = [[np.float32(rng.normal(size=w.shape)) for w in weights] for _ in range(4)]
-            wanted = np.array([np.sum(noise * change(move)) for move in moves])
-            assert_close([[slopes @ flat(move) for move in moves]], [wanted])
-        else:  # each example moves as if the weights had that example's own noise
-            used = flat(numbers(record.to_weights(ops.arange(noise.shape[1])[None])))
-            noise *= np.isin(np.arange(noise.shape[1]), used)
-            wanted = [
-                change(numbers(record.to_weights(row[None])))[i] for i, row in enumerate(noise)
-            ]
-            assert_close(numbers([record.movement(ops.array(noise))]), [np.stack(wanted)])
+    if isinstance(layer, layers.BatchNormalization):
+        rule = rule.holding(ops.moments(x, (0, 2)))
+    outputs = layer(x, **options)
+    assert_close(numbers([rule.activate(rule.pre_activation(x, **options))]), numbers([outputs]))
+    # The rule carries credit on the units back to the weights.
+    credit = rng.normal(size=outputs.shape).astype("float32")
+    slopes = flat(numbers(rule.to_weights(x, ops.array(credit))))
+    moves = [[np.float32(rng.normal(size=w.shape)) for w in weights] for _ in range(len(x))]
+    wanted = np.array([np.sum(credit * change(move)) for move in moves])
+    assert_close([[slopes @ flat(move) for move in moves]], [wanted])
+    if rule.is_probed_on_weights(10**6):  # each example moves as if the weights had its own noise
+        noises = [np.zeros((len(x), *shape), "float32") for shape in rule.noise_shapes(x)]
+        for stack, own in zip(rule.for_variables(noises), zip(*moves, strict=True), strict=True):
+            stack[:] = np.reshape(own, stack.shape)
+        wanted = np.stack([change(move)[row] for row, move in enumerate(moves)])
+        assert_close(numbers([rule.example_response(x, list(map(ops.array, noises)))]), [wanted])
 
 
 def test_a_perturbation_that_disagrees_falls_back_and_the_summary_shows_it(monkeypatch):
-    real = ConvAdapter.example_response
-    monkeypatch.setattr(ConvAdapter, "example_response", lambda *args: ops.flip(real(*args), 1))
+    real = ConvRule.example_response
+    monkeypatch.setattr(ConvRule, "example_response", lambda *args: ops.flip(real(*args), 1))
     network, x = families.chain(
         families.floats(14, 2), layers.Conv1D(2, 2), layers.Flatten(), layers.Dense(2)
     )
@@ -156,7 +153,7 @@ def test_deep_networks_share_stages_and_what_flows_through_batch_norm_is_counted
     data[::2, -1] = 0
     model = compiled(network, Layerwise(probes=16, sigma=0.002))
     assert_agrees_with_autodiff(model, data, TARGETS)
-    stages = model._run.training.scoring.stages
+    stages = strategy_of(model).stages
     assert [len(stage.layers) for stage in stages] == [1, 2, 1, 2, 1, 1]
 
 
@@ -164,7 +161,7 @@ def test_a_last_batch_of_another_size_is_traced_for_any_size():
     body = [layers.Dense(256, "tanh"), layers.Dense(3)]
     model = compiled(keras.Sequential([keras.Input((4,)), *body]), "layerwise")
     model.fit(*regression_data(170), batch_size=70, verbose=0)
-    assert model._run.training.scoring.make_evaluator.args[0].resamples
+    assert strategy_of(model).resamples
     assert model.optimizer.iterations.numpy() == 3
 
 
@@ -175,10 +172,10 @@ def test_probes_in_turn_give_the_estimate_of_probes_side_by_side(monkeypatch):
     def estimate():
         model = compiled(network, Layerwise(probes=2))
         gradients = numbers(model.estimate_gradient(x, TARGETS, step=0))
-        return gradients, model._run.training.scoring.make_evaluator.args[0].mirrors_in_turn
+        return gradients, strategy_of(model)._is_deep
 
     side_by_side, was_deep = estimate()
-    monkeypatch.setattr("keras_es.assembly.stages._MANY_LAYERS", 1)
+    monkeypatch.setattr("keras_es.strategies.layerwise._MANY_LAYERS", 1)
     in_turn, is_deep = estimate()
     assert is_deep and not was_deep
     assert_close([flat(in_turn)], [flat(side_by_side)])
@@ -214,7 +211,7 @@ def test_probing_only_some_examples_keeps_the_estimate_unbiased_under_sample_wei
     network = keras.Sequential([keras.Input((4,)), layers.Dense(40, "tanh"), layers.Dense(3)])
     model, (x, y) = compiled(network, Layerwise(probes=8)), regression_data(96)
     assert_agrees_with_autodiff(model, x, y, np.exp(x[:, 0]))
-    assert model._run.training.scoring.make_evaluator.args[0].resamples
+    assert strategy_of(model).resamples
 
 
 def test_probes_share_dropout_masks_and_steps_do_not():
@@ -250,7 +247,7 @@ def test_probes_go_to_cheap_stages_with_many_weights():
     body += [layers.Flatten(), layers.Dense(120, "tanh"), layers.Dense(10)]
     model = compiled(keras.Sequential([keras.Input((32, 32, 3)), *body]), Layerwise())
     x = np.random.default_rng(0).random((4, 32, 32, 3), "float32")
-    model._prepare((ops.array(x), ops.zeros((4, 10))))
-    first, second, wide, last = (stage.probes for stage in model._run.training.scoring.stages)
+    prepare(model, ops.array(x), ops.zeros((4, 10)))
+    first, second, wide, last = (stage.probes for stage in strategy_of(model).stages)
     assert first < second <= 32
     assert (wide, last) == (128, 16)  # as many as make them exact

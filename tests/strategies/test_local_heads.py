@@ -5,9 +5,8 @@ from keras import layers, ops
 
 import keras_es
 from keras_es.fitness import Gym, NumPy
-from keras_es.model import run_of
-from keras_es.network.heads import Grid
 from keras_es.strategies import LocalHeads
+from keras_es.strategies.heads import Grid
 from tests.families import Tied, floats
 from tests.helpers import (
     BACKEND,
@@ -16,10 +15,13 @@ from tests.helpers import (
     class_data,
     compiled,
     cosine,
+    extras_of,
     fit_steps,
     numbers,
+    prepare,
     regression_data,
     small_network,
+    strategy_of,
     summary_of,
     tensorflow_only,
 )
@@ -29,8 +31,8 @@ LOSS = "sparse_categorical_crossentropy"
 
 def with_random_heads(model, *batch):
     """New heads are zero, and would give no credit. Returns the kernels that they have now."""
-    model._prepare(keras.tree.map_structure(ops.convert_to_tensor, batch))
-    rng, variables = np.random.default_rng(0), run_of(model).extras.variables
+    prepare(model, *batch)
+    rng, variables = np.random.default_rng(0), extras_of(model).variables
     kernels = [variable for name, variable in variables.items() if name.endswith(".kernel")]
     for kernel in kernels:
         kernel.assign(rng.normal(size=kernel.shape) / np.sqrt(kernel.shape[0]))
@@ -161,7 +163,7 @@ def test_probes_meet_the_dropout_mask_of_the_pass_although_xla_runs_them():
     model = compiled(network, "local_heads", optimizer="sgd", jit_compile="auto")
     batch = floats(2, 2, 1)[:1], floats(3)[:1]
     with_random_heads(model, *batch)
-    assert run_of(model).prepared.scoring.make_evaluator.args[0].fused
+    assert strategy_of(model).make_evaluator.args[0].fused
     _, bias, kernel, _ = change_in_a_step(model, *batch)
     kept = kernel.any(1)
     assert 4 < kept.sum() < 28
@@ -243,7 +245,7 @@ def test_a_swarm_resumes_exactly_with_its_heads_and_the_network_has_none(tmp_pat
     for one in (model, loaded):
         fit_steps(one, 3, *data)
     assert_identical(loaded.get_weights(), model.get_weights())
-    assert run_of(loaded).extras.array("swarm.walkers.extras.heads.blocks.0.kernel").any()
+    assert extras_of(loaded).array("swarm.walkers.extras.heads.blocks.0.kernel").any()
     assert len(model.network.weights) == 4
 
 

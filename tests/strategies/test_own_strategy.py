@@ -15,9 +15,11 @@ from tests.helpers import (
     assert_close,
     assert_identical,
     compiled,
+    extras_of,
     flat,
     numbers,
     regression_data,
+    summary_of,
 )
 from tests.strategies.fakes import estimate
 
@@ -38,7 +40,7 @@ def test_the_manuals_example_is_short_and_trains_resumes_and_runs_in_a_swarm(tmp
 
     exec(swarming, names)
     assert names["history"].history["loss"][0] < 0.01
-    variances = resumed._run.extras.array("swarm.walkers.extras.strategy.0")
+    variances = extras_of(resumed).array("swarm.walkers.extras.strategy.0")
     assert variances.shape == (3, 3, 1)
 
 
@@ -150,8 +152,8 @@ def test_a_plain_subclass_with_numbers_for_its_state_resumes(tmp_path):
     for one in (model, loaded):
         one.train_on_batch(*regression_data())
     assert_identical(model.get_weights(), loaded.get_weights())
-    assert loaded._run.extras.array("strategy.steps") == 7
-    assert loaded._run.training.adapts_sigma
+    assert extras_of(loaded).array("strategy.steps") == 7
+    assert "Sigma is adapted" in summary_of(loaded)
     assert not network.get_weights()[1].any()  # its scale is zero
 
 

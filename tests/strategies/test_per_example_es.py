@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from keras_es.core.decorrelation import ROWS
-from keras_es.network.adapters.conv import PlainConvAdapter
+from keras_es.decorrelation import ROWS
+from keras_es.rules.conv import PlainConvRule
 from keras_es.strategies import OpenES, PerExampleES
 from tests import reference
 from tests.helpers import (
@@ -14,8 +14,10 @@ from tests.helpers import (
     compiled,
     cosine,
     numbers,
+    prepare,
     regression_data,
     small_network,
+    summary_of,
     unshaped,
 )
 
@@ -109,7 +111,7 @@ def first_move(network, x, y, optimizer, **options):
 def sampled_patches(layer, x, patches):
     """The sample of `patches` along which the layer's estimate is damped."""
     positions = {id(variable): index for index, variable in enumerate(layer.weights)}
-    (rows,) = numbers([PlainConvAdapter(layer, positions).some_inputs(ops.array(x), ROWS)])
+    (rows,) = numbers([PlainConvRule(layer, positions).some_inputs(ops.array(x), ROWS)])
     rows = rows[:, :-1] if layer.use_bias else rows
     is_patch = (rows[:, None, None] == patches.reshape(len(x), -1, rows.shape[1])).all(-1)
     assert is_patch.any((1, 2)).all()
@@ -149,9 +151,8 @@ def test_a_convolution_before_a_batch_norm_is_credited_where_it_is_decorrelated(
     body = [layers.Conv1D(2, 2), layers.BatchNormalization(), layers.Conv1D(3, 3), layers.Flatten()]
     model = compiled(keras.Sequential([keras.Input((4, 1)), *body]), optimizer=optimizer)
     x, y = regression_data()
-    model._prepare((ops.array(x[..., None]), ops.array(y)))
-    found = [info.independent for info in model._run.training.scoring.layers if not info.held]
-    assert found == [credited, True]
+    prepare(model, ops.array(x[..., None]), ops.array(y))
+    assert summary_of(model).count("credited per example") == 2 * credited
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,11 @@ from tests.helpers import (
     assert_identical,
     class_data,
     compiled,
+    extras_of,
     regression_data,
     small_network,
 )
-from tests.runtime.test_saving import arrays
+from tests.saving.test_saving import arrays
 
 FIXTURE = resumable.FIXTURES / "v1.chain"
 
@@ -58,7 +59,7 @@ def test_a_chain_rebuilds_the_best_walker_as_it_grows_folds_and_is_restarted(tmp
     lengths = []
     for step in range(14):
         if step == 11:
-            assert model._run.extras.array("swarm.moves")[-1] > 3  # so its chain has folded
+            assert extras_of(model).array("swarm.moves")[-1] > 3  # so its chain has folded
             model.network.set_weights(network().get_weights())
         model.train_on_batch(*regression_data())
         save_chain(model, path)

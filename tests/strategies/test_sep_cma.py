@@ -3,12 +3,12 @@ import numpy as np
 from cmaes import SepCMA as Peer
 from keras import ops
 
-from keras_es.core import noise
-from keras_es.core.types import State
+from keras_es.core import State
 from keras_es.fitness import BlackBox, Minimize
+from keras_es.sampling import noise
 from keras_es.strategies import SepCMA
 from tests.helpers import assert_close, compiled, flat, numbers
-from tests.strategies.fakes import SHAPES, NumPyEvaluator
+from tests.strategies.fakes import SHAPES, NumPyPass, built
 
 
 def ellipsoid(x):
@@ -27,14 +27,11 @@ def test_the_steps_are_those_of_the_papers_equations():
     chi = n**0.5 * (1 - 1 / (4 * n) + 1 / (21 * n * n))
     mean, c, ps, pc, seen, waits = np.ones(n), np.ones(n), 0, 0, [], set()
 
-    strategy, weights = (
-        SepCMA(population_size=size, initial_sigma=sigma),
-        list(map(ops.ones, SHAPES)),
-    )
-    state = State(weights, [], [], {"strategy": strategy._first_state(weights)})
-    evaluator = NumPyEvaluator(lambda rows: seen.append(rows) or -ellipsoid(rows), size)
+    strategy = SepCMA(population_size=size, initial_sigma=sigma)
+    estimator, state = built(strategy, list(map(ops.ones, SHAPES)))
     for g in range(1, 9):
-        told = strategy._estimate(state, evaluator, noise.key_of(g), ops.array(0.01), None)
+        clean = NumPyPass(lambda rows: seen.append(rows) or -ellipsoid(rows), state)
+        told = estimator.estimate(clean, noise.key_of(g), ops.array(0.01))
         weights = [a - b for a, b in zip(state.weights, told.gradients, strict=True)]
         state = State(weights, [], [], told.extras)
 

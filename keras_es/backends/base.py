@@ -1,0 +1,182 @@
+"""What a backend provides: a module of functions, and a subclass of `BaseTrainer`."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import keras
+import numpy as np
+
+from keras_es.core import Devices, Logs, State, Tensor, Tree, compat
+
+_PATIENCE = 20.0  # seconds
+_SMALLER = "A smaller `population_size`, fewer `probes` or a smaller batch make a step quicker."
+
+
+class Graph(NamedTuple):
+    """A traced function. Its values go by names that the backend chooses."""
+
+    inputs: Sequence[Hashable]
+    # What each operation reads and writes, in an order in which they can run.
+    operations: Sequence[tuple[Sequence[Hashable], Sequence[Hashable]]]
+    outputs: Sequence[Hashable]
+
+    def dependencies(self) -> list[set[int]]:
+        """For each output, the positions of the inputs that it is computed from."""
+        sources = {name: {position} for position, name in enumerate(self.inputs)}
+        for reads, writes in self.operations:
+            found = set[int]().union(*(sources.get(name, ()) for name in reads))
+            sources |= dict.fromkeys(writes, found)
+        return [sources.get(name, set()) for name in self.outputs]
+
+
+class Backend(Protocol):
+    HAS_GRAPH_MODE: bool  # whether a step still runs as one program without XLA
+
+    def read(self, variables: Tree) -> Tree:
+        """The variables' present values, which later assignments do not change."""
+
+    def descend(
+        self, optimizer: keras.Optimizer, variables: State, state: State, gradients: list[Tensor]
+    ) -> State:
+        """The state after one update. The variables keep their values."""
+
+    def gradient(
+        self, function: Callable[[list[Tensor]], tuple[Tensor, Tree]], weights: list[Tensor]
+    ) -> tuple[list[Tensor], Tree]:
+        """The derivative of `function`'s first result, and its second result."""
+
+    def map_rows(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
+        """The stacked results of `function` on each row in turn. It is traced once."""
+
+    def fused(self, function: Callable[[], Tree]) -> Tree:
+        """The result of `function`, by XLA, inside a step that runs in graph mode."""
+
+    def compile_pure(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
+        """A function of tensors alone, compiled even inside an eager step."""
+
+    def compile_policy(
+        self, function: Callable[[Tree, Tree], Tree], jit_compile: bool | None
+    ) -> Callable[[Tree], Callable[[Tree], Tree]]:
+        """`function(constants, x)`, in two calls. The second takes and gives NumPy, quickly."""
+
+    def call_on_host(
+        self, function: Callable[..., np.ndarray], arguments: Tree, rows: Tensor
+    ) -> Tensor:
+        """`function` of the arguments as NumPy arrays; it gives a float32 for each of `rows`."""
+
+    def trace(
+        self, function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]
+    ) -> Graph: ...
+
+    def exact_matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """By default, a GPU rounds float32 factors to ten bits."""
+
+    def correlate(self, x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
+        """The sum over examples and places of each of a convolution's patches times `maps` there.
+
+        Channels are last. None where the backend has no operation of its own for that.
+        """
+
+    def row_by_row(self, rows: np.ndarray) -> object:
+        """Data for `fit` with a `batch_size` of 1, in the form whose epochs start soonest."""
+
+    def current_trace(self) -> object:
+        """Something that compares as equal within one trace, and differs in its loops."""
+
+    def lacks_values(self, error: BaseException) -> bool:
+        """Whether it says that code has asked a traced tensor for its numbers."""
+
+    def on_accelerator(self) -> bool: ...
+
+    def can_vectorize(self, function: Callable[[Tree], Tree], batch: Tree) -> bool:
+        """Whether `function`, which uses `vectorized_map`, traces with no fallback to a loop."""
+
+    def can_use_xla(self, function: Callable[[Tree], Tree], arguments: Tree) -> bool:
+        """Whether XLA compiles `function`, and once for any values of the arguments."""
+
+
+class BaseTrainer(compat.Model):
+    """What `ESModel` and a backend's trainer ask of each other."""
+
+    train_function: Callable[..., Tree] | None
+
+    # From the model.
+
+    _jit_is_automatic: bool
+    _is_prepared: Callable[[], bool]
+    _prepare: Callable[[Tree], None]  # assembles the step, eagerly, on a real batch
+    _play: Callable[[Tree], Tensor]  # a simulator's return, for each row of a blank batch
+    _count: Callable[[Tensor], Logs]  # counts those returns in the metrics
+
+    @property
+    def _calls_host(self) -> bool:
+        """Whether a fitness calls back into Python."""
+        raise NotImplementedError
+
+    @property
+    def _saves_memory(self) -> bool:
+        """Whether the step has been assembled to hold no second copy of the weights."""
+        raise NotImplementedError
+
+    # From the backend.
+
+    def _stepping(self, *args: Tree) -> AbstractContextManager[tuple[Tree, Callable[[Logs], Tree]]]:
+        """From the arguments of `train_step`: its batch, and what makes its result of the logs.
+
+        Within this, variables may be read and assigned on either backend.
+        """
+        raise NotImplementedError
+
+    def _compile_function(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
+        """`function`, compiled as the steps are. It may read variables, but not assign them."""
+        raise NotImplementedError
+
+    def _devices(self, jit_compile: bool) -> Devices:
+        return Devices()
+
+    def _undistributed(self, writes: bool = True) -> compat.Context:
+        """Within this, each variable is one, however many devices hold a copy."""
+        return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def announcing_wait(model: keras.Model, simulates: bool, has_graph_mode: bool) -> Iterator[None]:
+    """Log one warning if the block takes long. The compiler cannot be asked, or interrupted."""
+
+    def announce() -> None:
+        logging.getLogger("keras_es").warning(
+            "keras_es: the first step has taken %.0f s so far. %s",
+            _PATIENCE,
+            _explanation(model, simulates, has_graph_mode),
+        )
+
+    timer = threading.Timer(_PATIENCE, announce)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _explanation(model: keras.Model, simulates: bool, has_graph_mode: bool) -> str:
+    if simulates:
+        return (
+            "It is waiting for the simulator's episodes. More `workers`, shorter episodes or a "
+            "smaller `population_size` make a step quicker."
+        )
+    if model.run_eagerly:
+        return f"It is running one operation at a time. Leave out `run_eagerly`. {_SMALLER}"
+    if not model.jit_compile and has_graph_mode:
+        return f"It is waiting for the step to be traced, once for each shape, and run. {_SMALLER}"
+    if not model.jit_compile:
+        return f"It is running without XLA. Leave out `jit_compile=False`. {_SMALLER}"
+    way_out = "jit_compile=False" if has_graph_mode else "run_eagerly=True"
+    return (
+        "It is waiting for the step to be traced and compiled by XLA, once for each shape of "
+        f"batch, and run. To start without XLA, pass `{way_out}` to `compile`. {_SMALLER}"
+    )

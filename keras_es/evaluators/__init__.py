@@ -1,1 +1,0 @@
-"""Private: who scores candidates: minibatches, or a simulator with its workers."""

@@ -1,1 +1,0 @@
-"""The fractal swarm. `Swarm` holds its settings; the rest is private."""

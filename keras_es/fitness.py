@@ -1,0 +1,175 @@
+"""Wrappers for what `ESModel(fitness=...)` maximises. They only hold what they are given."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from keras_es.core import checks
+
+__all__ = ["BlackBox", "Gym", "Minimize", "NumPy"]
+
+BEHAVIORS = ("final_state", "reward_to_go")
+MOST_WORKERS = {"processes": 1024, "ray": 100_000}
+
+
+@dataclasses.dataclass(frozen=True)
+class NumPy:
+    """A fitness written in plain Python, such as a scikit-learn score.
+
+    It is called on the host once for each candidate, so it is slower than one in `keras.ops`.
+
+    ```python
+    fitness = keras_es.fitness.NumPy(lambda y, p: -np.median(np.abs(y - p), axis=1))
+    model = keras_es.ESModel(network, fitness=fitness)
+    ```
+
+    Args:
+        fn: A function `(y_true, y_pred)` of NumPy arrays. It returns one number for the batch, or
+            one for each example; higher is better. If it has a parameter named `sample_weight`,
+            it is given the batch's weights.
+    """
+
+    fn: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"`fn` must be a function (y_true, y_pred). Received: fn={self.fn!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Minimize:
+    """Turns a score round, so that lower is better. The logs show its negative as `fitness`.
+
+    ```python
+    model = keras_es.ESModel(network, fitness=keras_es.fitness.Minimize("mae"))
+    ```
+
+    Args:
+        fitness: Anything that `fitness=` takes, or a Keras loss, an error metric, or its name.
+    """
+
+    fitness: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Simulator:
+    workers: int = 1
+    timeout: float | None = None
+    engine: str = "processes"
+    address: str | None = None
+
+    def __post_init__(self) -> None:
+        checks.choice("engine", self.engine, MOST_WORKERS)
+        checks.integer("workers", self.workers, minimum=1, maximum=MOST_WORKERS[self.engine])
+        if self.timeout is not None:
+            checks.positive("timeout", self.timeout)
+        if self.address is not None and not (
+            self.engine == "ray" and isinstance(self.address, str)
+        ):
+            raise ValueError(
+                '`address` is the text that `ray.init` takes, and needs `engine="ray"`. '
+                f"Received: address={self.address!r}, engine={self.engine!r}"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class BlackBox(Simulator):
+    """A fitness that is any Python code. Train with `model.fit(epochs=, steps_per_epoch=)`.
+
+    ```python
+    def stillness(policy, seed):
+        observations = np.random.default_rng(seed).normal(size=(10, 4))
+        return -np.abs(policy(observations)).mean()
+
+
+    model = keras_es.ESModel(policy, fitness=keras_es.fitness.BlackBox(stillness))
+    ```
+
+    Args:
+        fn: A function `(policy, seed)` that returns a score, or a pair of a score and a behaviour
+            vector. `policy(x)` runs the candidate on a batch of NumPy inputs, and
+            `policy.weights` lists its weights as `network.get_weights()` does. All candidates of
+            a step get the same integer `seed`.
+        workers: The number of processes that call `fn`: at most 1,024, or 100,000 on a Ray
+            cluster. The result does not depend on it. Defaults to `1`: this process, unless there
+            is a `timeout`.
+        timeout: The seconds that a worker may take for each candidate before it is replaced.
+            Defaults to `None`: no limit.
+        engine: What runs the workers: `"processes"` on this machine (the default), or `"ray"`.
+        address: A Ray cluster to join, such as `"auto"` or `"head:6379"`. Defaults to `None`: the
+            Ray that this process is connected to, or else a new local one.
+    """
+
+    fn: Callable[[Any, int], Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"`fn` must be a function (policy, seed). Received: fn={self.fn!r}")
+        super().__post_init__()
+
+
+@dataclasses.dataclass(frozen=True)
+class Gym(Simulator):
+    """The return in a Gymnasium environment. Train with `model.fit(epochs=, steps_per_epoch=)`.
+
+    The network gets a `Box` or `MultiBinary` observation in its own shape, and a `Discrete` or
+    `MultiDiscrete` one as one-hot vectors. It takes the parts of a `Dict` or `Tuple` as inputs of
+    that structure, or, if it has one input, all in one vector. An RNN with `stateful=True` starts
+    afresh in each episode.
+
+    For a `Discrete` action the network has one output for each choice, and the largest wins; a
+    `MultiDiscrete` has such a group for each entry. A `MultiBinary` action is 1 where the output is
+    above 0, or above 0.5 after a sigmoid. For a `Box` the outputs are clipped to the bounds, and
+    rounded towards zero if it holds integers. A `Dict` or `Tuple` takes outputs of that structure,
+    or one output with its parts end to end.
+
+    ```python
+    model = keras_es.ESModel(policy, fitness=keras_es.fitness.Gym("CartPole-v1"))
+    model.compile(keras.optimizers.Adam(0.03))
+    model.fit(epochs=1, steps_per_epoch=2)
+    ```
+
+    Args:
+        env_id: An id for `gymnasium.make`, or a function that makes an environment.
+        episodes: How many episodes a candidate's score is the mean of, at most 10,000.
+            Defaults to `1`.
+        max_steps: Episodes are cut off after this many steps, at most 10^9. Defaults to `None`:
+            the environment's own limit.
+        normalize: Whether to search as if observations had a mean of 0 and a standard deviation
+            of 1, and images of `uint8` went up to 1. The statistics are folded into the Dense,
+            convolutional or recurrent layers that read the observations, so the network always
+            takes raw ones. Defaults to `True`.
+        behavior: What `Novelty` and a `Swarm` compare: `"final_state"` (the default),
+            `"reward_to_go"`, or a function `(observations, actions, rewards)` of one episode's
+            arrays that gives a vector. There is one more observation than there are actions.
+            Observations other than a `Box` come as `gymnasium.spaces.flatten` gives them.
+        action_noise: The standard deviation of Gaussian noise on the candidates' `Box` actions.
+            Defaults to `0.0`.
+        workers: As in `BlackBox`. Defaults to `1`.
+        timeout: As in `BlackBox`. Defaults to `None`.
+        engine: As in `BlackBox`. Defaults to `"processes"`.
+        address: As in `BlackBox`. Defaults to `None`.
+    """
+
+    env_id: str | Callable[[], Any]
+    _: dataclasses.KW_ONLY
+    episodes: int = 1
+    max_steps: int | None = None
+    normalize: bool = True
+    behavior: str | Callable[[Any, Any, Any], Any] = "final_state"
+    action_noise: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.env_id, str) or callable(self.env_id)):
+            raise TypeError(
+                "`env_id` must be an id such as 'CartPole-v1', or a function that makes a new "
+                f"environment at each call. Received: env_id={self.env_id!r}"
+            )
+        checks.integer("episodes", self.episodes, minimum=1, maximum=10_000)
+        if self.max_steps is not None:
+            checks.integer("max_steps", self.max_steps, minimum=1, maximum=10**9)
+        checks.choice("normalize", self.normalize, (True, False))
+        if not callable(self.behavior):
+            checks.choice("behavior", self.behavior, BEHAVIORS)
+        checks.positive("action_noise", self.action_noise, or_zero=True)
+        super().__post_init__()

@@ -1,1 +1,0 @@
-"""Private: analysing a network, and running it on given weights."""

@@ -1,0 +1,412 @@
+"""Runs a simulator in other processes, on this machine or on a Ray cluster."""
+
+import collections
+import concurrent.futures
+import contextlib
+import functools
+import importlib
+import math
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import keras
+import numpy as np
+
+from keras_es.core import checks
+from keras_es.fitness import MOST_WORKERS, BlackBox, Gym
+from keras_es.graph.network import NetworkConfig
+from keras_es.simulation.messages import Failure, Job, Outcome, Task
+from keras_es.simulation.players import Runner
+from keras_es.simulation.policy import Compiling
+
+_KERAS_SETTINGS = ("floatx", "epsilon", "image_data_format", "dtype_policy")
+
+
+class Caller(NamedTuple):
+    """It loads without the user's modules, since it says where they are."""
+
+    host: str
+    directory: str
+    path: list[str]
+    keras_settings: dict[str, Any]
+    numpy_errors: Any
+    environments: dict[str, bytes]  # Gymnasium's registry, each entry pickled by itself
+
+    @classmethod
+    def here(cls, cloudpickle: ModuleType) -> "Caller":
+        registry = sys.modules["gymnasium"].registry if "gymnasium" in sys.modules else {}
+        return cls(
+            socket.gethostname(),
+            os.getcwd(),
+            [os.path.abspath(entry) for entry in sys.path],
+            {name: getattr(keras.config, name)() for name in _KERAS_SETTINGS},
+            np.geterr(),
+            {name: _pickled(spec, cloudpickle) for name, spec in registry.items()},
+        )
+
+    def imitate(self) -> None:
+        # Another machine has files of its own.
+        if socket.gethostname() == self.host and os.path.isdir(self.directory):
+            os.chdir(self.directory)
+            sys.path[:] = dict.fromkeys([*self.path, *sys.path])
+        for name, value in self.keras_settings.items():
+            getattr(keras.config, f"set_{name}")(value)
+        np.seterr(**self.numpy_errors)
+        for name, pickled in self.environments.items():
+            with contextlib.suppress(Exception):  # a machine need not have what it does not use
+                spec, classes = pickle.loads(pickled)
+                sys.modules["gymnasium"].registry[name] = spec
+                vars(sys.modules["__main__"]).update(classes)
+
+
+def _pickled(spec: Any, cloudpickle: ModuleType) -> bytes:
+    """An entry, with the classes that it names in the script, which a worker does not run.
+
+    One that cannot be sent says so only when it is made, since few of them are.
+    """
+    points = [str(part.entry_point) for part in (spec, *spec.additional_wrappers)]
+    names = [point.partition(":")[2] for point in points if point.startswith("__main__:")]
+    try:
+        return cloudpickle.dumps((spec, {n: getattr(sys.modules["__main__"], n) for n in names}))
+    except Exception as error:
+        refusal = functools.partial(_refuse, spec.id, str(error))
+        return pickle.dumps((type(spec)(spec.id, refusal), {}))
+
+
+def _refuse(name: str, reason: str, **options: Any) -> NoReturn:
+    raise ValueError(
+        f"The registration of {name!r} cannot be sent to a worker: {reason}. Create that object "
+        "in the environment's `__init__`, or use `workers=1`."
+    )
+
+
+class Setup(NamedTuple):
+    """What a worker is sent once in its life."""
+
+    config: NetworkConfig
+    simulator: BlackBox | Gym
+    compiling: Compiling
+    # By the weight's place. One that was set on a variable is not in the network's config.
+    constraints: dict[int, keras.constraints.Constraint | None]
+
+    @classmethod
+    def of(cls, network: keras.Model, simulator: BlackBox | Gym, compiling: Compiling) -> "Setup":
+        constraints = {
+            index: weight.constraint
+            for index, weight in enumerate(network.weights)
+            if isinstance(weight.constraint, keras.constraints.Constraint | None)
+        }
+        return cls(NetworkConfig.of(network), simulator, compiling, constraints)
+
+    def runner(self) -> Runner:
+        network = self.config.build()
+        for index, weight in enumerate(network.weights):
+            if index in self.constraints:
+                weight.constraint = self.constraints[index]
+        return Runner(network, self.simulator, self.compiling)
+
+
+def _environment() -> dict[str, str]:
+    """The variables that put a worker on this process's backend, and keep it off the GPUs."""
+    backend = keras.backend.backend()
+    return {"KERAS_BACKEND": backend, "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+
+
+class TaskServer:
+    _runner: Runner
+    _job: Job
+
+    def __init__(self, caller: Caller, cloudpickle: str) -> None:
+        """`cloudpickle` names the module with which the engine sends the user's code."""
+        caller.imitate()
+        self._cloudpickle = importlib.import_module(cloudpickle)
+        self._warm: set[tuple[bool, int]] = set()
+
+    def load(self, setup: Setup | None, job: Job, example: Task) -> Failure | None:
+        """The first call brings the setup. A later job lacks the weights that are unchanged."""
+        return self._attempt(self._load, setup, job, example)
+
+    def run(self, task: Task) -> Outcome | Failure:
+        return self._attempt(self._runner.run, self._job, task)
+
+    def _load(self, setup: Setup | None, job: Job, example: Task) -> None:
+        if setup is not None:
+            self._runner = setup.runner()
+        self._job = job if setup else job.completed(self._job.weights)
+        if (form := (job.noise is None, example.width)) not in self._warm:
+            self._runner.warm_up(self._job, example)
+            self._warm.add(form)
+
+    def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except BaseException as error:  # `sys.exit` in a simulator ends the caller too
+            return Failure.of(error, self._cloudpickle)
+
+
+_TRIES = 3
+
+
+class Worker(Protocol):
+    """Somewhere else that tasks can run, one at a time."""
+
+    deaths: tuple[type[Exception], ...]  # what its futures raise if it has died
+
+    def load(self, job: Job, example: Task) -> Future[Failure | None]:
+        """Send the job that the next tasks belong to."""
+
+    def run(self, task: Task) -> Future[Outcome | Failure]: ...
+
+    def kill(self) -> None: ...
+
+
+class _Call(NamedTuple):
+    slot: int
+    task: int | None  # None while the job is being loaded
+    deadline: float
+
+
+class Pool:
+    def __init__(self, start: Callable[[], Worker], size: int, timeout: float | None) -> None:
+        self._start, self._size, self._timeout = start, size, timeout or math.inf
+        self._workers: dict[int, Worker] = {}
+        self._weights: dict[Worker, list[np.ndarray]] = {}  # that each holds
+
+    def run(self, job: Job, tasks: list[Task]) -> list[Outcome]:
+        """The outcomes, in the order of the tasks. A simulator's own error is raised as it is."""
+        waiting = collections.deque(range(len(tasks)))
+        outcomes: dict[int, Outcome] = {}
+        failures: collections.Counter[int | None] = collections.Counter()
+        # Workers that hold the same weights get the same message, which Ray then stores once.
+        held = {id(weights): weights for weights in self._weights.values()}
+        changes = {key: job.less(weights) for key, weights in held.items()}
+        load = functools.partial(self._load, job, changes, tasks[0])
+        calls = dict(map(load, range(min(self._size, len(tasks)))))
+        while calls:
+            future, call = _next_to_end(calls)
+            del calls[future]
+            worker = self._workers[call.slot]
+            if not future.done() or isinstance(future.exception(), worker.deaths):
+                failures[call.task] += 1
+                self._give_up_after(failures[call.task], future)
+                del self._workers[call.slot], self._weights[worker]
+                worker.kill()
+                waiting.extend([] if call.task is None else [call.task])
+                calls.update([load(call.slot)])
+                continue
+            if isinstance(result := future.result(), Failure):
+                raise result.error()
+            if call.task is not None:
+                outcomes[call.task] = result
+            if waiting:
+                task = tasks[number := waiting.popleft()]
+                deadline = time.monotonic() + self._timeout * task.candidates * _repeats(job, task)
+                calls[_submitted(worker, worker.run, task)] = _Call(call.slot, number, deadline)
+        return [outcomes[number] for number in range(len(tasks))]
+
+    def close(self) -> None:
+        self._weights.clear()
+        while self._workers:
+            self._workers.popitem()[1].kill()
+
+    def _load(
+        self, job: Job, changes: dict[int, Job], example: Task, slot: int
+    ) -> tuple[Future[Any], _Call]:
+        if slot not in self._workers:
+            self._workers[slot] = self._start()
+        worker = self._workers[slot]
+        sent = changes[id(self._weights[worker])] if worker in self._weights else job
+        self._weights[worker] = job.weights
+        return _submitted(worker, worker.load, sent, example), _Call(slot, None, math.inf)
+
+    def _give_up_after(self, failures: int, future: Future[Any]) -> None:
+        if failures < _TRIES:
+            return
+        if not future.done():
+            raise TimeoutError(
+                f"The simulator passed its time limit {_TRIES} times on the same candidates. Raise "
+                f"`timeout`, or end its episodes sooner. Received: timeout={self._timeout}"
+            )
+        raise RuntimeError(
+            f"A worker died {_TRIES} times on the same work. Look for a crash or a lack of memory "
+            "in the simulator; with `workers=1` and no `timeout`, it runs in this process."
+        ) from future.exception()
+
+
+def _repeats(job: Job, task: Task) -> int:
+    """Each episode of an evaluation is allowed as long as a candidate."""
+    return 1 if job.noise else len(task.seeds)
+
+
+def _submitted(worker: Worker, submit: Callable[..., Future[Any]], *arguments: Any) -> Future[Any]:
+    try:
+        return submit(*arguments)
+    except worker.deaths as error:  # it died while it was idle
+        failed: Future[Any] = Future()
+        failed.set_exception(error)
+        return failed
+
+
+def _next_to_end(calls: dict[Future[Any], _Call]) -> tuple[Future[Any], _Call]:
+    """A call that is done, or else one whose deadline has passed."""
+    first = min(calls, key=lambda future: calls[future].deadline)
+    left = min(max(calls[first].deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+    done, _ = concurrent.futures.wait(calls, left, concurrent.futures.FIRST_COMPLETED)
+    future = next(iter(done), first)
+    return future, calls[future]
+
+
+_server: TaskServer  # a worker's one and only
+
+
+class Process:
+    """A `Worker`. loky starts it afresh, and sends it lambdas and closures by value."""
+
+    def __init__(self, setup: Setup) -> None:
+        try:
+            import cloudpickle
+            import loky
+        except ImportError as error:
+            message = "`workers` and `timeout` need loky. Run: pip install loky"
+            raise ImportError(message) from error
+        self.deaths: tuple[type[Exception], ...] = (loky.BrokenProcessPool,)
+        # loky would quietly restart a worker that grows by 300 MB, without its network and job.
+        variables = _environment() | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+        self._executor = loky.ProcessPoolExecutor(
+            1, initializer=_start, initargs=(os.getpid(), Caller.here(cloudpickle)), env=variables
+        )
+        self._setup: Setup | None = setup
+
+    def load(self, job: Job, example: Task) -> Future[Any]:
+        setup, self._setup = self._setup, None
+        return self._executor.submit(_call, TaskServer.load, setup, job, example)
+
+    def run(self, task: Task) -> Future[Any]:
+        return self._executor.submit(_call, TaskServer.run, task)
+
+    def kill(self) -> None:
+        self._executor.shutdown(wait=True, kill_workers=True)
+
+
+def _start(parent: int, caller: Caller) -> None:
+    global _server
+    _watch(parent)
+    _server = TaskServer(caller, "cloudpickle")
+
+
+def _watch(parent: int) -> None:
+    """End this process if its parent is killed, and so cannot."""
+
+    def wait() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _call(method: Any, *arguments: Any) -> Any:
+    return method(_server, *arguments)
+
+
+_ANSWER_SECONDS = 30
+_PLACE_SECONDS = 300  # long enough for an autoscaler to start machines
+
+
+@contextlib.contextmanager
+def ray_actors(setup: Setup) -> Iterator[Callable[[], "Actor"]]:
+    """A function that starts a worker. Only a Ray that was started or joined here is left after."""
+    try:
+        import ray
+    except ImportError as error:
+        message = '`engine="ray"` needs Ray. Run: pip install ray'
+        raise ImportError(message) from error
+    address, workers = setup.simulator.address, int(setup.simulator.workers)
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            if address is None:
+                checks.integer("workers", workers, minimum=1, maximum=MOST_WORKERS["processes"])
+                ray.init("local", num_cpus=workers, include_dashboard=False)
+            else:
+                _require_answer(address)
+                ray.init(address)
+        elif address is not None:
+            raise ValueError(
+                "This process is already connected to Ray. Leave `address` out to use that "
+                f"cluster, or call `ray.shutdown()` first. Received: address={address!r}"
+            )
+        places = ray.util.placement_group([{"CPU": 1}] * workers)
+        stack.callback(ray.util.remove_placement_group, places)
+        if not places.wait(_PLACE_SECONDS):
+            raise TimeoutError(
+                f"Ray did not find a free CPU for each worker within {_PLACE_SECONDS} seconds. "
+                f"Add machines, or lower `workers`. Received: workers={workers}"
+            )
+        kind = ray.remote(TaskServer).options(
+            num_cpus=1,
+            runtime_env={"env_vars": _environment()},
+            scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
+                places
+            ),
+        )
+        store, caller = _Store(ray), Caller.here(ray.cloudpickle)
+        yield lambda: Actor(ray, kind.remote(caller, "ray.cloudpickle"), store, setup)
+
+
+def _require_answer(address: str) -> None:
+    """`ray.init` can retry for many minutes and takes no time limit, so a child tries it first."""
+    command = [sys.executable, "-c", "import ray, sys; ray.init(sys.argv[1])", address]
+    try:
+        subprocess.run(command, capture_output=True, timeout=_ANSWER_SECONDS, check=True, text=True)
+    except (subprocess.TimeoutExpired, subprocess.CalledProcessError) as error:
+        said = error.stderr.strip().splitlines()[-1:] if isinstance(error.stderr, str) else []
+        raise ConnectionError(
+            f"Could not join a Ray cluster within {_ANSWER_SECONDS} seconds. Check it with `ray "
+            f"status`, or leave `address` out to start a local Ray. Received: address={address!r}"
+            + "".join(f"\nRay said: {line}" for line in said)
+        ) from None
+
+
+class _Store:
+    """Puts a job in Ray's object store once, from where each machine fetches it for its workers."""
+
+    def __init__(self, ray: Any) -> None:
+        self._ray = ray
+        self._recent: list[tuple[Job, Any]] = []  # a job goes out with and without its weights
+
+    def reference(self, job: Job) -> Any:
+        for known, reference in self._recent:
+            if known is job:
+                return reference
+        self._recent = [*self._recent[-1:], (job, self._ray.put(job))]
+        return self._recent[-1][1]
+
+
+class Actor:
+    """A `Worker`."""
+
+    def __init__(self, ray: Any, handle: Any, store: _Store, setup: Setup) -> None:
+        errors = ray.exceptions
+        self.deaths: tuple[type[Exception], ...] = (errors.RayActorError, errors.OutOfMemoryError)
+        self._ray, self._handle, self._store = ray, handle, store
+        self._setup: Setup | None = setup
+
+    def load(self, job: Job, example: Task) -> Future[Any]:
+        setup, self._setup = self._setup, None
+        return self._handle.load.remote(setup, self._store.reference(job), example).future()
+
+    def run(self, task: Task) -> Future[Any]:
+        return self._handle.run.remote(task).future()
+
+    def kill(self) -> None:
+        self._ray.kill(self._handle)

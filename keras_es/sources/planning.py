@@ -1,0 +1,226 @@
+"""The automatic choices of XLA, population and chunk size: fixed rules on shapes and memory."""
+
+import contextlib
+import math
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_es.backends import backend
+from keras_es.core import Batch, Tensor, Tree, compat, trees
+from keras_es.core.compat import Scope
+from keras_es.graph.network import PureNetwork
+from keras_es.objectives.scorers import Scorer
+from keras_es.rules.conv import convolves
+from keras_es.sampling import noise
+from keras_es.sampling.candidates import Layout, NoiseSpec
+from keras_es.sources import Choices, Compiled, Request, Source
+from keras_es.sources.passes import Problem
+
+
+class Footprint(NamedTuple):
+    """Counts of numbers, on one device."""
+
+    state: int  # of one walker
+    walkers: int  # the further states that a swarm keeps
+    activations: int  # of one pass over the batch
+    noise: int  # along one direction
+    signs: int
+    frozen: int = 0  # in bytes, since they may be quantised
+
+    @property
+    def direction(self) -> int:
+        """Its noise, and the weights and passes of its candidates."""
+        return self.noise + self.signs * (self.noise + self.activations)
+
+    def size(self, directions: int) -> int:
+        """In bytes, with this many directions or probes side by side."""
+        numbers = self.state * (1 + self.walkers) + self.activations + directions * self.direction
+        return self.frozen + numbers * np.dtype(keras.config.floatx()).itemsize
+
+    def directions_within(self, budget: int) -> int:
+        return (budget - self.size(0)) // (self.size(1) - self.size(0))
+
+    def check(self, budget: int, directions: int) -> None:
+        """Refuse a step that does not fit, naming the largest part that the user can lower."""
+        if self.size(directions) <= budget:
+            return
+        parts = {
+            "Lower the `batch_size`": (1 + self.signs) * self.activations,
+            "Lower the swarm's `walkers` or `memory`": self.state * self.walkers,
+            "Set `noise_rank` for wide Dense layers": (1 + self.signs) * self.noise,
+            "Use a smaller network or an optimizer with fewer slots, such as SGD": self.state,
+        }
+        advice = max(parts, key=parts.__getitem__)
+        if (fitting := self.directions_within(budget)) > 0:
+            advice = f"Lower `chunk_size` to {fitting * self.signs}"
+        raise ValueError(
+            f"A step needs about {self.size(directions):,} bytes, which is more than "
+            f"`memory_budget`. {advice}, or raise the budget. Received: memory_budget={budget:,}"
+        )
+
+
+# How many numbers one chunk may hold. On a CPU, a chunk that outgrows the cache only gets slower.
+_CPU_CHUNK = 2**21
+_ACCELERATOR_CHUNK = 2**27
+
+# On a CPU, XLA compiles a step for three times as long as graph mode takes to start. Beyond this
+# many variables, as in a transformer of five blocks, that comes to most of a minute.
+_MOST_XLA_VARIABLES = 100
+
+# Beyond this many weights, memory counts for more than the time that it takes to save it.
+_LARGE = 2**23
+_ANALYSED_EXAMPLES = 3  # of a large network
+
+_POPULATIONS = (32, 64, 128)
+_LEAST_POPULATION = 16  # of a large network
+_POLICY_SHARE = 0.6
+
+MOST_FITTED_OUTPUTS = 32
+
+
+def is_large(network: keras.Model) -> bool:
+    return sum(math.prod(weight.shape) for weight in network.weights) > _LARGE
+
+
+def batch_to_analyse(compiled: Compiled, pure: PureNetwork, batch: Batch) -> Batch:
+    """The analysis keeps every layer's output, so a large network gets only a few examples."""
+    leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
+    has_rows = all(trees.is_dense(leaf) and leaf.shape[:1] == (batch.size,) for leaf in leaves)
+    if not (is_large(pure.network) and has_rows):
+        return batch
+    few = trees.take(batch, ops.arange(min(int(batch.size), _ANALYSED_EXAMPLES), dtype="int32"))
+    # A layer or the loss may take only one size of batch. Any other error comes again on that.
+    with contextlib.suppress(Exception), Scope():
+        compiled.update_metrics(few, pure.run(few.x, {}))
+        return few
+    return batch
+
+
+def prefers_xla(network: keras.Model, request: Request) -> bool:
+    """XLA wins but on a CPU, for convolutions, large transformers and what it compiles slowly."""
+    if not backend.HAS_GRAPH_MODE:
+        return True
+    is_slow = _convolves_slowly(network) or _attends_slowly(network) or _compiles_slowly(network)
+    return not (is_slow or request.calls_host)
+
+
+def uses_xla(
+    compiled: Compiled, request: Request, choices: Choices, problem: Problem, batch: Batch
+) -> bool:
+    for settled in (False if compiled.run_eagerly else compiled.jit_compile, choices.jit_compile):
+        if settled is not None:
+            return settled
+    preferred = compiled.supports_xla and prefers_xla(compiled.network, request)
+    return preferred and _can_use_xla(problem, batch, request.reward)
+
+
+def may_fuse(source: Source, layout: Layout) -> bool:
+    """In graph mode, XLA is still far faster on a part of the step that runs no convolution."""
+    compiled = source.compiled
+    is_open = compiled.jit_compile is None and layout.devices.count == 1
+    return is_open and not (
+        source.choices.jit_compile or compiled.run_eagerly or source.request.calls_host
+    )
+
+
+def can_fuse_stages(compiled: Compiled, problem: Problem, batch: Batch) -> bool:
+    return (
+        compiled.supports_xla  # not after `enable_op_determinism`
+        and not (_compiles_slowly(compiled.network) or _attends_slowly(compiled.network))
+        and _can_use_xla(problem, batch, None)
+    )
+
+
+def _can_use_xla(problem: Problem, batch: Batch, reward: Scorer | None) -> bool:
+    """False where a layer, the objective or a metric does what XLA cannot compile once for all."""
+    pure = problem.pure
+
+    def clean_pass(changing: Tree) -> Tree:
+        batch, *state = changing
+        with pure.scope(*state):
+            predictions = pure.run(batch.x, {})
+            rewards = (
+                [] if reward is None else [reward.value(batch.y, predictions, batch.sample_weight)]
+            )
+            metrics = problem.update_metrics(batch, predictions)
+            return problem.objective.total(batch, predictions), rewards, metrics
+
+    weights, buffers = backend.read([pure.weights, pure.buffers])
+    return backend.can_use_xla(clean_pass, (batch, weights, buffers, noise.key_of(0)))
+
+
+def population_size(network: keras.Model, predictions: Tree) -> int:
+    """Where candidates run one pair at a time, few serve best for their time.
+
+    There are still enough to fit the last layer, if the usual number could.
+    """
+    if not (_convolves_slowly(network) or is_large(network)):
+        return _POPULATIONS[-1]
+    sizes = (_LEAST_POPULATION, *_POPULATIONS) if is_large(network) else _POPULATIONS
+    units = math.prod(keras.tree.flatten(predictions)[0].shape[1:])
+    enough = (size for size in sizes if can_fit_outputs(units, size // 2))
+    return next(enough, sizes[0])
+
+
+def can_fit_outputs(units: int, pairs: int) -> bool:
+    """Whether least squares can tell each example's slope along the last layer's units."""
+    return units <= MOST_FITTED_OUTPUTS and pairs >= 1.25 * units + 3
+
+
+def directions_at_once(size: Footprint, memory_budget: int | None) -> int:
+    """A user's budget replaces the default on an accelerator. On a CPU it can only lower it."""
+    accelerated = backend.on_accelerator()
+    default = (_ACCELERATOR_CHUNK if accelerated else _CPU_CHUNK) // size.direction
+    if memory_budget is None:
+        return default
+    allowed = size.directions_within(memory_budget)
+    return allowed if accelerated else min(allowed, default)
+
+
+def chunk_size(problem: Problem, batch: Batch, spec: NoiseSpec, most: int) -> int:
+    """The candidates along up to `most` directions, and at least along one."""
+    signs, directions = len(spec.signs), min(most, spec.directions)
+    several = directions > 1 and not _convolves_slowly(problem.pure.network)
+    return signs * directions if several and _can_vectorize(problem, batch) else signs
+
+
+def policy_sigma(weights: list[keras.Variable]) -> float:
+    """A share of the size that new kernels of these shapes have, by Glorot's rule.
+
+    A policy's return is often flat until it acts quite differently, so the share is large.
+    """
+    shapes = [tuple(weight.shape) for weight in weights if len(weight.shape) > 1]
+    if not shapes:
+        return 0.1
+    variances = [2 * shape[-1] * shape[-2] / (shape[-1] + shape[-2]) for shape in shapes]
+    return float(f"{_POLICY_SHARE * math.sqrt(sum(variances) / sum(map(math.prod, shapes))):.2g}")
+
+
+def _can_vectorize(problem: Problem, batch: Batch) -> bool:
+    def two_candidates(batch: Batch) -> Tree:
+        def score(weights: list[Tensor]) -> Tensor:
+            with Scope.of(dict(zip(map(id, problem.pure.weights), weights, strict=True))):
+                return problem.objective.total(batch, problem.pure.run(batch.x, {}))
+
+        weights = backend.read(problem.pure.weights)
+        return ops.vectorized_map(score, [ops.stack([weight, weight]) for weight in weights])
+
+    return backend.can_vectorize(two_candidates, batch)
+
+
+def _compiles_slowly(network: keras.Model) -> bool:
+    return not backend.on_accelerator() and len(network.weights) > _MOST_XLA_VARIABLES
+
+
+def _attends_slowly(network: keras.Model) -> bool:
+    """On a CPU, XLA takes about twice the time and the memory for a large transformer."""
+    attends = any(isinstance(one, keras.layers.EinsumDense) for one in compat.layers_of(network))
+    return not backend.on_accelerator() and attends and is_large(network)
+
+
+def _convolves_slowly(network: keras.Model) -> bool:
+    """A CPU has no fast convolution under XLA, nor with a kernel for each candidate."""
+    return not backend.on_accelerator() and any(map(convolves, compat.layers_of(network)))

@@ -1,0 +1,215 @@
+"""What cannot go together, each refused as early as it can be known."""
+
+import contextlib
+import itertools
+import math
+import re
+import traceback
+import warnings
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_es.backends import backend
+from keras_es.core import Tensor, Tree, compat
+from keras_es.core.compat import updaters
+from keras_es.graph.analysis import Analysis
+from keras_es.graph.network import PureNetwork
+from keras_es.sources import Compiled, Request
+
+_SAMPLED_WEIGHTS = 100_000
+
+
+def check_request(request: Request, of_strategy: Iterator[str]) -> None:
+    for conflict in itertools.chain(of_strategy, _conflicts(request)):
+        raise ValueError(conflict)
+
+
+def _conflicts(request: Request) -> Iterator[str]:
+    swarm = request.swarm
+    if request.novelty and not request.simulates:
+        yield (
+            "`Novelty` has no behaviour to read on data. Use it with `fitness.Gym`, or with a "
+            "`fitness.BlackBox` whose function returns `(score, behavior)`."
+        )
+    if request.memory_budget and request.simulates:
+        yield (
+            "`memory_budget` cannot know what a simulator holds. Leave it out, and set how many "
+            "candidates are played at once with the strategy's `chunk_size`."
+        )
+    if request.reward and (request.reward.simulator is not None) != request.simulates:
+        yield "The swarm's `reward` and the model's `fitness` must both be simulators, or neither."
+    if swarm and request.simulates and swarm.distance in ("predictions", "wasserstein", "entropy"):
+        yield (
+            "On a simulator, walkers meet different inputs, so their predictions cannot be "
+            f"compared. Use 'auto', 'weights' or a function. Received: distance={swarm.distance!r}"
+        )
+
+
+def check_compiled(compiled: Compiled, request: Request) -> None:
+    """Refuse what can be refused before any data is seen."""
+    if compiled.optimizer is None:
+        raise ValueError("Training needs an optimizer. Pass one to `compile`. Received: None")
+    if request.calls_host and backend.HAS_GRAPH_MODE and compiled.jit_compile:
+        raise ValueError(
+            "XLA on TensorFlow cannot call a `fitness.NumPy`. Compile with `jit_compile=False` or "
+            "'auto', or write the fitness in `keras.ops`. Received: jit_compile=True"
+        )
+    if request.simulates and compiled.has_loss_or_metrics:
+        raise ValueError(
+            "A simulator has no labels for a `loss` or `metrics`. Pass only an optimizer to "
+            "`compile`."
+        )
+    if request.sparsity and any(part.use_ema for part in updaters(compiled.optimizer)):
+        raise ValueError(
+            "`Sparsity` cannot go with `use_ema=True`: `fit` would end by putting the dense "
+            "average into the network. Leave one of them out."
+        )
+    if type(compiled.network).train_step is not keras.Model.train_step:
+        warnings.warn(
+            f"{type(compiled.network).__name__}.train_step is not used: `ESModel` replaces it. Put "
+            "the objective in the compiled loss, `add_loss`, `compute_loss` or `fitness=`.",
+            stacklevel=2,
+        )
+
+
+def check_preprocessed(network: keras.Model, x: Tree) -> None:
+    """A task of keras-hub takes raw texts, but only in its own `fit`."""
+    if getattr(network, "preprocessor", None) is None or x is None:
+        return
+    first = next(iter(keras.tree.flatten(getattr(x, "element_spec", x))), None)
+    if isinstance(first, str) or re.search("str|object|<U|\\|S", str(getattr(first, "dtype", ""))):
+        raise ValueError(
+            "`ESModel` does not run the network's `preprocessor`, so it cannot take raw texts. "
+            "Pass what `network.preprocessor(texts)` returns, or map a dataset through it."
+        )
+
+
+@contextlib.contextmanager
+def naming_untraceable_layers(network: keras.Model) -> Iterator[None]:
+    """A layer in plain NumPy fails as the step is traced, before any weight has moved."""
+    try:
+        yield
+    except Exception as error:
+        chain: list[BaseException] = [error]
+        while (earlier := chain[-1].__context__) and earlier not in chain:
+            chain.append(earlier)
+        traces = (one.__traceback__ for one in chain if backend.lacks_values(one))
+        owners = [f.f_locals.get("self") for one in traces for f, _ in traceback.walk_tb(one)]
+        within = set(map(id, compat.layers_of(network)))
+        if (layer := next((one for one in owners[::-1] if id(one) in within), None)) is None:
+            raise
+        way_out = '`jax.pure_callback(..., vmap_method="sequential")`'
+        if backend.HAS_GRAPH_MODE:
+            way_out = "`tf.numpy_function`. Or pass `run_eagerly=True` to `compile`"
+        raise ValueError(
+            f"The layer {layer.name!r} ({type(layer).__name__}) needs plain numbers, as NumPy "
+            "does, but a compiled step has none to give. Write it in `keras.ops`, or call the "
+            f"NumPy code through {way_out}."
+        ) from error
+
+
+def check_trainable(pure: PureNetwork) -> None:
+    for layer in compat.layers_of(pure.network):
+        for weight in compat.own_weights(layer):
+            if weight.trainable and weight.overwrite_with_gradient:
+                raise ValueError(
+                    f"The layer {layer.name!r} needs a backward pass to set its {weight.name!r}, "
+                    "which is no weight: Keras overwrites it with its gradient, as it does the "
+                    "scales of float8. Freeze that layer, or train it without float8 and quantise "
+                    f"it afterwards. Received: {weight.path} with overwrite_with_gradient=True"
+                )
+    quantized = list(filter(compat.is_quantized, pure.layers))
+    if quantized and not any(getattr(layer, "lora_enabled", False) for layer in pure.layers):
+        cause = "Quantised kernels are integers, so they cannot be trained"
+        advice = "Call `enable_lora` on those layers or on the backbone, and `compile` again."
+        if not pure.weights:
+            raise ValueError(f"{cause}, and the network has no other trainable weights. {advice}")
+        if any(layer.trainable_variables for layer in quantized):
+            warnings.warn(f"{cause}: only their layers' biases will change. {advice}", stacklevel=2)
+    if not pure.weights:
+        raise ValueError(
+            "The network has no trainable weights, so there is nothing to train. Add a layer with "
+            "weights, or set `trainable = True` on one and call `compile` again. "
+            f"Received: network={pure.network.name!r}"
+        )
+    for weight in pure.weights:
+        if not keras.backend.is_float_dtype(weight.dtype):
+            raise ValueError(
+                "Only floating-point weights can be perturbed. Create this one with "
+                f"`trainable=False`. Received: {weight.path} with dtype={weight.dtype}"
+            )
+
+
+def check_sigma(sigma: float, weights: list[Tensor]) -> None:
+    """Refuse a noise that rounding would take off most of the weights."""
+    stride = 1 + sum(math.prod(weight.shape) for weight in weights) // _SAMPLED_WEIGHTS
+    samples = (ops.convert_to_numpy(ops.ravel(weight)[::stride]) for weight in weights)
+    gaps = np.hstack([np.spacing(np.abs(sample)).astype("float64") for sample in samples])
+    # Half a gap is where rounding starts to keep the noise.
+    if sigma <= (half := float(np.median(gaps)) / 2):
+        dtypes = sorted({keras.backend.standardize_dtype(weight.dtype) for weight in weights})
+        raise ValueError(
+            f"`sigma` is too small for weights of dtype {' and '.join(dtypes)}: rounding would "
+            f"undo the noise on most of them. The smallest that works is {1.01 * half:.3g}. "
+            f"Received: sigma={sigma:.3g}"
+        )
+
+
+def check_precision(optimizer: keras.Optimizer) -> None:
+    """Keras's Adam and its kin would make steps of zero."""
+    kinds = (keras.optimizers.Adam, keras.optimizers.Nadam, keras.optimizers.Lamb)
+    for part in updaters(optimizer):
+        if isinstance(part, kinds):
+            for dtype in {weight.dtype for weight in compat.updated_weights(part)}:
+                if np.asarray(part.beta_2, dtype) == 1:
+                    raise ValueError(
+                        f"`{type(part).__name__}` cannot move weights of dtype {dtype}, in which "
+                        f"its `beta_2` rounds to 1. Use the policy 'mixed_{dtype}', or pass "
+                        f"`beta_2=0.99`. Received: beta_2={part.beta_2}"
+                    )
+
+
+def assigning_own_weights(analysis: Analysis) -> list[str]:
+    """A sentence on each layer that does."""
+    return [
+        f"{_named(layer)} assigns its own trainable weight {variable.name!r}"
+        for variable, layer in analysis.assigned.values()
+        if id(variable) in analysis.positions
+    ]
+
+
+def add_unlisted_state(pure: PureNetwork, analysis: Analysis, request: Request) -> bool:
+    """Add to the buffers what Keras does not list, such as a stateful RNN's state.
+
+    Returns whether there was any. Frozen weights become buffers too, if a layer assigns one.
+    """
+    if not analysis.assigned.keys().isdisjoint(map(id, pure.frozen)):
+        pure.buffers = list(pure.untrained)  # all, so that their number tells which they are
+    listed = set(map(id, pure.weights + pure.buffers + pure.network.metrics_variables))
+    unlisted = []
+    for variable, layer in analysis.assigned.values():
+        if id(variable) in listed:
+            continue
+        keeps = (
+            f"{_named(layer)} is stateful: it keeps {variable.name!r} from one batch to the next"
+        )
+        if request.swarm:
+            raise ValueError(
+                f"{keeps}, and a swarm's walkers cannot share it. Leave `swarm` out, or pass "
+                "whole sequences with `stateful=False`."
+            )
+        if keras.backend.backend() == "jax":
+            raise ValueError(
+                f"{keeps}, which Keras's loops drop on JAX. Use TensorFlow, or pass whole "
+                "sequences with `stateful=False`."
+            )
+        unlisted.append(variable)
+    pure.buffers += unlisted
+    return bool(unlisted)
+
+
+def _named(layer: keras.Layer) -> str:
+    return f"The layer {layer.name!r} ({type(layer).__name__})"

@@ -1,0 +1,157 @@
+"""Scores a whole data set: for validation, and for a callback that scores the training data."""
+
+import collections
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_es.core import Batch, Tensor, Tree
+from keras_es.core.compat import (
+    can_convert_arrays,
+    get_data_adapter,
+    get_keras_mask,
+    set_keras_mask,
+    train_validation_split,
+)
+from keras_es.objectives import NotPerExample
+from keras_es.objectives.check import ObjectiveCheck
+from keras_es.objectives.scorers import BroadcastError, FitnessObjective, FunctionScorer, Scorer
+
+_BATCH = "_fitness_arguments"
+
+
+def accumulates(scorer: Scorer, check: ObjectiveCheck | None) -> bool:
+    """Whether the score of a set is known to follow from those of its batches."""
+    if scorer.accumulates is None and check is not None:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they would be about made-up data
+                check.check_per_example(FitnessObjective(scorer))
+            scorer.accumulates = True
+        except NotPerExample as reason:
+            if isinstance(reason.__cause__, BroadcastError):  # a whole set's square may not fit
+                raise reason.__cause__ from None
+            scorer.accumulates = False
+    return bool(scorer.accumulates)
+
+
+class GatheringTestFunction:
+    """Keras's test function, for a step that logs the fitness's arguments in place of its value.
+
+    A fitness that turns out to be a mean over examples is scored as the batches come.
+    """
+
+    function: Callable[..., Any]
+
+    def __init__(self, scorer: FunctionScorer) -> None:
+        self._scorer = scorer
+        self.reset(one_batch=False)
+
+    def reset(self, one_batch: bool) -> None:
+        self._one_batch = one_batch
+        self._batches: list[Tree] = []
+        self._total = self._weight = 0.0
+
+    def arguments(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> dict[str, Tree]:
+        """What the compiled step adds to its logs. Masks would not leave it by themselves."""
+        masks = [get_keras_mask(output) for output in keras.tree.flatten(y_pred)]
+        return {_BATCH: (y_true, y_pred, sample_weight, masks)}
+
+    def __call__(self, *args: Any) -> Any:
+        result = self.function(*args)
+        logs = result[0] if isinstance(result, tuple) else result  # JAX adds its state
+        batch = logs.pop(_BATCH)
+        if self._one_batch or self._accumulates(*batch[:3]):
+            self._count(batch)
+            logs["fitness"] = self._scorer.sign * self._mean()
+        else:
+            self._batches.append(batch)
+            del logs["fitness"]
+        return result
+
+    def finish(self) -> None:
+        """Score what has been gathered, and leave the outcome in the scorer."""
+        batches, self._batches = self._batches, []
+        if len(batches) > 1 and _can_join(batches):
+            batches = [keras.tree.map_structure(_joined, *batches)]
+        for batch in batches:
+            self._count(batch)
+        if len(batches) > 1:
+            warnings.warn(
+                "The fitness scores a whole batch, but the batches differ in more than their "
+                "number of rows and cannot be joined. So `fitness` is their mean, which depends "
+                "on the batch size. Pad all batches to one shape.",
+                stacklevel=2,
+            )
+        self._scorer.total.assign(self._mean())
+        self._scorer.weight.assign(1.0)
+
+    def _accumulates(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> bool:
+        is_open = self._scorer.accumulates is None
+        check = ObjectiveCheck(Batch(y_pred, y_true, sample_weight), y_pred) if is_open else None
+        return accumulates(self._scorer, check)
+
+    def _count(self, batch: Tree) -> None:
+        mean, weight = map(float, self._scorer.mean_and_weight(*_masked(*batch)))
+        self._total += mean * weight
+        self._weight += weight
+
+    def _mean(self) -> float:
+        return self._total / self._weight if self._weight else 0.0
+
+
+def _masked(y_true: Tree, y_pred: Tree, sample_weight: Tree, masks: list[Tensor]) -> Tree:
+    for output, mask in zip(keras.tree.flatten(y_pred), masks, strict=True):
+        set_keras_mask(output, mask)
+    return y_true, y_pred, sample_weight
+
+
+def _can_join(batches: list[Tree]) -> bool:
+    shapes = [[tuple(v.shape) for v in keras.tree.flatten(b) if v is not None] for b in batches]
+    return all(shapes[0]) and len({tuple(shape[1:] for shape in row) for row in shapes}) == 1
+
+
+def _joined(*parts: Tensor | None) -> Tensor | None:
+    return None if parts[0] is None else ops.concatenate(parts)
+
+
+_MOST_KEPT = 100
+
+
+class TrainingData:
+    """A generator gives each batch once, so the latest of its batches are kept as they pass."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self._given = dict(given)
+        self._steps = max(given.get("steps_per_epoch") or 0, 0) or None  # -1 is "all" too
+        self._kept: collections.deque[Tree] = collections.deque(maxlen=0)
+        x = given["x"]
+        self.x = self._keeping(x) if isinstance(x, types.GeneratorType) else x  # for `fit` to read
+
+    def keep(self) -> None:
+        """Call this before the first batch is read. Without it, none is kept."""
+        self._kept = collections.deque(maxlen=min(self._steps or _MOST_KEPT, _MOST_KEPT))
+
+    def for_evaluate(self) -> dict[str, Any]:
+        given, steps = self._given, self._steps
+        data = tuple(given.get(name) for name in ("x", "y", "sample_weight"))
+        if given.get("validation_split") and given.get("validation_data") is None:
+            data, _ = train_validation_split(data, given["validation_split"])
+        if can_convert_arrays(data):
+            steps = None
+        elif kept := list(self._kept):
+            data, steps = ((batch for batch in kept), None, None), len(kept)
+        arguments = dict(zip(("x", "y", "sample_weight"), data, strict=True))
+        arguments["batch_size"] = given.get("batch_size")
+        if given.get("class_weight") is None:
+            return arguments | {"steps": steps}
+        adapter = get_data_adapter(**arguments, class_weight=given["class_weight"])
+        return {"x": adapter, "steps": steps}
+
+    def _keeping(self, batches: Iterator[Tree]) -> Iterator[Tree]:
+        for batch in batches:
+            self._kept.append(batch)
+            yield batch
