@@ -37,21 +37,22 @@ class Recipe(NamedTuple):
     most_steps: int  # of the environment
     horizon: int = HORIZON  # the steps of an episode in training
     bonus: float = 0.0  # what a whole episode earns just by staying upright
+    bias: bool = True  # which lets the observations be centred
 
 
 # Swimmer's settings are our own: with the paper's, a million steps were not enough.
 RECIPES = {
-    "Swimmer-v5": Recipe(0.1, 0.2, 4, 2, 325, 1_000_000, horizon=250),
+    "Swimmer-v5": Recipe(0.1, 0.2, 4, 2, 325, 1_000_000, horizon=250, bias=False),
     "Hopper-v5": Recipe(0.01, 0.025, 8, 4, 3120, 7_000_000, bonus=1000),
     "HalfCheetah-v5": Recipe(0.02, 0.03, 32, 4, 3430, 6_000_000),
 }
 
 
-def make_network(env_id: str, linear: bool = False) -> keras.Model:
+def make_network(env_id: str, recipe: Recipe | None = None) -> keras.Model:
     with gymnasium.make(env_id) as environment:
         units = gymnasium.spaces.flatdim(environment.action_space)
-    if linear:
-        return keras.Sequential([keras.layers.Dense(units, None, False, "zeros")])
+    if recipe:
+        return keras.Sequential([keras.layers.Dense(units, None, recipe.bias, "zeros")])
     hidden = [keras.layers.Flatten(), keras.layers.Dense(32, "relu")]
     return keras.Sequential([*hidden, keras.layers.Dense(units)])
 
@@ -69,7 +70,7 @@ def make_model(args: argparse.Namespace, recipe: Recipe | None) -> keras_es.ESMo
     strategy = keras_es.strategies.ARS(
         population_size=2 * recipe.pairs, sigma=recipe.sigma, top_pairs=recipe.top_pairs
     )
-    model = keras_es.ESModel(make_network(args.env, linear=True), strategy, fitness=gym)
+    model = keras_es.ESModel(make_network(args.env, recipe), strategy, fitness=gym)
     model.compile(optimizer=keras.optimizers.SGD(recipe.rate))
     return model
 

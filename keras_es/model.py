@@ -14,7 +14,7 @@ from keras.saving import serialize_keras_object
 from keras_es import saving, strategies
 from keras_es.backends import Trainer, backend, descent
 from keras_es.core import Batch, Logs, Tensor, Tree, checks, compat, trees
-from keras_es.core.compat import call_network, file_utils, model_supports_jit, overriding, print_msg
+from keras_es.core.compat import call_network, file_utils, overriding, print_msg
 from keras_es.graph.network import alterations, network_config
 from keras_es.objectives import LossObjective
 from keras_es.objectives.scorers import own_errors
@@ -152,7 +152,7 @@ class ESModel(Trainer):
         self._upgrade()
         self.train_function = self.test_function = None
         if self.compiled and self._jit_is_automatic and not self.run_eagerly:
-            compat.set_jit_compile(self, model_supports_jit(self) and self._prefers_xla())
+            compat.set_jit_compile(self, compat.supports_xla(self) and self._prefers_xla())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "fitness":  # Keras would take a metric for a new part of the model
@@ -184,13 +184,14 @@ class ESModel(Trainer):
         return call_network(self.network, inputs, training)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """As `keras.Model.compile`. `jit_compile="auto"` follows a fixed rule on the network."""
+        """As `keras.Model.compile`. `jit_compile="auto"` uses XLA if that repays its wait."""
         given = inspect.signature(super().compile).bind(*args, **kwargs).arguments
         if not self.strategy._uses_optimizer:
             given["optimizer"] = "sgd"  # Keras's trainer needs one, and this one has no slots
         self._run.forget(Choices())
         self._run.doubt_sigma()
-        super().compile(**given)
+        with compat.without_cudnn(self):
+            super().compile(**given)
         self._jit_is_automatic = given.get("jit_compile", "auto") == "auto"
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
@@ -214,9 +215,8 @@ class ESModel(Trainer):
                 given = fit_arguments(given)
                 stack.enter_context(self._session())
             data = TrainingData(given)
-            given["x"] = data.x
             stack.enter_context(overriding(self._run, data=data))
-            return super().fit(**given)
+            return super().fit(**data.arguments)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`. A simulator takes no data: `steps` counts fresh episodes."""
@@ -256,6 +256,7 @@ class ESModel(Trainer):
         data = trees.to_tensors(self._one_batch("estimate_gradient", x, y, sample_weight))
         with self._own_errors():
             self._prepare(data)
+            self._settle_xla()
             return self._run.estimate(Batch(*data), step)
 
     def train_on_batch(
@@ -468,9 +469,16 @@ class ESModel(Trainer):
             if self._has_data and not self.built:
                 self(batch.x, training=False)
             self._run.prepare(self._as_compiled(), batch)
-        if (jit_compile := self._run.choices.jit_compile) is not None:
-            compat.set_jit_compile(self, jit_compile)
+        if self._has_data:
+            compat.set_jit_compile(self, bool(self._run.choices.jit_compile))
         self.train_function = None
+
+    def _settle_xla(self) -> None:
+        if self._has_data and self._run.choices.jit_compile is None:
+            plan = (self._run.data and getattr(self.history, "params", None)) or {}
+            with self._undistributed(writes=False):
+                self._run.settle_xla((plan.get("epochs") or 0) * (plan.get("steps") or 0))
+            compat.set_jit_compile(self, bool(self._run.choices.jit_compile))
 
     def _as_compiled(self) -> Compiled:
         loss, compute = compat.compiled_loss(self), functools.partial(compat.compute_loss, self)
@@ -484,7 +492,7 @@ class ESModel(Trainer):
             metrics_variables=lambda: self.metrics_variables,
             run_eagerly=bool(self.run_eagerly),
             jit_compile=None if self._jit_is_automatic else bool(self.jit_compile),
-            supports_xla=bool(model_supports_jit(self)),
+            supports_xla=compat.supports_xla(self),
             devices=self._devices,
             compile_function=self._compile_function,
         )

@@ -35,6 +35,7 @@ class Graph(NamedTuple):
 
 class Backend(Protocol):
     HAS_GRAPH_MODE: bool  # whether a step still runs as one program without XLA
+    WITHOUT_TF32: str  # the call by which a user turns that off
 
     def read(self, variables: Tree) -> Tree:
         """The variables' present values, which later assignments do not change."""
@@ -51,6 +52,12 @@ class Backend(Protocol):
 
     def map_rows(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
         """The stacked results of `function` on each row in turn. It is traced once."""
+
+    def vectorized_map(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
+        """The same with all rows side by side, unless `function` does what only a loop can."""
+
+    def as_floats(self, words: Tensor) -> Tensor:
+        """The float32 numbers that have the bits of these uint32."""
 
     def fused(self, function: Callable[[], Tree]) -> Tree:
         """The result of `function`, by XLA, inside a step that runs in graph mode."""
@@ -72,8 +79,11 @@ class Backend(Protocol):
         self, function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]
     ) -> Graph: ...
 
+    def rounds_products(self) -> bool:
+        """Whether the device keeps only ten bits of each float32 factor, as a GPU does in TF32."""
+
     def exact_matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """By default, a GPU rounds float32 factors to ten bits."""
+        """A product without that rounding."""
 
     def correlate(self, x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
         """The sum over examples and places of each of a convolution's patches times `maps` there.
@@ -92,9 +102,6 @@ class Backend(Protocol):
 
     def on_accelerator(self) -> bool: ...
 
-    def can_vectorize(self, function: Callable[[Tree], Tree], batch: Tree) -> bool:
-        """Whether `function`, which uses `vectorized_map`, traces with no fallback to a loop."""
-
     def can_use_xla(self, function: Callable[[Tree], Tree], arguments: Tree) -> bool:
         """Whether XLA compiles `function`, and once for any values of the arguments."""
 
@@ -109,6 +116,7 @@ class BaseTrainer(compat.Model):
     _jit_is_automatic: bool
     _is_prepared: Callable[[], bool]
     _prepare: Callable[[Tree], None]  # assembles the step, eagerly, on a real batch
+    _settle_xla: Callable[[], None]  # sets `jit_compile`, once a run has proved long
     _play: Callable[[Tree], Tensor]  # a simulator's return, for each row of a blank batch
     _count: Callable[[Tensor], Logs]  # counts those returns in the metrics
 
@@ -172,11 +180,11 @@ def _explanation(model: keras.Model, simulates: bool, has_graph_mode: bool) -> s
     if model.run_eagerly:
         return f"It is running one operation at a time. Leave out `run_eagerly`. {_SMALLER}"
     if not model.jit_compile and has_graph_mode:
-        return f"It is waiting for the step to be traced, once for each shape, and run. {_SMALLER}"
+        return f"It is waiting for the step to be traced and run. {_SMALLER}"
     if not model.jit_compile:
         return f"It is running without XLA. Leave out `jit_compile=False`. {_SMALLER}"
     way_out = "jit_compile=False" if has_graph_mode else "run_eagerly=True"
     return (
-        "It is waiting for the step to be traced and compiled by XLA, once for each shape of "
-        f"batch, and run. To start without XLA, pass `{way_out}` to `compile`. {_SMALLER}"
+        "It is waiting for the step to be traced and compiled by XLA, and run. "
+        f"To start without XLA, pass `{way_out}` to `compile`. {_SMALLER}"
     )

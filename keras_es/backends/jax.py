@@ -22,6 +22,7 @@ from keras_es.core.trees import to_tensors
 
 # Without XLA, JAX runs one operation at a time.
 HAS_GRAPH_MODE = False
+WITHOUT_TF32 = "jax.config.update('jax_default_matmul_precision', 'highest')"
 
 
 def _jit(function: StepFunction, donate_argnums: object = (), **options: Any) -> StepFunction:
@@ -237,6 +238,16 @@ def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
     return jax.lax.map(function, stack)
 
 
+def vectorized_map(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
+    with contextlib.suppress(Exception):  # an error that is the user's own comes again
+        return jax.vmap(function)(stack)
+    return map_rows(function, stack)
+
+
+def as_floats(words: Tensor) -> Tensor:
+    return jax.lax.bitcast_convert_type(words, "float32")
+
+
 def fused(function: Callable[[], Tree]) -> Tree:
     return function()
 
@@ -284,6 +295,12 @@ def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
     return jax.numpy.matmul(a, b, precision="highest")
 
 
+def rounds_products() -> bool:
+    is_recent = all(float(getattr(one, "compute_capability", 8)) >= 8 for one in jax.devices())
+    is_exact = jax.config.jax_default_matmul_precision in ("highest", "float32", "F32_F32_F32")
+    return on_accelerator() and is_recent and not is_exact
+
+
 def correlate(x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
     return None
 
@@ -303,14 +320,6 @@ def lacks_values(error: BaseException) -> bool:
 
 def on_accelerator() -> bool:
     return bool(jax.default_backend() != "cpu")
-
-
-def can_vectorize(function: Callable[[Batch], Tree], batch: Batch) -> bool:
-    try:
-        jax.eval_shape(function, batch)
-    except Exception:  # an error that is the user's own comes again in the real trace
-        return False
-    return True
 
 
 def can_use_xla(function: Callable[[Tree], Tree], arguments: Tree) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -13,12 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_es.backends.base import BaseTrainer, Graph, announcing_wait
-from keras_es.core import Batch, Devices, Logs, State, Tensor, Tree, compat
+from keras_es.backends.tracing import TracedStep, side_by_side, traced
+from keras_es.core import Devices, Logs, State, Tensor, Tree, compat
 from keras_es.core.compat import StepFunction, updaters
 from keras_es.core.trees import to_tensors
 
 # Without XLA, TensorFlow still runs a graph, and that is the faster for convolutions on a CPU.
 HAS_GRAPH_MODE = True
+WITHOUT_TF32 = "tf.config.experimental.enable_tensor_float_32_execution(False)"
 
 
 @contextlib.contextmanager
@@ -65,10 +66,10 @@ class Trainer(BaseTrainer):
             # The batch is put back, not peeked at: a generator could not give it twice.
             data = next(iterator)
             with announcing_wait(self, not self._has_data, HAS_GRAPH_MODE):
-                self._prepare(compat.taking_tf_optionals(self, to_tensors)(_whole_batch(data)))
+                self._prepare(self._tensors(data))
                 super(Trainer, self).make_train_function(force=True)
                 assert self.train_function
-                return self.train_function(itertools.chain([data], iterator))
+                return self.train_function(iterator, data)
 
         self.train_function = first_step
 
@@ -85,18 +86,30 @@ class Trainer(BaseTrainer):
     ) -> StepFunction:
         """Keras's loop over `steps_per_execution` is a second graph, with a second compilation.
 
-        This one is in Python, so that every batch of one shape meets the same compiled step.
+        This one is in Python, so that every batch meets the same traced step.
         """
         with compat.with_jit_compile(self, self._compiles_whole_steps):
-            compiled = stock(step)
+            plain = stock(step)
+        is_training = step == self.train_step and not self.run_eagerly
+        training = TracedStep(step, self._uses_xla)
 
-        def steps(iterator: Iterator[Tree]) -> Tree:
+        def steps(iterator: Iterator[Tree], first: Tree = None) -> Tree:
             rest = itertools.islice(iterator, self.steps_per_execution - 1)
-            for data in itertools.chain([next(iterator)], rest):
-                logs = compiled([data]) if self._has_data else step(data)
+            for data in itertools.chain([next(iterator) if first is None else first], rest):
+                if not self._has_data:
+                    logs = step(data)
+                else:
+                    logs = training(self._tensors(data), iterator) if is_training else plain([data])
             return logs
 
         return steps
+
+    def _tensors(self, data: Tree) -> Tree:
+        return compat.taking_tf_optionals(self, to_tensors)(_whole_batch(data))
+
+    def _uses_xla(self) -> bool:
+        self._settle_xla()
+        return self._compiles_whole_steps
 
     @property
     def _compiles_whole_steps(self) -> bool:
@@ -105,10 +118,7 @@ class Trainer(BaseTrainer):
 
     def _compile_function(self, function: StepFunction) -> StepFunction:
         if self._has_data and not self.run_eagerly:
-            xla = self._compiles_whole_steps
-            function = tf.function(
-                function, jit_compile=xla, reduce_retracing=True, autograph=False
-            )
+            function = traced(function, self._compiles_whole_steps, reduce_retracing=True)
 
         def call(*args: Tree) -> Tree:
             with self._undistributed(writes=False):
@@ -143,9 +153,9 @@ def descend(
     before = read(held)
     try:
         # Weight decay needs no gradient, so it could run even in a step whose fitness then raises.
-        with tf.control_dependencies(gradients):
+        with tf.control_dependencies([tf.group(gradients)]):
             _assign(held, state.weights + state.slots)
-            optimizer.apply([optimizer.scale_loss(g) for g in gradients], variables.weights)
+        optimizer.apply([optimizer.scale_loss(g) for g in gradients], variables.weights)
         return state._replace(weights=read(variables.weights), slots=read(variables.slots))
     finally:
         _assign(held, before)
@@ -170,20 +180,33 @@ def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
     if tf.executing_eagerly():
         results = [function(row(index)) for index in range(len(leaves[0]))]
         return tf.nest.map_structure(lambda *rows: tf.stack(rows), *results)
-    traced = _traced(lambda index: function(row(index)), None).get_concrete_function(
+    body = traced(lambda index: function(row(index)), None).get_concrete_function(
         tf.TensorSpec((), tf.int32)
     )
-    signature = tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs)
+    signature = tf.nest.map_structure(tf.TensorSpec.from_tensor, body.structured_outputs)
     indices = tf.range(leaves[0].shape[0])
-    return tf.map_fn(traced, indices, parallel_iterations=1, fn_output_signature=signature)
+    return tf.map_fn(body, indices, parallel_iterations=1, fn_output_signature=signature)
+
+
+def vectorized_map(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
+    # It is a function of its own, so that an attempt that fails leaves nothing in the step. An
+    # error that is the user's own comes again in the loop.
+    attempt = None
+    with contextlib.suppress(Exception), side_by_side(groups=on_accelerator()):
+        attempt = traced(lambda: tf.vectorized_map(function, stack), None).get_concrete_function()
+    return map_rows(function, stack) if attempt is None else attempt()
+
+
+def as_floats(words: Tensor) -> Tensor:
+    return tf.bitcast(words, tf.float32)
 
 
 def fused(function: Callable[[], Tree]) -> Tree:
-    return _traced(function, jit_compile=True)()
+    return traced(function, jit_compile=True)()
 
 
 def compile_pure(function: Callable[..., Tree]) -> Callable[..., Tree]:
-    return _traced(function, jit_compile=False)
+    return traced(function, jit_compile=False)
 
 
 def compile_policy(
@@ -191,13 +214,13 @@ def compile_policy(
 ) -> Callable[[Tree], Callable[[Tree], Tree]]:
     traces: dict[Any, Any] = {}
 
-    def traced(*arguments: Tree) -> Any:
+    def first_call(*arguments: Tree) -> Any:
         # XLA runs a small policy on one thread. Graph mode spends longer on waking the others.
         with tf.device("CPU"):
             xla = jit_compile
             if xla is None:
                 xla = can_use_xla(lambda both: function(*both), arguments)
-            return _traced(function, xla).get_concrete_function(*arguments)
+            return traced(function, xla).get_concrete_function(*arguments)
 
     def bind(constants: Tree) -> Callable[[Tree], Tree]:
         with tf.device("CPU"):
@@ -209,7 +232,7 @@ def compile_policy(
             arrays = tf.nest.flatten(x)
             form = (shapes, *((array.shape, array.dtype) for array in arrays))
             if form not in traces:
-                traces[form] = traced(constants, to_tensors(x))
+                traces[form] = first_call(constants, to_tensors(x))
             with tf.device("CPU"):
                 outputs = compat.call_tf_function(
                     traces[form], [*leaves, *map(tf.constant, arrays)]
@@ -236,7 +259,7 @@ def call_on_host(function: Callable[..., np.ndarray], arguments: Tree, rows: Ten
 
 
 def trace(function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]) -> Graph:
-    graph = _traced(function, jit_compile=False).get_concrete_function(arguments).graph
+    graph = traced(function, jit_compile=False).get_concrete_function(arguments).graph
     operations = [
         ([x.op.name for x in op.inputs], [op.name]) for op in graph.get_operations() if op.inputs
     ]
@@ -245,10 +268,21 @@ def trace(function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tens
 
 
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
-    # A GPU leaves float64 factors whole.
-    if not on_accelerator():
+    if not (a.dtype == tf.float32 and rounds_products()):
         return tf.matmul(a, b)
-    return tf.cast(tf.matmul(tf.cast(a, "float64"), tf.cast(b, "float64")), a.dtype)
+    # Each factor is the sum of its first ten bits and of the rest, and both survive the rounding.
+    first = [tf.bitcast(tf.bitcast(x, tf.uint32) & np.uint32(0xFFFFE000), x.dtype) for x in (a, b)]
+    return tf.matmul(*first) + (tf.matmul(a - first[0], b) + tf.matmul(first[0], b - first[1]))
+
+
+def rounds_products() -> bool:
+    gpus = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    is_recent = all(gpu.get("compute_capability", (0,)) >= (8,) for gpu in gpus)
+    return (
+        on_accelerator()
+        and is_recent
+        and tf.config.experimental.tensor_float_32_execution_enabled()
+    )
 
 
 def correlate(x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
@@ -275,30 +309,16 @@ def on_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 
 
-def can_vectorize(function: Callable[[Batch], Tree], batch: Batch) -> bool:
-    # Nor may it sort its rows by the branch that each takes, since shapes then depend on values.
-    logger = tf.get_logger()
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # each fallback would print a warning
-    try:
-        graph = _traced(function, jit_compile=False).get_concrete_function(batch).graph
-    except Exception:  # an error that is the user's own comes again in the real trace
-        return False
-    finally:
-        logger.setLevel(level)
-    return not _operations(graph) & {"While", "StatelessWhile", "DynamicPartition"}
-
-
 def can_use_xla(function: Callable[[Tree], Tree], arguments: Tree) -> bool:
     # Where a shape depends on an argument's value, XLA takes that argument for a constant, and
     # compiles again for each new value: in training, at every step. A branch comes to the same once
     # candidates are vectorised.
-    traced = _traced(function, jit_compile=True)
+    compiled = traced(function, jit_compile=True)
     try:
-        graph = traced.get_concrete_function(arguments).graph
+        graph = compiled.get_concrete_function(arguments).graph
         if _operations(graph) & {"If", "StatelessIf"}:
             return False
-        program = traced.experimental_get_compiler_ir(arguments)(stage="hlo")
+        program = compiled.experimental_get_compiler_ir(arguments)(stage="hlo")
     except Exception:  # as above
         return False
     parameters = re.findall(r" parameter\(\d+\)", program[program.index("\nENTRY ") :])
@@ -314,10 +334,6 @@ def _operations(graph: tf.Graph) -> set[str]:
 def _assign(variables: list[keras.Variable], values: list[Tensor]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
-
-
-def _traced(function: Callable[..., Tree], jit_compile: bool | None) -> Any:
-    return tf.function(function, jit_compile=jit_compile, autograph=False)
 
 
 # Several devices. `MirroredStrategy.run` would split the batch, and candidates that are ranked

@@ -8,14 +8,17 @@ import contextlib
 import functools
 import importlib
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.callbacks import monitor_callback
 from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.trainers import trainer
 from keras.src.trainers.compile_utils import (
     CompileMetrics,
     MetricsList,
@@ -24,7 +27,6 @@ from keras.src.trainers.compile_utils import (
 from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
 from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
-from keras.src.trainers.trainer import model_supports_jit
 from keras.src.utils import file_utils
 from keras.src.utils.io_utils import ask_to_proceed_with_overwrite, print_msg
 
@@ -39,7 +41,6 @@ __all__ = [
     "get_keras_mask",
     "get_stateless_scope",
     "is_binary_or_sparse_categorical",
-    "model_supports_jit",
     "print_msg",
     "set_keras_mask",
     "train_validation_split",
@@ -140,7 +141,7 @@ class Model(keras.Model):
         self._check_compiled(method_name)
 
     def _resolve_auto_jit_compile(self) -> bool:
-        return bool(model_supports_jit(self)) and self._prefers_xla()
+        return supports_xla(self) and self._prefers_xla()
 
     def _make_function(self, step: StepFunction, **options: Any) -> StepFunction:
         stock = functools.partial(super()._make_function, **options)
@@ -221,6 +222,11 @@ def stock_jit_compile(model: keras.Model) -> bool:
     return bool(keras.Model._resolve_auto_jit_compile(model))
 
 
+def supports_xla(layer: keras.Layer) -> bool:
+    with without_cudnn(layer):
+        return bool(trainer.model_supports_jit(layer))
+
+
 def validate_step_by_step(model: keras.Model) -> None:
     if (iterator := getattr(model, "_eval_epoch_iterator", None)) is not None:
         iterator.steps_per_execution = 1
@@ -283,6 +289,70 @@ def taking_tf_optionals(model: keras.Model, function: StepFunction) -> StepFunct
 def call_tf_function(concrete: Any, leaves: list[Tensor]) -> Tree:
     """A public call would spend most of its time on checking the arguments again."""
     return concrete._call_flat(leaves, concrete.captured_inputs)
+
+
+def without_autotuning(adapter: Any) -> object:
+    """The adapter of some arrays, which need no tuning.
+
+    The tuner of tf.data sleeps longer as an epoch goes on, and the epoch's end waits for it. After
+    a slow first step, that takes about as long again.
+    """
+    stock = type(adapter).get_tf_dataset
+
+    def dataset() -> object:
+        options = type((batches := stock(held())).options())()
+        options.autotune.enabled = False
+        return batches.with_options(options)
+
+    held, adapter.get_tf_dataset = weakref.ref(adapter), dataset  # no cycle keeps the arrays
+    return adapter
+
+
+def sharing_tf_constants() -> Context:
+    """Meanwhile, a trace makes each small constant once. They are a third of a step's graph."""
+    module = importlib.import_module("tensorflow.python.framework.ops")
+    create, made = module._create_graph_constant, dict[object, Tensor]()
+
+    def constant(value: Any, dtype: object, shape: object, name: str, *flags: bool) -> Tensor:
+        graph, parts = (
+            module.get_default_graph(),
+            value if type(value) in (list, tuple) else [value],
+        )
+        is_small = shape is None and all(
+            isinstance(part, int | float | np.generic) for part in parts
+        )
+        if not is_small or graph._control_dependencies_stack or graph._device_function_stack:
+            return create(value, dtype, shape, name, *flags)
+        if (key := (graph, repr(value), dtype)) not in made:
+            made[key] = create(value, dtype, shape, name, *flags)
+        return made[key]
+
+    return overriding(module, _create_graph_constant=constant)
+
+
+def converting_tf_operations(converters: Mapping[str, Callable[..., Tensor]]) -> Context:
+    """Meanwhile, `vectorized_map` uses these where an operation's second input is a stack.
+
+    Each gets the operation, both inputs, and whether the first is a stack too. An operation
+    that would run on each row in turn raises, as does a branch that the rows may take apart.
+    """
+    pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")
+    stock = pfor._pfor_converter_registry
+
+    def convert(given: Any) -> Tensor:
+        x, kernels = given.inputs
+        if not kernels.is_stacked:
+            return stock[given.op_type](given)
+        return pfor.wrap(converters[given.op_type](given.op, x.t, kernels.t, x.is_stacked), True)
+
+    def refuse(given: Any, *args: object, **options: object) -> None:
+        raise NotImplementedError(given.op_type)
+
+    def branch(given: Any) -> object:
+        return (refuse if given.inputs[0].is_stacked else stock[given.op_type])(given)
+
+    own = dict.fromkeys(converters, convert) | dict.fromkeys(("If", "StatelessIf"), branch)
+    return overriding(pfor, _pfor_converter_registry=stock | own, _fallback_converter=refuse)
 
 
 # Layers and variables.
@@ -375,7 +445,18 @@ def added_loss_ids(layer: keras.Layer) -> set[int]:
 
 
 def call_network(network: keras.Model, x: Tree, training: bool | None) -> Tree:
-    return network(x, training=training) if network._call_has_training_arg else network(x)
+    with without_cudnn(network):
+        return network(x, training=training) if network._call_has_training_arg else network(x)
+
+
+@contextlib.contextmanager
+def without_cudnn(operation: keras.Operation) -> Iterator[None]:
+    """cuDNN would bypass the cells of an LSTM or a GRU, and runs neither under XLA nor on a CPU."""
+    with contextlib.ExitStack() as stack:
+        for layer in layers_of(operation) if isinstance(operation, keras.Layer) else ():
+            if isinstance(layer, keras.layers.LSTM | keras.layers.GRU):
+                stack.enter_context(overriding(layer, use_cudnn=False, supports_jit=True))
+        yield
 
 
 def call_cell(cell: keras.Layer, x: Tree, states: Tree, training: bool | None) -> Tree:

@@ -23,7 +23,6 @@ from keras_es.rules.base import LayerRule, is_elementwise
 from keras_es.rules.cells import CellRule
 from keras_es.rules.dense import MatrixRule
 from keras_es.rules.pooling import Followers
-from keras_es.sampling import noise
 
 NO_ROWS = "its rows are not the examples"
 MIXED = "its output reaches the predictions of other examples"
@@ -148,7 +147,7 @@ class Analysis:
         return next((family(layer, self.positions) for family in families), None)
 
     def _recorded(self) -> Tree:
-        tape, random_state = self.tape, self.pure.random_state(noise.key_of(0))
+        tape, random_state = self.tape, self.trials.random_state
 
         def read(variable: keras.Variable) -> Tensor | None:
             if id(variable) in self.positions:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -14,6 +14,8 @@ from keras_es.core.compat import Scope, call_network, is_seed, overriding
 from keras_es.rules.cells import threaded
 from keras_es.rules.lora import Factored
 from keras_es.sampling import noise
+
+Lookup: TypeAlias = Callable[[keras.Variable], Tensor | None]
 
 
 class PureNetwork:
@@ -43,27 +45,40 @@ class PureNetwork:
         """What a pass runs for it, unless that is replaced."""
         return self.factored.get(operation) or getattr(operation, compat.call_name(operation))
 
-    def random_state(self, key: Key) -> Callable[[keras.Variable], Tensor | None]:
+    def random_state(self, key: Key) -> Lookup:
         """The state of each `SeedGenerator` under `key`, and None for other variables.
 
         So the passes of a step share their dropout masks, and there is no state to save.
         """
 
+        def words(streams: Tree) -> Tensor:
+            # 30 bits leave room to count up, in a dtype that may be signed.
+            return ops.right_shift(ops.stack(noise.fold_in(key, streams), -1), np.uint32(2))
+
+        streams = np.array(list(self._streams.values()), "uint32")
+        rows = (
+            dict(zip(self._streams, ops.unstack(words(streams)), strict=True))
+            if len(streams)
+            else {}
+        )
+
         def state(variable: keras.Variable) -> Tensor | None:
             if not is_seed(variable):
                 return None
-            words = ops.stack(noise.fold_in(key, self._streams.get(id(variable), 0)))
-            # 30 bits leave room to count up, in a dtype that may be signed.
-            return ops.cast(ops.right_shift(words, np.uint32(2)), variable.dtype)
+            return ops.cast(
+                rows[id(variable)] if id(variable) in rows else words(0), variable.dtype
+            )
 
         return state
 
     def scope(
-        self, weights: Sequence[Tensor | Callable[[], Tensor]], buffers: list[Tensor], key: Key
+        self,
+        weights: Sequence[Tensor | Callable[[], Tensor]],
+        buffers: list[Tensor],
+        random_state: Lookup,
     ) -> Scope:
         """A scope for one pass. A weight given as a function is formed only if it is read."""
         values = dict(zip(map(id, self.weights + self.buffers), [*weights, *buffers], strict=True))
-        random_state = self.random_state(key)
 
         def lookup(variable: keras.Variable) -> Tensor | None:
             value = values.get(id(variable))

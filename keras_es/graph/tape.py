@@ -50,7 +50,7 @@ class Call(NamedTuple):
         """The outputs with some of `inputs` replaced, and some variables, by their `id`."""
         leaves = [inputs.get(place, leaf) for place, leaf in enumerate(self.inputs)]
         args, kwargs = keras.tree.pack_sequence_as(self.arguments, leaves)
-        with Scope.of({**self.seeds, **weights}):
+        with Scope.of({**self.seeds, **weights}), compat.without_cudnn(self.operation):
             return self.operation(*args, **kwargs)
 
     def replay(self, *args: Tree, **options: Tree) -> Tree:

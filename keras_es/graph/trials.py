@@ -35,12 +35,12 @@ class Trials:
 
     def __init__(self, pure: PureNetwork, batch: Batch) -> None:
         self._pure, self._x, self._size = pure, batch.x, int(batch.size)
+        self.random_state = pure.random_state(noise.key_of(0))
 
     def scope(self, scrambled: float = 0.0) -> Scope:
         """With this much noise on all weights, since a kernel of zeros would hide what follows."""
-        random_state = self._pure.random_state(noise.key_of(0))
         values = {id(v): v.value + scrambled * e for v, e in self._noise} if scrambled else {}
-        return Scope(lambda v: values[id(v)] if id(v) in values else random_state(v))
+        return Scope(lambda v: values[id(v)] if id(v) in values else self.random_state(v))
 
     def run(self, calls: Calls, scrambled: float = 0.0) -> Tree:
         with self.scope(scrambled):

@@ -152,7 +152,7 @@ def outputs_reached(pure: PureNetwork, objective: Objective, batch: Batch) -> li
     weights, buffers = backend.read((pure.weights, pure.buffers))
 
     def scores(weights: list[Tensor]) -> list[Tensor]:
-        with pure.scope(list(weights), buffers, noise.key_of(0)):
+        with pure.scope(list(weights), buffers, pure.random_state(noise.key_of(0))):
             return objective.per_output(batch, pure.run(batch.x, {}))
 
     sources = backend.trace(scores, weights).dependencies()

@@ -211,7 +211,7 @@ class SharedObjective(Objective):
             return self.of_outputs(batch, keras.tree.pack_sequence_as(predictions, moved))
 
         over = functools.partial(
-            ops.vectorized_map if self._vectorized else backend.map_rows, score
+            backend.vectorized_map if self._vectorized else backend.map_rows, score
         )
         gains, scores = probe(
             over, orthogonal_signs(self._probes, np.arange(self._probes), dtype), clean
@@ -240,22 +240,17 @@ def shared_objective(
     most = _MOST_HOST_PROBES if on_host else _MOST_PROBES
     probes = min(1 << (numbers - 1).bit_length(), most)
 
-    def tried(candidate: SharedObjective, both: Tree) -> Tensor:
-        with Scope():
-            return candidate.probed(both[0], both[1], candidate.near(both[1], noise.key_of(0)))[1]
-
-    given, one_by_one = (batch, predictions), SharedObjective(objective, links, 2)
+    one_by_one = SharedObjective(objective, links, 2)
+    moves = one_by_one.near(predictions, noise.key_of(0))
     try:
-        scores = ops.convert_to_numpy(tried(one_by_one, given))
+        with Scope():
+            scores = ops.convert_to_numpy(one_by_one.probed(batch, predictions, moves)[1])
     except Exception as error:
         raise NotPerExample(f"the score fails on perturbed outputs ({error!r:.200})") from error
     if not np.isfinite(scores).all() and trees.all_finite(clean):
         raise NotPerExample("the score is not finite on perturbed outputs")
-    together = SharedObjective(objective, links, 2, vectorized=True)
-    fits = not on_host and 2 * probes * numbers <= _MOST_NUMBERS
-    vectorized = fits and backend.can_vectorize(functools.partial(tried, together), given)
+    vectorized = not on_host and 2 * probes * numbers <= _MOST_NUMBERS
     # A new network's outputs may all be tied, so the test for steps is made at a probe.
-    moves = one_by_one.near(predictions, noise.key_of(0))
     barely = [_Moves(z + e, 1e-3 * ops.flip(e, 0)) for z, e in moves]
     with Scope():
         nearby = ops.convert_to_numpy(one_by_one.probed(batch, predictions, barely)[1])

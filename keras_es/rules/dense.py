@@ -43,6 +43,13 @@ class MatrixRule(LayerRule):
         shapes = (tuple(variable.shape) for variable in self.variables)
         return sum(map(times, self._by_variable(rows), self.indices, shapes))
 
+    def rows_times_sum(self, rows: Tensor, directions: Direction, gains: Tensor) -> Tensor:
+        """That, summed over a stack of directions with gains of (directions, examples)."""
+        count, gains = gains.shape[0], ops.cast(ops.transpose(gains), rows.dtype)
+        parts = [ops.reshape(directions[index].formed(), (count, -1)) for index in self.indices]
+        each = ops.matmul(gains, ops.concatenate(parts, 1))
+        return ops.matmul(rows, ops.reshape(each, (-1, rows.shape[-1], self.units)))
+
     def rows_to_weights(self, rows: Tensor, credit: Tensor) -> list[Tensor]:
         """The transpose of that."""
         rows, credit = (
@@ -172,6 +179,9 @@ class EmbeddingRule(LayerRule):
 
     def input_norm(self, x: Tensor) -> Tensor:
         return ops.ones((), self.layer.variable_dtype)
+
+    def response(self, x: Tensor, direction: Direction, sigma: Tensor) -> Tensor:
+        return sigma * ops.take(direction[self.indices[0]].formed(), x, axis=0)
 
     def weights_reached(self, units: int) -> int:
         return units

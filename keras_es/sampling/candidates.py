@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_es.backends import backend
 from keras_es.core import Clean, Devices, Key, State, Tensor, Tree, trees
 from keras_es.sampling import noise
 
@@ -111,7 +112,7 @@ class Chunk(NamedTuple):
     def map(self, function: Callable[[Direction], Tree]) -> Tree:
         """The stacked results of `function` on each direction."""
         if self.live.shape[0] > 1:
-            return ops.vectorized_map(function, self.directions)
+            return backend.vectorized_map(function, self.directions)
         result = function(keras.tree.map_structure(lambda x: ops.squeeze(x, 0), self.directions))
         return keras.tree.map_structure(lambda x: ops.expand_dims(x, 0), result)
 

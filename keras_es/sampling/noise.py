@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from keras import ops
 
+from keras_es.backends import backend
 from keras_es.core import Key, Tensor
 
 DISTRIBUTIONS = ("rademacher", "gaussian")
@@ -51,8 +52,8 @@ def draw(keys: Key, shapes: Sequence[tuple[int, ...]], distribution: str) -> lis
     words = _words(keys, ends[-1])
     if distribution != "gaussian":
         words = _hashed_once(words, keys)
-    spans = zip(shapes, itertools.pairwise(ends), strict=True)
-    return [_decoded(words[:, start:end], shape, distribution) for shape, (start, end) in spans]
+    parts = ops.split(words, ends[1:-1], 1) if shapes[1:] else [words]
+    return [_decoded(part, shape, distribution) for part, shape in zip(parts, shapes, strict=False)]
 
 
 def draw_part(key: Key, shapes: Sequence[tuple[int, ...]], index: int, distribution: str) -> Tensor:
@@ -93,7 +94,9 @@ def _ends(shapes: Sequence[tuple[int, ...]], distribution: str) -> list[int]:
 
 def _decoded(words: Tensor, shape: tuple[int, ...], distribution: str) -> Tensor:
     numbers = _gaussian(words) if distribution == "gaussian" else _signs(words)
-    return ops.reshape(numbers[:, : math.prod(shape)], (-1, *shape))
+    if (drawn := math.prod(numbers.shape[1:])) > math.prod(shape):
+        numbers = ops.reshape(numbers, (-1, drawn))[:, : math.prod(shape)]
+    return ops.reshape(numbers, (-1, *shape))
 
 
 def _as_vector(key: Key) -> Key:
@@ -133,9 +136,10 @@ def _hashed_once(words: Tensor, keys: Key) -> Tensor:
 
 
 def _signs(words: Tensor) -> Tensor:
-    shifted = ops.right_shift(words[..., None], np.arange(_BITS, dtype="uint32"))
-    bits = ops.cast(ops.bitwise_and(shifted, np.uint32(1)), "float32")
-    return ops.reshape(bits, (-1, words.shape[1] * _BITS)) * 2.0 - 1.0
+    """Each bit, the lowest first, as -1 or +1. It flips the sign of a -1: a cast is far slower."""
+    shifted = ops.left_shift(words[..., None], np.arange(_BITS, dtype="uint32")[::-1].copy())
+    flips = ops.bitwise_and(shifted, np.uint32(2**31))
+    return backend.as_floats(ops.bitwise_xor(flips, np.float32(-1).view("uint32")))
 
 
 def _cells(words: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class DataSource(Source):
 
     Attributes:
         problem: What every pass needs.
-        local: The objective that scores a perturbed pass, and a batch for it.
+        steps_for_xla: How long a run must be for XLA to repay its wait.
         tokens: How many scores an example has, if it has one for each of its positions.
     """
 
@@ -55,11 +55,8 @@ class DataSource(Source):
         objective = self.objective_of(request.scorer)
         low_rank = [rule for rule in analysis.rules if isinstance(rule, DenseRule)]
         self.problem = Problem(pure, objective, compiled.update_metrics, analysis.prefix, low_rank)
-        self.sign, self.local, self._factorable = (
-            objective.sign,
-            (objective, batch),
-            frozenset(rule.indices[0] for rule in low_rank),
-        )
+        self.sign = objective.sign
+        self._factorable = frozenset(rule.indices[0] for rule in low_rank)
         self.tokens: int | None = None
         self._credited: dict[Objective, Objective] = {}
         if request.reward:
@@ -120,9 +117,9 @@ class DataSource(Source):
         own = self.problem.objective
         objective = self.per_example(own, self.request.scorer)
         self.problem = self.problem._replace(objective=objective)
-        self.local = objective.sketch(self.batch, self.predictions)
-        check = self.check if objective is own else ObjectiveCheck(self.local[1], self.predictions)
-        self.tokens = check.tokens(self.local[0])
+        local, batch = objective.sketch(self.batch, self.predictions)
+        check = self.check if objective is own else ObjectiveCheck(batch, self.predictions)
+        self.tokens = check.tokens(local)
         if objective is not own:
             self.remarks = [
                 "The score is of the whole batch, so each example's share in it is found by "
@@ -174,21 +171,22 @@ class DataSource(Source):
         )
 
     def layout(self, size: Footprint, spec: NoiseSpec | None, asked: int | None) -> Layout:
-        """Makes the choices that are still open, within the user's budget."""
+        """Makes the choices that are still open, within the user's budget. That of XLA may wait."""
         compiled, limit = self.compiled, self.request.memory_budget
-        jit_compile = planning.uses_xla(
-            compiled, self.request, self.choices, self.problem, self.batch
-        )
+        jit_compile = planning.settled_xla(compiled, self.request, self.choices)
+        self.steps_for_xla = planning.steps_for_xla(compiled, size, spec)
+        if jit_compile is None and not self.steps_for_xla:
+            jit_compile = self.can_use_xla()
         chunk_size = asked or self.choices.chunk_size
         if not chunk_size and spec:
             most = 1 if compiled.run_eagerly else planning.directions_at_once(size, limit)
-            objective, batch = self.local
-            chunk_size = planning.chunk_size(
-                self.problem._replace(objective=objective), batch, spec, most
-            )
-        layout = Layout(int(chunk_size or 2), self._factorable, compiled.devices(jit_compile))
+            chunk_size = planning.chunk_size(self.pure.network, spec, most)
+        layout = Layout(int(chunk_size or 2), self._factorable, compiled.devices(bool(jit_compile)))
         if limit:
             candidates = min(layout.chunk_size, spec.size) if spec else 1
             size.check(limit, max(candidates // size.signs, 1))
         self.choices = self.choices._replace(chunk_size=layout.chunk_size, jit_compile=jit_compile)
         return layout
+
+    def can_use_xla(self) -> bool:
+        return planning.can_use_xla(self.problem, self.batch, self.request.reward)

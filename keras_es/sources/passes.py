@@ -50,13 +50,9 @@ class BatchPass:
         operations: Sequence[keras.Operation] = (),
         rules: Sequence[LayerRule] = (),
     ) -> None:
-        self.problem, self.state, self.batch, self.key, pure = (
-            problem,
-            state,
-            batch,
-            key,
-            problem.pure,
-        )
+        self.problem, self.state, self.batch, self.key = problem, state, batch, key
+        pure = problem.pure
+        self._random_state = pure.random_state(key)
         self._sized = _sized_by_calls(pure, [i.layer for i in layers] + [r.layer for r in rules])
         self.tape = Tape(
             pure,
@@ -96,7 +92,7 @@ class BatchPass:
     def scope(self, weights: Mapping[int, Tensor | Callable[[], Tensor]] = {}) -> Scope:
         """For another pass on this batch, with other values for the weights at some positions."""
         values = [weights.get(index, weight) for index, weight in enumerate(self.state.weights)]
-        return self.problem.pure.scope(values, self.state.buffers, self.key)
+        return self.problem.pure.scope(values, self.state.buffers, self._random_state)
 
     def rerun(self, calls: Calls) -> Tree:
         """The predictions of such a pass. What precedes all trainable weights is not run again."""

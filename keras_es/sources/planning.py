@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import Batch, Tensor, Tree, compat, trees
+from keras_es.core import Batch, Tree, compat, trees
 from keras_es.core.compat import Scope
 from keras_es.graph.network import PureNetwork
 from keras_es.objectives.scorers import Scorer
@@ -69,6 +69,8 @@ _ACCELERATOR_CHUNK = 2**27
 # On a CPU, XLA compiles a step for three times as long as graph mode takes to start. Beyond this
 # many variables, as in a transformer of five blocks, that comes to most of a minute.
 _MOST_XLA_VARIABLES = 100
+# Either of these takes about as much longer in graph mode as XLA takes to compile a small network.
+_STEPS_FOR_XLA, _NUMBERS_FOR_XLA = 1000, 2**33
 
 # Beyond this many weights, memory counts for more than the time that it takes to save it.
 _LARGE = 2**23
@@ -107,40 +109,46 @@ def prefers_xla(network: keras.Model, request: Request) -> bool:
     return not (is_slow or request.calls_host)
 
 
-def uses_xla(
-    compiled: Compiled, request: Request, choices: Choices, problem: Problem, batch: Batch
-) -> bool:
+def settled_xla(compiled: Compiled, request: Request, choices: Choices) -> bool | None:
+    """None where XLA is wanted, if it can run."""
     for settled in (False if compiled.run_eagerly else compiled.jit_compile, choices.jit_compile):
         if settled is not None:
             return settled
-    preferred = compiled.supports_xla and prefers_xla(compiled.network, request)
-    return preferred and _can_use_xla(problem, batch, request.reward)
+    return None if compiled.supports_xla and prefers_xla(compiled.network, request) else False
+
+
+def steps_for_xla(compiled: Compiled, size: Footprint, spec: NoiseSpec | None) -> int:
+    """On a CPU, graph mode starts many seconds sooner, and XLA saves only a part of each step."""
+    if not backend.HAS_GRAPH_MODE or backend.on_accelerator() or compiled.devices(False).count > 1:
+        return 0
+    return min(
+        _STEPS_FOR_XLA, _NUMBERS_FOR_XLA // (size.direction * (spec.directions if spec else 1))
+    )
 
 
 def may_fuse(source: Source, layout: Layout) -> bool:
     """In graph mode, XLA is still far faster on a part of the step that runs no convolution."""
     compiled = source.compiled
     is_open = compiled.jit_compile is None and layout.devices.count == 1
-    return is_open and not (
-        source.choices.jit_compile or compiled.run_eagerly or source.request.calls_host
-    )
+    stays_without = source.choices.jit_compile is False
+    return is_open and stays_without and not (compiled.run_eagerly or source.request.calls_host)
 
 
 def can_fuse_stages(compiled: Compiled, problem: Problem, batch: Batch) -> bool:
     return (
         compiled.supports_xla  # not after `enable_op_determinism`
         and not (_compiles_slowly(compiled.network) or _attends_slowly(compiled.network))
-        and _can_use_xla(problem, batch, None)
+        and can_use_xla(problem, batch, None)
     )
 
 
-def _can_use_xla(problem: Problem, batch: Batch, reward: Scorer | None) -> bool:
+def can_use_xla(problem: Problem, batch: Batch, reward: Scorer | None) -> bool:
     """False where a layer, the objective or a metric does what XLA cannot compile once for all."""
     pure = problem.pure
 
     def clean_pass(changing: Tree) -> Tree:
-        batch, *state = changing
-        with pure.scope(*state):
+        batch, *state, key = changing
+        with pure.scope(*state, pure.random_state(key)):
             predictions = pure.run(batch.x, {})
             rewards = (
                 [] if reward is None else [reward.value(batch.y, predictions, batch.sample_weight)]
@@ -180,11 +188,10 @@ def directions_at_once(size: Footprint, memory_budget: int | None) -> int:
     return allowed if accelerated else min(allowed, default)
 
 
-def chunk_size(problem: Problem, batch: Batch, spec: NoiseSpec, most: int) -> int:
+def chunk_size(network: keras.Model, spec: NoiseSpec, most: int) -> int:
     """The candidates along up to `most` directions, and at least along one."""
-    signs, directions = len(spec.signs), min(most, spec.directions)
-    several = directions > 1 and not _convolves_slowly(problem.pure.network)
-    return signs * directions if several and _can_vectorize(problem, batch) else signs
+    directions = 1 if _convolves_slowly(network) else min(most, spec.directions)
+    return len(spec.signs) * max(directions, 1)
 
 
 def policy_sigma(weights: list[keras.Variable]) -> float:
@@ -197,18 +204,6 @@ def policy_sigma(weights: list[keras.Variable]) -> float:
         return 0.1
     variances = [2 * shape[-1] * shape[-2] / (shape[-1] + shape[-2]) for shape in shapes]
     return float(f"{_POLICY_SHARE * math.sqrt(sum(variances) / sum(map(math.prod, shapes))):.2g}")
-
-
-def _can_vectorize(problem: Problem, batch: Batch) -> bool:
-    def two_candidates(batch: Batch) -> Tree:
-        def score(weights: list[Tensor]) -> Tensor:
-            with Scope.of(dict(zip(map(id, problem.pure.weights), weights, strict=True))):
-                return problem.objective.total(batch, problem.pure.run(batch.x, {}))
-
-        weights = backend.read(problem.pure.weights)
-        return ops.vectorized_map(score, [ops.stack([weight, weight]) for weight in weights])
-
-    return backend.can_vectorize(two_candidates, batch)
 
 
 def _compiles_slowly(network: keras.Model) -> bool:

@@ -143,18 +143,31 @@ def check_trainable(pure: PureNetwork) -> None:
             )
 
 
-def check_sigma(sigma: float, weights: list[Tensor]) -> None:
-    """Refuse a noise that rounding would take off most of the weights."""
+def check_sigma(sigma: float, weights: list[Tensor], is_rounded: bool) -> None:
+    """Refuse a noise that rounding would take off most of the weights.
+
+    `is_rounded` says whether the device's products keep only 10 of a float32's 23 bits.
+    """
     stride = 1 + sum(math.prod(weight.shape) for weight in weights) // _SAMPLED_WEIGHTS
-    samples = (ops.convert_to_numpy(ops.ravel(weight)[::stride]) for weight in weights)
-    gaps = np.hstack([np.spacing(np.abs(sample)).astype("float64") for sample in samples])
+    samples = [ops.convert_to_numpy(ops.ravel(weight)[::stride]) for weight in weights]
+    is_rounded = is_rounded and any(sample.dtype == "float32" for sample in samples)
+    gaps = [
+        np.spacing(np.abs(sample)).astype("float64")
+        * (2**13 if is_rounded and sample.dtype == "float32" else 1)
+        for sample in samples
+    ]
     # Half a gap is where rounding starts to keep the noise.
-    if sigma <= (half := float(np.median(gaps)) / 2):
+    if sigma <= (half := float(np.median(np.hstack(gaps))) / 2):
         dtypes = sorted({keras.backend.standardize_dtype(weight.dtype) for weight in weights})
+        cause, way_out = f"weights of dtype {' and '.join(dtypes)}", ""
+        if is_rounded:
+            cause, way_out = (
+                "this device, which multiplies weights in TF32",
+                f" Or call `{backend.WITHOUT_TF32}`.",
+            )
         raise ValueError(
-            f"`sigma` is too small for weights of dtype {' and '.join(dtypes)}: rounding would "
-            f"undo the noise on most of them. The smallest that works is {1.01 * half:.3g}. "
-            f"Received: sigma={sigma:.3g}"
+            f"`sigma` is too small for {cause}: rounding would undo the noise on most of them. The "
+            f"smallest that works is {1.01 * half:.3g}.{way_out} Received: sigma={sigma:.3g}"
         )
 
 

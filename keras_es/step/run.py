@@ -18,6 +18,7 @@ from keras_es.objectives.scorers import FitnessLog, resolve
 from keras_es.sampling.adaptation import sigma_factor
 from keras_es.simulation.simulation import episode_seeds, job_for
 from keras_es.sources import Choices, Compiled, Request, refusals
+from keras_es.sources.data import DataSource
 from keras_es.step.logs import Alarm, MeanLog, PopulationLog
 from keras_es.step.update import Step
 from keras_es.step.validation import TrainingData
@@ -125,6 +126,14 @@ class Run:
         self.choices, self.step = step.source.choices, step
         while self._sigma_changes:
             self.change_sigma(self._sigma_changes.pop(0))
+
+    def settle_xla(self, planned: int) -> None:
+        """Choose XLA where it can run, once the steps made or planned will repay its wait."""
+        source, counters = self.prepared.source, (self.progress.step, self.progress.draws)
+        assert isinstance(source, DataSource)
+        if max(planned, *(int(count.numpy()) for count in counters)) >= source.steps_for_xla:
+            self.choices = self.choices._replace(jit_compile=source.can_use_xla())
+            self._compiled_estimate = None
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:

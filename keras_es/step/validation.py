@@ -16,6 +16,7 @@ from keras_es.core.compat import (
     get_keras_mask,
     set_keras_mask,
     train_validation_split,
+    without_autotuning,
 )
 from keras_es.objectives import NotPerExample
 from keras_es.objectives.check import ObjectiveCheck
@@ -119,37 +120,48 @@ def _joined(*parts: Tensor | None) -> Tensor | None:
 
 
 _MOST_KEPT = 100
+_DATA = ("x", "y", "sample_weight")
 
 
 class TrainingData:
-    """A generator gives each batch once, so the latest of its batches are kept as they pass."""
+    """A generator gives each batch once, so the latest of its batches are kept as they pass.
+
+    Attributes:
+        arguments: Those for Keras's `fit`.
+    """
 
     def __init__(self, given: dict[str, Any]) -> None:
-        self._given = dict(given)
         self._steps = max(given.get("steps_per_epoch") or 0, 0) or None  # -1 is "all" too
         self._kept: collections.deque[Tree] = collections.deque(maxlen=0)
-        x = given["x"]
-        self.x = self._keeping(x) if isinstance(x, types.GeneratorType) else x  # for `fit` to read
+        self.arguments, data = dict(given), tuple(map(given.get, _DATA))
+        self._are_arrays = can_convert_arrays(data)
+        if (
+            self._are_arrays
+            and given.get("validation_split")
+            and given.get("validation_data") is None
+        ):
+            data, self.arguments["validation_data"] = train_validation_split(
+                data, given["validation_split"]
+            )
+        self._given = dict(zip(_DATA, data, strict=True)) | {"batch_size": given.get("batch_size")}
+        if self._are_arrays:
+            options = {name: given.get(name) for name in ("steps_per_epoch", "class_weight")}
+            adapter = get_data_adapter(**self._given, **options, shuffle=given.get("shuffle", True))
+            self.arguments |= dict.fromkeys(_DATA) | {"x": without_autotuning(adapter)}
+        elif isinstance(data[0], types.GeneratorType):
+            self.arguments["x"] = self._keeping(data[0])
 
     def keep(self) -> None:
         """Call this before the first batch is read. Without it, none is kept."""
         self._kept = collections.deque(maxlen=min(self._steps or _MOST_KEPT, _MOST_KEPT))
 
     def for_evaluate(self) -> dict[str, Any]:
-        given, steps = self._given, self._steps
-        data = tuple(given.get(name) for name in ("x", "y", "sample_weight"))
-        if given.get("validation_split") and given.get("validation_data") is None:
-            data, _ = train_validation_split(data, given["validation_split"])
-        if can_convert_arrays(data):
-            steps = None
-        elif kept := list(self._kept):
-            data, steps = ((batch for batch in kept), None, None), len(kept)
-        arguments = dict(zip(("x", "y", "sample_weight"), data, strict=True))
-        arguments["batch_size"] = given.get("batch_size")
-        if given.get("class_weight") is None:
-            return arguments | {"steps": steps}
-        adapter = get_data_adapter(**arguments, class_weight=given["class_weight"])
-        return {"x": adapter, "steps": steps}
+        given, steps = self._given, None if self._are_arrays else self._steps
+        if kept := list(self._kept):
+            given, steps = given | {"x": (batch for batch in kept)}, len(kept)
+        if (class_weight := self.arguments.get("class_weight")) is None:
+            return given | {"steps": steps}
+        return {"x": get_data_adapter(**given, class_weight=class_weight), "steps": steps}
 
     def _keeping(self, batches: Iterator[Tree]) -> Iterator[Tree]:
         for batch in batches:

@@ -10,6 +10,7 @@ import keras
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
+from keras_es.backends import backend
 from keras_es.core import (
     NOTHING,
     Batch,
@@ -32,7 +33,7 @@ from keras_es.rules.base import LayerRule
 from keras_es.sampling import noise
 from keras_es.sampling.candidates import Candidates, Chunk, Direction, Layout, NoiseSpec
 from keras_es.sampling.shaping import mirrored_gains
-from keras_es.sources import Request, Source
+from keras_es.sources import Request, Source, refusals
 from keras_es.sources.data import DataSource
 from keras_es.sources.passes import BatchPass
 from keras_es.sources.planning import Footprint
@@ -207,6 +208,8 @@ class SlopeEstimator(Estimator):
         self.obstacles = source.analysis.obstacles  # to crediting a layer's examples apart
         self.undecorrelated: dict[tuple[int, ...], str | None] = {}  # why, as in `decorrelated`
         self.check_objective(source.problem.objective, source.request.scorer)
+        if backend.rounds_products() and not strategy._has_default_sigma:  # it is for units near 1
+            refusals.check_sigma(float(strategy._sigma_at(0)), [ops.ones((1,))], is_rounded=True)
 
     def check_objective(self, objective: Objective, scorer: Scorer | None) -> None:
         try:

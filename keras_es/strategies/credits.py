@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import Tensor
+from keras_es.core import Tensor, Tree
 from keras_es.core.trees import finite_part
 from keras_es.decorrelation import AVERAGED_SHARE, damped_inverse
 from keras_es.graph.analysis import MIXED, NO_ROWS, Analysis
@@ -19,9 +19,10 @@ from keras_es.rules.conv import PlainConvRule
 from keras_es.rules.dense import MatrixRule
 from keras_es.rules.normalization import BatchNormalizationRule
 from keras_es.rules.pooling import Followers
-from keras_es.sampling.candidates import Direction
+from keras_es.sampling.candidates import Candidates, Chunk, Direction
 
 _MOST_ROWS = 512  # that an example may feed a layer: the cost grows with their cube
+_USUAL_ROWS = 16  # are assumed where a trace does not know their number
 _ROUNDING = 1e-5  # of the rows' energy: below this, float32 cannot tell a direction from none
 _DAMPING = 0.1  # a direction that holds this share of it is halved
 _MOST_UNITS = 48  # beyond this, the sums cost more than the candidates' passes
@@ -34,7 +35,7 @@ _ITERATIONS = 16
 class Credit:
     """For a layer that each score meets through one row of inputs, or through orthogonal ones.
 
-    The step sums each pair's `movement`, weighted by the gains, and hands that sum to `estimate`.
+    The step takes the `total` of each pair's `movement` and gains, and hands that to `estimate`.
     """
 
     is_exact = True  # else only `stand_in` is of use
@@ -50,14 +51,23 @@ class Credit:
         return ops.zeros_like(self._end.pooled, self.record.info.layer.variable_dtype)
 
     def movement(
-        self, direction: Direction, sigma: Tensor, response: Tensor | None, seen: list[Seen]
-    ) -> Tensor:
+        self,
+        candidates: Candidates,
+        direction: Direction,
+        response: Tensor | None,
+        seen: list[Seen],
+    ) -> Tree:
         """Zero where the output stays put. `response` is the layer's, if it is known already."""
-        end = self._end
+        end, sigma = self._end, candidates.sigmas[self.indices[0]]
         response = self.record.response(direction, sigma) if response is None else response
         response = response * self._norm.gain(end.x) if self._norm else response
         step = ops.cast(response, end.z.dtype)
         return end.where_active(response, end.z + step, end.z - step)
+
+    def total(self, candidates: Candidates, chunk: Chunk, movements: Tree, gains: Tensor) -> Tensor:
+        """Over a chunk's pairs."""
+        widened = ops.expand_dims(gains, tuple(range(ops.ndim(gains), ops.ndim(movements))))
+        return ops.sum(ops.cast(widened, movements.dtype) * movements, 0)
 
     def estimate(self, credit: Tensor) -> list[Tensor]:
         """sum_i x_i^T credit_i / |x_i|^2, for each of `indices`."""
@@ -82,10 +92,14 @@ class PatchCredit(Credit):
         self.watched = None if record.info.is_repeated else self._end
 
     def movement(
-        self, direction: Direction, sigma: Tensor, response: Tensor | None, seen: list[Seen]
-    ) -> Tensor:
+        self,
+        candidates: Candidates,
+        direction: Direction,
+        response: Tensor | None,
+        seen: list[Seen],
+    ) -> Tree:
         if not self.watched:
-            return super().movement(direction, sigma, response, seen)
+            return super().movement(candidates, direction, response, seen)
         plus, minus = (call.pooled for call in seen)
         half = ops.cast(plus - minus, self.watched.info.layer.variable_dtype) / 2
         return self.watched.where_active(half, plus, minus)
@@ -113,9 +127,27 @@ class WhitenedCredit(Credit):
         return ops.zeros((*ops.shape(self._rows)[:2], self._rule.units), self._rows.dtype)
 
     def movement(
-        self, direction: Direction, sigma: Tensor, response: Tensor | None, seen: list[Seen]
-    ) -> Tensor:
-        return sigma * self._rule.rows_times(self._axes, direction)
+        self,
+        candidates: Candidates,
+        direction: Direction,
+        response: Tensor | None,
+        seen: list[Seen],
+    ) -> Tree:
+        if self._sums_noise_first(candidates):
+            return []
+        return candidates.sigmas[self.indices[0]] * self._rule.rows_times(self._axes, direction)
+
+    def total(self, candidates: Candidates, chunk: Chunk, movements: Tree, gains: Tensor) -> Tensor:
+        if not self._sums_noise_first(candidates):
+            return super().total(candidates, chunk, movements, gains)
+        sigma = candidates.sigmas[self.indices[0]]
+        return sigma * self._rule.rows_times_sum(self._axes, chunk.directions, gains)
+
+    def _sums_noise_first(self, candidates: Candidates) -> bool:
+        """Whether a sum of the noise for each example is smaller than the chunk's movements."""
+        positions, fan_in = self._rows.shape[1] or _USUAL_ROWS, self._rows.shape[2]
+        is_formed = self.reach is Reach.ALL and not candidates.spec.rank
+        return is_formed and fan_in < candidates.width * positions
 
     def estimate(self, credit: Tensor) -> list[Tensor]:
         both = [self._axes, finite_part(credit)]

@@ -12,8 +12,8 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import Batch, Key, Tensor, Tree, checks, trees
-from keras_es.core.compat import Scope, get_keras_mask, set_keras_mask
+from keras_es.core import Key, Tensor, Tree, checks, trees
+from keras_es.core.compat import get_keras_mask, set_keras_mask
 from keras_es.core.trees import finite_part
 from keras_es.decorrelation import AVERAGED_SHARE, ROWS, LayerInputs
 from keras_es.graph.analysis import MIXED, NO_ROWS, Analysis
@@ -134,13 +134,12 @@ class _Layerwise(SlopeEstimator):
         fuses = planning.may_fuse(source, self.layout) and not self._is_deep
         fuses = fuses and planning.can_fuse_stages(compiled, source.problem, source.batch)
         self.stages = plan_stages(analysis, records, strategy.probes, fuses)
-        several = [records[stage.layers.start] for stage in self.stages if stage.probes > 1]
         limit = source.request.memory_budget
         fit = not limit or all(
             stage.probes <= size.directions_within(limit) for stage in self.stages
         )
-        wanted = fit and bool(several) and not (compiled.run_eagerly or self._is_deep)
-        self._is_vectorized = wanted and self._can_vectorize(several[0])
+        is_looped = compiled.run_eagerly or self._is_deep or not fit
+        self._map = backend.map_rows if is_looped else backend.vectorized_map
         # The last layer tells each example's importance, if all of the score passes through it. A
         # chosen few would have other statistics than the batch, and exact probes gain nothing.
         self.resamples = (
@@ -288,7 +287,7 @@ class _Layerwise(SlopeEstimator):
                 result = function(keras.tree.map_structure(lambda rows: rows[part.start], stack))
                 return keras.tree.map_structure(lambda row: ops.expand_dims(row, 0), result)
             own = keras.tree.map_structure(lambda rows: rows[part.start : part.stop], stack)
-            return (ops.vectorized_map if self._is_vectorized else backend.map_rows)(function, own)
+            return self._map(function, own)
 
         parts = self.layout.devices.deal(keras.tree.flatten(stack)[0].shape[0], through, first)
         return keras.tree.map_structure(lambda *rows: ops.concatenate(rows), *parts)
@@ -308,19 +307,6 @@ class _Layerwise(SlopeEstimator):
             _probed(examples, {p: -m for p, m in movements.items()}),
         )
         return keras.tree.map_structure(lambda *both: ops.stack(both), *sides)
-
-    def _can_vectorize(self, record: LayerRecord) -> bool:
-        objective, batch = self.source.local
-
-        def two_probes(batch: Batch) -> Tree:
-            def score(size: Tensor) -> Tensor:
-                calls = record.rerun(size * ops.ones_like(record.target, size.dtype))
-                with Scope():
-                    return objective.per_example(batch, self.source.pure.run(batch.x, calls))
-
-            return ops.vectorized_map(score, ops.ones((2,)))
-
-        return backend.can_vectorize(two_probes, batch)
 
 
 def _probed_layers(analysis: Analysis, tokens: int | None) -> list[LayerRecord]:

@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_es.backends import backend, descent
 from keras_es.core import Batch, Harm, Key, Restore, State, Tensor, Tree, checks
-from keras_es.core.compat import Scope, model_supports_jit
+from keras_es.core.compat import Scope, supports_xla
 from keras_es.core.trees import finite_part
 from keras_es.decorrelation import ROWS, LayerInputs
 from keras_es.graph.blocks import (
@@ -139,17 +139,12 @@ class _LocalHeads(SlopeEstimator):
             filter(None, (one.rule for one in blocks.learners)), [(0,)] * len(source.pure.weights)
         )
 
-        def scores(batch: Batch, logits: Tensor) -> Tensor:
+        def scores(logits: Tensor) -> np.ndarray:
             with Scope():
-                return self._scores(calls, batch, logits)
+                return ops.convert_to_numpy(self._scores(calls, batch, logits))
 
-        def two_probes(batch: Batch) -> Tensor:
-            return ops.vectorized_map(functools.partial(scores, batch), ops.stack([logits] * 2))
-
-        self._width = step_width(lambda moved: ops.convert_to_numpy(scores(batch, moved)), logits)
-        self._is_vectorized = not source.compiled.run_eagerly and backend.can_vectorize(
-            two_probes, batch
-        )
+        self._width = step_width(scores, logits)
+        self._map = backend.map_rows if source.compiled.run_eagerly else backend.vectorized_map
         self._is_fused = planning.may_fuse(source, self.layout) and self._can_fuse(calls, logits)
         self.remarks = ["The estimate is of each block's local loss, and not of the model's."]
 
@@ -285,8 +280,7 @@ class _LocalHeads(SlopeEstimator):
         def score(directions: Tensor) -> Tensor:
             moved = logits + directions[:, None, None] * signs * size
             moved = ops.reshape(moved, (directions.shape[0] * sets, examples, self._logits))
-            over = ops.vectorized_map if self._is_vectorized else backend.map_rows
-            return over(functools.partial(self._scores, calls, clean.batch), moved)
+            return self._map(functools.partial(self._scores, calls, clean.batch), moved)
 
         count = min(1 << (self._logits - 1).bit_length(), _MOST_PROBES)
         # A mirror that is not finite counts as the worse, and where both are not, there is no gain.
@@ -321,7 +315,7 @@ class _LocalHeads(SlopeEstimator):
 
         arguments = self.source.batch._replace(x=None), ops.array(logits), ops.ones(())
         # No layer supports it after `enable_op_determinism`.
-        is_allowed = model_supports_jit(self._blocks.learners[-1].layer)
+        is_allowed = supports_xla(self._blocks.learners[-1].layer)
         return is_allowed and backend.can_use_xla(probes, arguments)
 
 

@@ -271,8 +271,7 @@ class _Step:
                 if credit.reach is Reach.ALL
                 else credit.reach.gains(by_part)
             )
-            widened = ops.expand_dims(own, tuple(range(ops.ndim(own), ops.ndim(movement))))
-            totals.append(ops.sum(ops.cast(widened, movement.dtype) * movement, 0))
+            totals.append(credit.total(candidates, chunk, movement, own))
         fits = {}
         if self._fits_all:
             moved = (movements[self._credits.index(credit)] for credit in self._widths)
@@ -343,12 +342,9 @@ class _Step:
                 parts.append(self.examples.parts(outputs))
                 penalties.append(joint_penalty(scope, clean.problem.pure.weights))
 
-        def movement(credit: Credit) -> Tensor:
-            sigma, own = (
-                candidates.sigmas[credit.indices[0]],
-                seen[credit.watched] if credit.watched else [],
-            )
-            return credit.movement(direction, sigma, responses.get(credit.record), own)
+        def movement(credit: Credit) -> Tree:
+            own = seen[credit.watched] if credit.watched else []
+            return credit.movement(candidates, direction, responses.get(credit.record), own)
 
         return (
             ops.stack(parts),

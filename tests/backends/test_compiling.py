@@ -104,6 +104,10 @@ def shifted(x):
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="JAX refuses shapes that depend on values")
 class TestTheChoiceOfXla:
+    @pytest.fixture(autouse=True)
+    def at_once(self, monkeypatch):
+        monkeypatch.setattr("keras_es.sources.planning._STEPS_FOR_XLA", 0)
+
     def test_it_is_chosen_for_plain_layers(self):
         plain = [layers.Dropout(0.1), layers.BatchNormalization(), layers.Dense(3, trainable=False)]
         assert planned(keras.Sequential(plain)).source.choices.jit_compile
@@ -112,9 +116,8 @@ class TestTheChoiceOfXla:
     def test_it_is_not_where_each_step_would_compile_again(self, function):
         assert not planned(layers.Lambda(function, output_shape=(3,))).source.choices.jit_compile
 
-    def test_a_branch_on_weights_is_neither_compiled_nor_vectorised(self):
-        choices = planned(Branching(3)).source.choices
-        assert (choices.jit_compile, choices.chunk_size) == (False, 2)
+    def test_nor_for_a_branch_on_weights(self):
+        assert planned(Branching(3)).source.choices.jit_compile is False
 
     def test_a_network_of_many_variables_starts_without_it_on_a_cpu(self, monkeypatch):
         monkeypatch.setattr("keras_es.sources.planning._MOST_XLA_VARIABLES", 3)

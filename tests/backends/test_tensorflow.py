@@ -28,8 +28,8 @@ def operations(model, data):
     def walk(graph):
         for op in graph.get_operations():
             yield op
-            if op.type in ("While", "StatelessWhile"):
-                yield from walk(graph._get_function(op.get_attr("body").name).graph)
+            for name in {"body", "f"} & set(op.node_def.attr):
+                yield from walk(graph._get_function(op.get_attr(name).name).graph)
 
     step = tf.function(model.train_step, autograph=False).get_concrete_function(data)
     return list(walk(step.graph))
@@ -87,7 +87,9 @@ def test_low_rank_candidates_never_have_kernels_of_their_own(make_strategy):
     assert (8 * 4, 300) in products  # one product for a chunk's eight candidates of each sign
 
 
-def test_a_layer_that_xla_lacks_runs_in_graph_mode():
+def test_a_layer_that_xla_lacks_runs_in_graph_mode(monkeypatch):
+    monkeypatch.setattr("keras_es.sources.planning._STEPS_FOR_XLA", 0)
+
     class OnTheHost(layers.Layer):
         def call(self, x):
             return tf.ensure_shape(tf.numpy_function(np.round, [x], x.dtype), x.shape)

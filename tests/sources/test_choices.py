@@ -65,7 +65,7 @@ def test_batch_norm_is_allowed_and_each_compile_chooses_again():
 
 def test_xla_follows_the_layers_unless_the_user_says():
     convolutional = keras.Sequential([keras.Input((4, 1)), layers.Conv1D(1, 2)])
-    assert chosen(None, regression_data(), jit_compile="auto").jit_compile
+    assert compiled(jit_compile="auto").jit_compile
     assert compiled(convolutional, jit_compile="auto").jit_compile == (BACKEND == "jax")
     assert compiled(convolutional, jit_compile=True).jit_compile
     assert not chosen(None, regression_data(), jit_compile=False).jit_compile
