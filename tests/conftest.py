@@ -27,8 +27,6 @@ else:
 
     virtual = [tf.config.LogicalDeviceConfiguration()] * 4
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], virtual)
-    tf.config.optimizer.set_experimental_options(
-    )
 
 # Tracing is most of the suite's time, and both of these slow it.
 keras.config.disable_traceback_filtering()
