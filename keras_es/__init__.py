@@ -1,6 +1,6 @@
 """Train a Keras model without gradients, inside `model.fit()`."""
 
-from keras_es import callbacks, fitness, optimizers, schedules, strategies
+from keras_es import callbacks, fitness, layers, optimizers, schedules, strategies
 from keras_es.chains import load_chain, save_chain
 from keras_es.model import ESModel
 from keras_es.simulation.novelty import Novelty
@@ -15,6 +15,7 @@ __all__ = [
     "Swarm",
     "callbacks",
     "fitness",
+    "layers",
     "load_chain",
     "optimizers",
     "save_chain",

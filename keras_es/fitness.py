@@ -12,47 +12,10 @@ BEHAVIORS = ("final_state", "reward_to_go")
 MOST_WORKERS = {"processes": 1024, "ray": 100_000}
 
 
-@dataclasses.dataclass(frozen=True)
-class NumPy:
-    """A fitness written in plain Python, such as a scikit-learn score.
-
-    It is called on the host once for each candidate, so it is slower than one in `keras.ops`.
-
-    ```python
-    fitness = keras_es.fitness.NumPy(lambda y, p: -np.median(np.abs(y - p), axis=1))
-    model = keras_es.ESModel(network, fitness=fitness)
-    ```
-
-    Args:
-        fn: A function `(y_true, y_pred)` of NumPy arrays. It returns one number for the batch, or
-            one for each example; higher is better. If it has a parameter named `sample_weight`,
-            it is given the batch's weights.
-    """
-
-    fn: Callable[..., Any]
-
-    def __post_init__(self) -> None:
-        if not callable(self.fn):
-            raise TypeError(f"`fn` must be a function (y_true, y_pred). Received: fn={self.fn!r}")
-
-
-@dataclasses.dataclass(frozen=True)
-class Minimize:
-    """Turns a score round, so that lower is better. The logs show its negative as `fitness`.
-
-    ```python
-    model = keras_es.ESModel(network, fitness=keras_es.fitness.Minimize("mae"))
-    ```
-
-    Args:
-        fitness: Anything that `fitness=` takes, or a Keras loss, an error metric, or its name.
-    """
-
-    fitness: Any
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Simulator:
+class OnWorkers:
+    """A function of the user's that other processes may run."""
+
     workers: int = 1
     timeout: float | None = None
     engine: str = "processes"
@@ -73,7 +36,71 @@ class Simulator:
 
 
 @dataclasses.dataclass(frozen=True)
-class BlackBox(Simulator):
+class NumPy(OnWorkers):
+    """A fitness written in plain Python, such as a solver's plan or a scikit-learn score.
+
+    If it gives a value for each example, `PerExampleES` and `Layerwise` perturb the network's
+    outputs to find each example's slopes. So a step solves each example `probes + 1` times,
+    whatever the population, and all of those rows go to the function in one call. Under the other
+    strategies, the function scores every candidate.
+
+    ```python
+    def profit(prices, predicted):
+        return np.take_along_axis(prices, predicted.argmax(1, keepdims=True), 1)
+
+
+    model = keras_es.ESModel(network, fitness=keras_es.fitness.NumPy(profit))
+    model.compile("adam")
+    model.fit(x, y)
+    ```
+
+    Args:
+        fn: A function `(y_true, y_pred)` of NumPy arrays. It returns one number for the batch, or
+            one for each example; higher is better, and NaN marks a solve that failed. If it has a
+            parameter named `sample_weight`, it is given the batch's weights.
+        probes: How often a step solves each example with noise on its outputs; even. Defaults to
+            `16`.
+        workers: The number of processes that share the rows during `fit` and `evaluate`, with the
+            limits of `BlackBox`. The result does not depend on it. Defaults to `1`: this process,
+            unless there is a `timeout`.
+        timeout: The seconds that one example's solve may take. One that takes longer counts as
+            failed, and its worker is replaced. Defaults to `None`: no limit.
+        engine: As in `BlackBox`. Defaults to `"processes"`.
+        address: As in `BlackBox`. Defaults to `None`.
+    """
+
+    fn: Callable[..., Any]
+    _: dataclasses.KW_ONLY
+    probes: int = 16
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"`fn` must be a function (y_true, y_pred). Received: fn={self.fn!r}")
+        if checks.integer("probes", self.probes, minimum=2, maximum=2**12) % 2:
+            raise ValueError(
+                f"Probes come in mirrored pairs, so `probes` must be even. Use {self.probes + 1}. "
+                f"Received: probes={self.probes}"
+            )
+        super().__post_init__()
+
+
+@dataclasses.dataclass(frozen=True)
+class Minimize:
+    """Turns a score round, so that lower is better. The logs show its negative as `fitness`.
+
+    ```python
+    model = keras_es.ESModel(network, fitness=keras_es.fitness.Minimize("mae"))
+    ```
+
+    Args:
+        fitness: Anything that `fitness=` takes, or a Keras loss, an error metric, or its name.
+    """
+
+    fitness: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class BlackBox(OnWorkers):
     """A fitness that is any Python code. Train with `model.fit(epochs=, steps_per_epoch=)`.
 
     ```python
@@ -109,7 +136,7 @@ class BlackBox(Simulator):
 
 
 @dataclasses.dataclass(frozen=True)
-class Gym(Simulator):
+class Gym(OnWorkers):
     """The return in a Gymnasium environment. Train with `model.fit(epochs=, steps_per_epoch=)`.
 
     The network gets a `Box` or `MultiBinary` observation in its own shape, and a `Discrete` or

@@ -13,11 +13,12 @@ from keras.saving import serialize_keras_object
 
 from keras_es import saving, strategies
 from keras_es.backends import Trainer, backend, descent
+from keras_es.backends.host import own_errors
 from keras_es.core import Batch, Logs, Tensor, Tree, checks, compat, trees
 from keras_es.core.compat import call_network, file_utils, overriding, print_msg
 from keras_es.graph.network import alterations, network_config
+from keras_es.layers import hosts_of
 from keras_es.objectives import LossObjective
-from keras_es.objectives.scorers import own_errors
 from keras_es.saving import exporting
 from keras_es.saving.files import replacing_backups
 from keras_es.saving.lora import Unmerged, guard_save
@@ -213,7 +214,7 @@ class ESModel(Trainer):
         with self._own_errors(), replacing_backups(callbacks), ExitStack() as stack:
             if not self._has_data:
                 given = fit_arguments(given)
-                stack.enter_context(self._session())
+            stack.enter_context(self._session())
             data = TrainingData(given)
             stack.enter_context(overriding(self._run, data=data))
             return super().fit(**data.arguments)
@@ -221,7 +222,7 @@ class ESModel(Trainer):
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`. A simulator takes no data: `steps` counts fresh episodes."""
         if self._has_data or compat.VALIDATING in kwargs:
-            with self._evaluating(one_batch=False):
+            with self._evaluating(one_batch=False), self._run.session():
                 return super().evaluate(*args, **kwargs)
         given = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
         given = evaluate_arguments(given.pop("kwargs", {}) | given)
@@ -267,7 +268,8 @@ class ESModel(Trainer):
         with self._own_errors():
             result = super().train_on_batch(*data, *args, **kwargs)
         self._run.finish_steps()
-        return result
+        failures = self._run.count_failures()
+        return result | failures if isinstance(result, dict) else result
 
     def export_walker(self, index: int) -> keras.Model:
         """A copy of the network that holds one walker. The last, `swarm.walkers`, is the elite."""
@@ -363,6 +365,8 @@ class ESModel(Trainer):
         if gathering is None and scorer and not accumulates(scorer, check):
             gathering = GatheringTestFunction(scorer)
         with self._own_errors(), ExitStack() as stack:
+            for solver in self._run.request.solvers:  # only training counts its failures
+                stack.enter_context(overriding(solver.host, failures=0))
             if isinstance(gathering, GatheringTestFunction):
                 gathering.reset(one_batch)
                 stack.enter_context(overriding(self, _gathering=gathering, steps_per_execution=1))
@@ -378,8 +382,8 @@ class ESModel(Trainer):
 
     @contextmanager
     def _own_errors(self) -> Iterator[None]:
-        scorers = self._run.request.scorer, self._run.request.reward
-        with refusals.naming_untraceable_layers(self.network), own_errors(scorers):
+        hosts = [solver.host for solver in self._run.request.solvers] + hosts_of(self.network)
+        with refusals.naming_untraceable_layers(self.network), own_errors(hosts):
             yield
 
     # Saving.
@@ -515,7 +519,7 @@ class ESModel(Trainer):
 
     @property
     def _calls_host(self) -> bool:
-        return self._run.request.calls_host
+        return self._run.request.calls_host or bool(hosts_of(self.network))
 
     @property
     def _saves_memory(self) -> bool:
@@ -529,6 +533,7 @@ class ESModel(Trainer):
     def _finish_logs(self, logs: Logs) -> Logs:
         if "evaluations" in logs:
             self._run.finish_steps()
+            logs = logs | self._run.count_failures()
         return self._finish_gathering(logs)
 
     def _listed_logs(self, logs: Logs) -> Logs:
@@ -572,7 +577,8 @@ class ESModel(Trainer):
         return blank_batch(), None, None
 
     def _session(self) -> ExitStack:
-        self._prepare(trees.to_tensors((blank_batch(),)))
+        if not self._has_data:
+            self._prepare(trees.to_tensors((blank_batch(),)))
         with ExitStack() as stack:
             stack.enter_context(Unwrapping())
             stack.enter_context(self._run.session())

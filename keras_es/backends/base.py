@@ -71,9 +71,16 @@ class Backend(Protocol):
         """`function(constants, x)`, in two calls. The second takes and gives NumPy, quickly."""
 
     def call_on_host(
-        self, function: Callable[..., np.ndarray], arguments: Tree, rows: Tensor
+        self,
+        function: Callable[[list[np.ndarray]], np.ndarray],
+        stacks: list[Tensor],
+        shape: tuple[int, ...],
+        dtype: str,
     ) -> Tensor:
-        """`function` of the arguments as NumPy arrays; it gives a float32 for each of `rows`."""
+        """`function` of copies of a batch, as NumPy arrays. `vectorized_map` adds further copies.
+
+        The first stack is (copies, examples, ...), and the result (copies, examples, *shape).
+        """
 
     def trace(
         self, function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]
@@ -122,7 +129,7 @@ class BaseTrainer(compat.Model):
 
     @property
     def _calls_host(self) -> bool:
-        """Whether a fitness calls back into Python."""
+        """Whether a fitness or a layer calls back into Python."""
         raise NotImplementedError
 
     @property

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import signal
 import threading
 import warnings
@@ -274,15 +275,26 @@ def compile_policy(
     return bind
 
 
-def call_on_host(function: Callable[..., np.ndarray], arguments: Tree, rows: Tensor) -> Tensor:
+def call_on_host(
+    function: Callable[[list[np.ndarray]], np.ndarray],
+    stacks: list[Tensor],
+    shape: tuple[int, ...],
+    dtype: str,
+) -> Tensor:
+    shapes = [stack.shape[1:] for stack in stacks]
 
-    def on_arrays(arguments: Tree) -> np.ndarray:
-        return function(*jax.tree.map(np.array, arguments))
+    def on_arrays(arrays: list[Tensor]) -> np.ndarray:
+        copies = arrays[0].shape[: arrays[0].ndim - len(shapes[0])]  # `vmap` adds axes to these
+        pairs = zip(map(np.array, arrays), shapes, strict=True)
+        result = function([array.reshape(math.prod(copies), *own) for array, own in pairs])
+        return result.reshape(*copies, *result.shape[1:])
 
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
-        return on_arrays(arguments)
-    result = jax.ShapeDtypeStruct(rows.shape[:1], np.float32)
-    return jax.pure_callback(on_arrays, result, arguments, vmap_method="sequential")
+    if not any(isinstance(stack, jax.core.Tracer) for stack in stacks):
+        return jax.numpy.asarray(on_arrays(stacks))
+    result = jax.ShapeDtypeStruct((*stacks[0].shape[:2], *shape), dtype)
+    return jax.pure_callback(
+        on_arrays, result, jax.lax.stop_gradient(stacks), vmap_method="broadcast_all"
+    )
 
 
 def trace(function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]) -> Graph:

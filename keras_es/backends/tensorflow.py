@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_es.backends.base import BaseTrainer, Graph, announcing_wait
-from keras_es.backends.tracing import TracedStep, side_by_side, traced
+from keras_es.backends.tracing import ON_COPIES, TracedStep, side_by_side, traced
 from keras_es.core import Devices, Logs, State, Tensor, Tree, compat
 from keras_es.core.compat import StepFunction, updaters
 from keras_es.core.trees import to_tensors
@@ -192,7 +192,7 @@ def vectorized_map(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
     # It is a function of its own, so that an attempt that fails leaves nothing in the step. An
     # error that is the user's own comes again in the loop.
     attempt = None
-    with contextlib.suppress(Exception), side_by_side(groups=on_accelerator()):
+    with contextlib.suppress(Exception), side_by_side(on_accelerator()):
         attempt = traced(lambda: tf.vectorized_map(function, stack), None).get_concrete_function()
     return map_rows(function, stack) if attempt is None else attempt()
 
@@ -244,18 +244,19 @@ def compile_policy(
     return bind
 
 
-def call_on_host(function: Callable[..., np.ndarray], arguments: Tree, rows: Tensor) -> Tensor:
-    leaves = keras.tree.flatten(arguments)
-    tensors = [leaf for leaf in leaves if leaf is not None]
-
+def call_on_host(
+    function: Callable[[list[np.ndarray]], np.ndarray],
+    stacks: list[Tensor],
+    shape: tuple[int, ...],
+    dtype: str,
+) -> Tensor:
     def on_arrays(*arrays: Tensor) -> np.ndarray:
-        copies = (np.array(array) for array in arrays)
-        filled = [leaf if leaf is None else next(copies) for leaf in leaves]
-        return function(*keras.tree.pack_sequence_as(arguments, filled))
+        return function(list(map(np.array, arrays)))
 
     if tf.executing_eagerly():
-        return on_arrays(*tensors)
-    return tf.reshape(tf.numpy_function(on_arrays, tensors, tf.float32), keras.ops.shape(rows)[:1])
+        return tf.convert_to_tensor(on_arrays(*stacks))
+    result = tf.numpy_function(on_arrays, stacks, dtype, stateful=False, name=ON_COPIES)
+    return tf.reshape(result, (*keras.ops.shape(stacks[0])[:2], *shape))
 
 
 def trace(function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]) -> Graph:

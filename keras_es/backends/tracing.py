@@ -5,9 +5,12 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 
+import keras
 import tensorflow as tf
 
 from keras_es.core import Tensor, Tree, compat
+
+ON_COPIES = "on_copies"  # the name of the operation that `call_on_host` makes
 
 
 def traced(function: Callable[..., Tree], jit_compile: bool | None, **options: bool) -> Tree:
@@ -59,22 +62,50 @@ class TracedStep:
         return self._traced.get_concrete_function(data)
 
 
-def side_by_side(groups: bool) -> compat.Context:
-    """Meanwhile, `vectorized_map` never loops. With `groups`, it joins candidates' convolutions."""
-    kinds = ("Conv2D", "Conv3D", "DepthwiseConv2dNative") if groups else ()
-    return compat.converting_tf_operations(dict.fromkeys(kinds, _grouped))
+def side_by_side(on_accelerator: bool) -> compat.Context:
+    """Meanwhile, `vectorized_map` joins the candidates' convolutions, and their calls of NumPy."""
+    kinds = ["Conv2D", "DepthwiseConv2dNative"] + ["Conv3D"] * on_accelerator  # a CPU lacks that
+    return compat.converting_tf_operations(
+        dict.fromkeys(kinds, _grouped) | {"PyFuncStateless": _joined}
+    )
 
 
-def _grouped(op: tf.Operation, x: Tensor, kernels: Tensor, is_stacked: bool) -> Tensor:
+def _grouped(
+    op: tf.Operation, inputs: list[Tensor], stacked: list[bool], count: int
+) -> Tensor | None:
     """Each candidate has a group of channels. An input that they share needs no groups."""
+    if not stacked[1]:
+        return None
     names = ("strides", "padding", "data_format", "dilations", "explicit_paddings")
     options = {name: op.get_attr(name) for name in names if name in op.node_def.attr}
-    axis = 1 if options["data_format"].startswith(b"NC") else x.shape.rank - 1 - is_stacked
-    count, is_depthwise = kernels.shape[0], op.type.startswith("Depthwise")
-    if not is_stacked and (is_depthwise or x.shape[axis] != kernels.shape[-2]):
-        x, is_stacked = tf.stack([x] * count), True
-    kernel = tf.concat(tf.unstack(kernels), -2 if is_depthwise else -1)
-    x = tf.concat(tf.unstack(x, count), axis) if is_stacked else x
-    return tf.stack(
-        tf.split(getattr(tf.raw_ops, op.type)(input=x, filter=kernel, **options), count, axis)
+    (x, kernels), is_depthwise = inputs, op.type.startswith("Depthwise")
+    axis = 1 if options["data_format"].startswith(b"NC") else op.inputs[0].shape.rank - 1
+    if not stacked[0] and (is_depthwise or x.shape[axis] != kernels.shape[-2]):
+        x = tf.concat([x] * count, axis)
+    x = _merged(x, axis) if stacked[0] else x
+    kernel = _merged(kernels, op.inputs[1].shape.rank - 1 - is_depthwise)
+    maps = getattr(tf.raw_ops, op.type)(input=x, filter=kernel, **options)
+    sides = keras.ops.shape(maps)
+    parts = tf.reshape(maps, [*sides[:axis], count, sides[axis] // count, *sides[axis + 1 :]])
+    return keras.ops.moveaxis(parts, axis, 0)
+
+
+def _merged(stack: Tensor, axis: int) -> Tensor:
+    """Its rows, end to end along one of their axes."""
+    count, *sides = keras.ops.shape(stack)
+    sides[axis] *= count
+    return tf.reshape(keras.ops.moveaxis(stack, 0, axis) if axis else stack, sides)
+
+
+def _joined(
+    op: tf.Operation, inputs: list[Tensor], stacked: list[bool], count: int
+) -> Tensor | None:
+    """The function takes any number of copies of a batch, so it can take all at once."""
+    if ON_COPIES not in op.name:
+        return None
+    pairs = zip(inputs, stacked, strict=True)
+    copies = [_merged(x, 0) if is_stack else tf.concat([x] * count, 0) for x, is_stack in pairs]
+    options = {name: op.get_attr(name) for name in ("token", "Tout")}
+    return tf.reshape(
+        tf.raw_ops.PyFuncStateless(input=copies, name=ON_COPIES, **options)[0], (count, -1)
     )

@@ -330,29 +330,88 @@ def sharing_tf_constants() -> Context:
     return overriding(module, _create_graph_constant=constant)
 
 
-def converting_tf_operations(converters: Mapping[str, Callable[..., Tensor]]) -> Context:
-    """Meanwhile, `vectorized_map` uses these where an operation's second input is a stack.
+def converting_tf_operations(converters: Mapping[str, Callable[..., Tensor | None]]) -> Context:
+    """Meanwhile, `vectorized_map` tries these first, and raises where it would loop over its rows.
 
-    Each gets the operation, both inputs, and whether the first is a stack too. An operation
-    that would run on each row in turn raises, as does a branch that the rows may take apart.
+    Each gets an operation, its inputs, which of them are stacks, and the number of rows. It gives
+    the stacked output, or None.
     """
     pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")
     stock = pfor._pfor_converter_registry
 
-    def convert(given: Any) -> Tensor:
-        x, kernels = given.inputs
-        if not kernels.is_stacked:
-            return stock[given.op_type](given)
-        return pfor.wrap(converters[given.op_type](given.op, x.t, kernels.t, x.is_stacked), True)
-
     def refuse(given: Any, *args: object, **options: object) -> None:
         raise NotImplementedError(given.op_type)
+
+    def convert(given: Any) -> object:
+        inputs, stacked = [x.t for x in given.inputs], [x.is_stacked for x in given.inputs]
+        count = inputs[stacked.index(True)].shape[0] or given.pfor.loop_len_vector[0]
+        if (result := converters[given.op_type](given.op, inputs, stacked, count)) is None:
+            return stock.get(given.op_type, refuse)(given)
+        return pfor.wrap(result, True)
 
     def branch(given: Any) -> object:
         return (refuse if given.inputs[0].is_stacked else stock[given.op_type])(given)
 
     own = dict.fromkeys(converters, convert) | dict.fromkeys(("If", "StatelessIf"), branch)
+    own |= dict.fromkeys(("While", "StatelessWhile"), functools.partial(_stacked_loop, pfor))
     return overriding(pfor, _pfor_converter_registry=stock | own, _fallback_converter=refuse)
+
+
+def _stacked_loop(pfor: Any, given: Any) -> list[object]:
+    """One loop for all rows, as of an RNN. TensorFlow's own lets each row end at its own time,
+    which XLA cannot compile.
+    """
+    outer, graph = given.pfor, given.op.graph
+    test, body = (graph._get_function(given.get_attr(name).name) for name in ("cond", "body"))
+    stacked = {place for place, x in enumerate(given.inputs) if x.is_stacked}
+    while more := _reached(body.graph, stacked) - stacked:
+        stacked |= more
+    given.stack_inputs(stack_indices=stacked, tile_variants=True)
+    first = [x.t for x in given.inputs]
+    changing = [i for i, x in enumerate(body.graph.outputs) if x is not body.graph.inputs[i]]
+
+    def converted(function: Any, values: Sequence[Tensor]) -> list[Any]:
+        known, operations = (
+            dict(zip(changing, values, strict=True)),
+            function.graph.get_operations(),
+        )
+        inner = pfor.PFor(
+            outer.loop_var,
+            outer.loop_len_vector[0],
+            operations,
+            False,
+            outer.all_indices,
+            pfor_config=outer.pfor_config,
+        )
+        inputs = [pfor.wrap(known.get(i, x), i in stacked) for i, x in enumerate(first)]
+        return pfor._convert_function_call(function, inner, inputs)
+
+    def turn(*values: Tensor) -> list[Tensor]:
+        outputs = converted(body, values)
+        if _reached(test.graph, stacked) or any(
+            outputs[i].is_stacked > (i in stacked) for i in changing
+        ):
+            raise NotImplementedError(given.op_type)
+        for i in changing:
+            if i in stacked and not outputs[i].is_stacked:
+                outputs[i] = pfor._stack(outputs[i].t, outer.loop_len_vector)
+            outputs[i].t.set_shape(first[i].shape)
+        return [outputs[i].t for i in changing]
+
+    last = pfor.while_loop.while_loop(
+        lambda *values: converted(test, values)[0].t, turn, [first[i] for i in changing]
+    )
+    known = dict(zip(changing, last, strict=True))
+    return [pfor.wrap(known.get(i, x), i in stacked) for i, x in enumerate(first)]
+
+
+def _reached(graph: Any, inputs: set[int]) -> set[int]:
+    """The outputs that depend on the values of these inputs."""
+    found = {graph.inputs[place].op for place in inputs}
+    for op in graph.get_operations():
+        if op.type not in ("Shape", "Size") and any(x.op in found for x in op.inputs):
+            found.add(op)
+    return {place for place, x in enumerate(graph.outputs) if x.op in found}
 
 
 # Layers and variables.

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_es import layers
 from keras_es.core import Calls, Key, Tensor, Tree, compat
 from keras_es.core.compat import Scope, call_network, is_seed, overriding
 from keras_es.rules.cells import threaded
@@ -30,6 +31,7 @@ class PureNetwork:
         # A pass reads frozen weights where they are, so only the rest is part of a step's state.
         self.buffers = [v for v in self.untrained if id(v) not in frozen]
         self.factored = {layer: Factored(layer) for layer in filter(Factored.serves, within)}
+        self.calls_host = bool(layers.within(network))
         self.layers = within[1:] + [f for one in self.factored.values() for f in one.factors]
         # Layers that were given one seed, to crop an image and its mask alike, share a stream.
         seeds = {id(v): int(v.numpy()[0]) for v in network.variables if is_seed(v)}
@@ -167,7 +169,10 @@ class NetworkConfig(NamedTuple):
                 if function.__name__ == "<lambda>":
                     stack.enter_context(_named(function, f"lambda_{id(function)}"))
             names = (keras.saving.get_registered_name, lambda thing: thing.__name__)
-            known = {name(c): c for c in own for name in names}
+            known = {naming(c): c for c in own for naming in names}
+            for layer in layers.within(network):  # its function may be anything that can be called
+                known[name := f"fn_{id(layer)}"] = layer.fn
+                stack.enter_context(layers.named(layer, name))
             return cls(network_config(network), known, alterations(network))
 
     def build(self) -> keras.Model:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import keras
 from keras import ops
@@ -22,6 +22,7 @@ class Objective(Protocol):
     """Scores predictions, higher being better. Call it inside the scope of their pass."""
 
     sign: float  # score = sign * what the user reads in the logs
+    calls_host: bool = False  # whether each candidate's score is a call of NumPy
 
     @property
     def outputs(self) -> int:
@@ -34,13 +35,15 @@ class Objective(Protocol):
     def of_outputs(self, batch: Batch, predictions: Tree) -> Tensor:
         """The same without those terms; or raise `NotPerExample` if they cannot be told apart."""
 
+    def first_state(self) -> Tree:
+        """What `around` learns from step to step, if anything."""
+        return None
+
     def around(
-        self, batch: Batch, predictions: Tree, key: Key, narrowing: Tensor
-    ) -> tuple["Objective", Batch, Harm | None]:
-        """What scores each example, near these predictions; the batch to hand it; and the harm
-        of the noise that found it, which is `narrowing` times its usual size.
-        """
-        return self, batch, None
+        self, batch: Batch, predictions: Tree, key: Key, narrowing: Tensor, state: Tree
+    ) -> "Local":
+        """What scores each example near these predictions. `narrowing` scales its noise."""
+        return Local(self, batch)
 
     def sketch(self, batch: Batch, predictions: Tree) -> tuple["Objective", Batch]:
         """As `around`, cheaply: only the form of the result is right."""
@@ -60,6 +63,13 @@ class Objective(Protocol):
     def per_example(self, batch: Batch, predictions: Tree) -> Tensor:
         """The sum of those: a vector whose mean is the batch's score."""
         return functools.reduce(ops.add, self.per_output(batch, predictions))
+
+
+class Local(NamedTuple):
+    objective: Objective
+    batch: Batch  # to hand it
+    harm: Harm | None = None  # of the noise that has found it
+    state: Tree = None  # the next
 
 
 class LossObjective(Objective):

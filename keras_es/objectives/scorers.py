@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -12,20 +12,22 @@ import numpy as np
 from keras import metrics, ops
 
 from keras_es.backends import backend
+from keras_es.backends.host import Host, attempt
 from keras_es.core import Batch, Tensor, Tree, compat
 from keras_es.core.compat import MetricsList, Scope, get_keras_mask, is_binary_or_sparse_categorical
 from keras_es.fitness import BlackBox, Gym, Minimize, NumPy
 from keras_es.objectives import NotPerExample, Objective, unreduced
 
+_NAME = "The fitness"
+
 
 class Scorer(keras.metrics.Metric, abc.ABC):
     """Scores one batch of predictions. As a metric, it sums up the unperturbed network's epoch."""
 
-    on_host = False  # whether it calls back into Python, which XLA on TensorFlow cannot
+    host: Host | None = None  # if it calls back into Python, which XLA on TensorFlow cannot
     # Whether its state can sum up a set batch by batch. None until `validation` has tried it.
     accumulates: bool | None = True
     simulator: BlackBox | Gym | None = None  # if the scores come from one
-    error: BaseException | None = None  # what Python code raised, on its way through the backend
 
     def __init__(self, sign: float) -> None:
         super().__init__(name="fitness")
@@ -63,6 +65,7 @@ class FitnessObjective(Objective):
 
     def __init__(self, scorer: Scorer, penalties: Callable[[], list[Tensor]] = list) -> None:
         self._scorer, self._penalties = scorer, penalties
+        self.calls_host = scorer.host is not None
 
     def total(self, batch: Batch, predictions: Tree) -> Tensor:
         value = self.of_outputs(batch, predictions)
@@ -170,8 +173,12 @@ class FunctionScorer(Scorer):
     def _weighted(
         self, y_true: Tree, y_pred: Tree, sample_weight: Tree, axes: int = 1
     ) -> tuple[Tensor, Tensor]:
-        arguments = keras.tree.map_structure(self._standard, [y_true, y_pred, sample_weight])
-        values = ops.cast(self._values(*arguments), self.dtype)
+        values = ops.cast(self._values(y_true, y_pred, sample_weight), self.dtype)
+        return self._weigh(values, y_pred, sample_weight, axes)
+
+    def _weigh(
+        self, values: Tensor, y_pred: Tree, sample_weight: Tree, axes: int = 1
+    ) -> tuple[Tensor, Tensor]:
         if ops.ndim(values) == 0:
             return values, ops.cast(ops.shape(keras.tree.flatten(y_pred)[0])[0], self.dtype)
         if self.takes_weights:  # it has applied them, and any mask is its own business too
@@ -192,37 +199,33 @@ class FunctionScorer(Scorer):
             " If it is not written in `keras.ops`, so that it cannot be traced, wrap it in "
             "`keras_es.fitness.NumPy`."
         )
-        return self._checked_call(ops.convert_to_tensor, advice, y_true, y_pred, sample_weight)
+        arguments = keras.tree.map_structure(self._standard, (y_pred, y_true, sample_weight))
+        result = attempt(_NAME, advice, _scored, self.fn, self.takes_weights, arguments)
+        return self._checked(ops.convert_to_tensor, result, *arguments)
 
-    def _checked_call(
+    def _checked(
         self,
         convert: Callable[[Any], Tensor],
-        advice: str,
-        y_true: Tree,
+        result: Any,
         y_pred: Tree,
+        y_true: Tree,
         sample_weight: Tree,
     ) -> Tensor:
-        weighted = sample_weight is not None
-        options = {"sample_weight": sample_weight} if self.takes_weights else {}
-        try:
-            result = self.fn(y_true, y_pred, **options)
-        except StopIteration as error:  # Keras would take it for the end of the data
-            raise RuntimeError("The fitness raised StopIteration.") from error
-        except Exception as error:
-            note = f"The fitness raised this.{advice}"
-            if note not in getattr(error, "__notes__", ()):
-                error.add_note(note)
-            raise
         values = _as_numbers(convert, result)
         self.whole_batch = len(values.shape) == 0
         _check_shape(tuple(values.shape), y_true, y_pred)
-        if weighted and not self.takes_weights and self.whole_batch:
+        if sample_weight is not None and not self.takes_weights and self.whole_batch:
             raise ValueError(
                 "The fitness gives one number for the batch, so it would drop `sample_weight` (or "
                 "`class_weight`). Give it a parameter named `sample_weight`, or return a value for "
                 "each example."
             )
         return values
+
+
+def _scored(fn: Callable[..., Any], takes_weights: bool, arguments: Tree) -> Any:
+    y_pred, y_true, sample_weight = arguments
+    return fn(y_true, y_pred, **{"sample_weight": sample_weight} if takes_weights else {})
 
 
 def _as_numbers(convert: Callable[[Any], Tensor], result: Any) -> Tensor:
@@ -250,47 +253,72 @@ def _check_shape(shape: tuple[int | None, ...], y_true: Tree, y_pred: Tree) -> N
 class HostScorer(FunctionScorer):
     """A trace must know the result's shape, so a single number is repeated for each row."""
 
-    on_host = True
+    host: Host
+
+    def __init__(self, settings: NumPy, sign: float) -> None:
+        super().__init__(settings.fn, sign)
+        self.settings, self._latest = settings, _Latest()
+        self.host = Host(_NAME, functools.partial(_scored, self.fn, self.takes_weights), self._rows)
 
     def per_example(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
+        self._latest.arguments = []  # only a real call tells `whole_batch`
         values = super().per_example(y_true, y_pred, sample_weight)
         if self.whole_batch:
             raise NotPerExample("the fitness gives one number for the whole batch")
         return values
 
-    def _values(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
-        arguments = (y_true, y_pred, sample_weight)
-        with own_errors([self]):
-            return backend.call_on_host(self._on_arrays, arguments, keras.tree.flatten(y_pred)[0])
+    def probed(self, batch: Batch, predictions: Tree, probes: Tree) -> tuple[Tensor, ...]:
+        """The examples' values under the predictions and then each probe, their logs and weights.
 
-    def _on_arrays(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> np.ndarray:
-        convert = functools.partial(np.asarray, dtype="float32")
-        try:
-            values = self._checked_call(convert, "", y_true, y_pred, sample_weight)
-        except BaseException as error:
-            if self.error is None:
-                self.error = error
-            raise
+        In the logs, a solve that fails without noise has the worst value of its probes.
+        """
+        stacks = keras.tree.map_structure(
+            lambda own, rest: ops.concatenate([own[None], rest]), predictions, probes
+        )
+        values = self._of_copies(batch.y, stacks, batch.sample_weight)
+        solved = ops.where(ops.isnan(values), np.inf, values * self.sign)
+        worst = ops.min(solved, 0)
+        worst = ops.where(worst < np.inf, worst, ops.min(worst))
+        own = ops.where(
+            ops.logical_and(ops.isnan(values[0]), worst < np.inf), worst * self.sign, values[0]
+        )
+        self._latest.keep((batch.y, predictions, batch.sample_weight), own)
+        return values, own, self._weigh(ops.ones_like(own), predictions, batch.sample_weight)[0]
+
+    def _values(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
+        if not self._latest.has(arguments := (y_true, y_pred, sample_weight)):
+            stacks = keras.tree.map_structure(lambda p: ops.expand_dims(p, 0), y_pred)
+            self._latest.keep(arguments, self._of_copies(y_true, stacks, sample_weight)[0])
+        return self._latest.values
+
+    def _of_copies(self, y_true: Tree, stacks: Tree, sample_weight: Tree) -> Tensor:
+        count = keras.tree.flatten(stacks)[0].shape[0]
+        stacks, *rest = keras.tree.map_structure(self._standard, (stacks, y_true, sample_weight))
+        rest = keras.tree.map_structure(lambda v: v if v is None else ops.stack([v] * count), rest)
+        return self.host((stacks, *rest), (), self.dtype)
+
+    def _rows(self, result: Any, arguments: Tree) -> np.ndarray:
+        values = self._checked(functools.partial(np.asarray, dtype=self.dtype), result, *arguments)
         if values.ndim == 0:
-            return np.full(len(keras.tree.flatten(y_pred)[0]), values)
+            return np.full(len(keras.tree.flatten(arguments)[0]), values)
         return values.reshape(len(values), -1).mean(1)
 
 
-@contextlib.contextmanager
-def own_errors(scorers: Iterable[Scorer | None]) -> Iterator[None]:
-    """A backend keeps only the text of a callback's error. This raises the error itself."""
-    hosts = list(filter(None, scorers))
-    for host in hosts:
-        host.error = None
-    try:
-        yield
-    except BaseException as wrapped:
-        own = next((host.error for host in hosts if host.error is not None), wrapped)
-        for host in hosts:
-            host.error = None
-        if own is wrapped:
-            raise
-        raise own from own.__cause__
+class _Latest:
+    """The step and its logs ask for the values of the same tensors, which are solved once."""
+
+    def __init__(self) -> None:
+        self.arguments: list[Tensor] = []
+
+    def keep(self, arguments: Tree, values: Tensor) -> None:
+        self.arguments, self.values = keras.tree.flatten(arguments), values
+        self._trace = backend.current_trace()
+
+    def has(self, arguments: Tree) -> bool:
+        given = keras.tree.flatten(arguments)
+        is_fixed = all(x is None or ops.is_tensor(x) for x in given)
+        is_same = list(map(id, given)) == list(map(id, self.arguments))
+        return is_fixed and is_same and self._trace == backend.current_trace()
 
 
 class MetricScorer(Scorer):
@@ -374,7 +402,7 @@ def resolve(fitness: Any, sign: float = 1.0, name: str = "fitness") -> Scorer:
         scorer.simulator = fitness
         return scorer
     if isinstance(fitness, NumPy):
-        return HostScorer(fitness.fn, sign)
+        return HostScorer(fitness, sign)
     score = _look_up(fitness) if isinstance(fitness, str) else fitness
     if not callable(score) or isinstance(score, type):
         raise TypeError(

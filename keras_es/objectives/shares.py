@@ -18,11 +18,11 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import Batch, Harm, Key, Tensor, Tree, compat, trees
+from keras_es.core import Batch, Key, Tensor, Tree, compat, trees
 from keras_es.core.compat import Scope, get_keras_mask, set_keras_mask
 from keras_es.core.trees import agrees
 from keras_es.graph.network import PureNetwork
-from keras_es.objectives import NotPerExample, Objective
+from keras_es.objectives import Local, NotPerExample, Objective
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import OF_EXAMPLES, harm_sums, judge_harm
 from keras_es.sampling.shaping import orthogonal_signs, probe
@@ -114,7 +114,7 @@ class LinearObjective(Objective):
         return ops.any(ops.stack([ops.any(slope != 0) for slope in batch.y.slopes]))
 
     def _change(self, shares: Shares, predictions: Tree, axes: int) -> Tensor:
-        parts = zip(shares.slopes, _logits(self._links, predictions), shares.logits, strict=True)
+        parts = zip(shares.slopes, logits_of(self._links, predictions), shares.logits, strict=True)
         changes = (slope * (new - old) for slope, new, old in parts)
         return sum(ops.sum(change, tuple(range(axes, ops.ndim(change)))) for change in changes)
 
@@ -128,6 +128,11 @@ class _Moves(NamedTuple):
 
 class SharedObjective(Objective):
     """An objective without a score for each example, which finds one in each step."""
+
+    remark = (
+        "The score is of the whole batch, so each example's share in it is found by perturbing "
+        "the outputs."
+    )
 
     def __init__(
         self,
@@ -150,9 +155,9 @@ class SharedObjective(Objective):
         raise NotPerExample("it has shares only around given predictions")
 
     def around(
-        self, batch: Batch, predictions: Tree, key: Key, narrowing: Tensor
-    ) -> tuple[Objective, Batch, Harm]:
-        logits, score = _logits(self._links, predictions), self.of_outputs(batch, predictions)
+        self, batch: Batch, predictions: Tree, key: Key, narrowing: Tensor, state: Tree
+    ) -> Local:
+        logits, score = logits_of(self._links, predictions), self.of_outputs(batch, predictions)
         sizes = [narrowing * size for size in map(_size, self._links, logits)]
 
         near = [_Moves(z, narrowing * step) for z, step in self.near(predictions, key)]
@@ -165,7 +170,7 @@ class SharedObjective(Objective):
             # Where outputs compete, moving any of them changes the example's prediction.
             parts = list(zip(self._links, logits, strict=True))
             shares = [_FAR_SHARE / (z.shape[-1] if link is SOFTMAX else 1) for link, z in parts]
-            far = list(map(_far, logits, sizes, shares, _uniform(logits, key, _FAR_STREAM)))
+            far = list(map(_far, logits, sizes, shares, uniform_like(logits, key, _FAR_STREAM)))
             for place, gain in enumerate(self.probed(batch, predictions, far, score)[0]):
                 weight = _FAR_WEIGHT / shares[place] / sizes[place] * narrowing
                 slopes[place] += weight * ops.maximum(gain, 0.0) * ops.sign(far[place].step)
@@ -173,23 +178,25 @@ class SharedObjective(Objective):
         # The examples' differences add up at random, and their harms add up in full.
         tolerated = OF_EXAMPLES * ops.sqrt(ops.cast(batch.size, score.dtype))
         done = judge_harm(harm_sums(scores, score), tolerated)
-        return (
+        return Local(
             LinearObjective(self._links),
             Batch(batch.x, Shares(slopes, logits, rows + score)),
             done._replace(in_steps=self._has_steps),
         )
 
     def sketch(self, batch: Batch, predictions: Tree) -> tuple[Objective, Batch]:
-        logits = _logits(self._links, predictions)
+        logits = logits_of(self._links, predictions)
         shares = Shares(list(map(ops.ones_like, logits)), logits, ops.zeros((batch.size,)))
         return LinearObjective(self._links), Batch(batch.x, shares)
 
     def near(self, predictions: Tree, key: Key) -> list[_Moves]:
         """Logistic noise, whose mean absolute size is the output's `_size`."""
-        logits = _logits(self._links, predictions)
+        logits = logits_of(self._links, predictions)
         return [
             _Moves(z, _size(link, z) * (ops.log(u) - ops.log1p(-u)) / math.log(4))
-            for link, z, u in zip(self._links, logits, _uniform(logits, key, _STREAM), strict=True)
+            for link, z, u in zip(
+                self._links, logits, uniform_like(logits, key, _STREAM), strict=True
+            )
         ]
 
     def probed(
@@ -224,7 +231,6 @@ def shared_objective(
     pure: PureNetwork,
     batch: Batch,
     predictions: Tree,
-    on_host: bool,
 ) -> SharedObjective:
     """Or raise `NotPerExample`."""
     leaves, read = keras.tree.flatten(predictions), set[int]()
@@ -234,10 +240,9 @@ def shared_objective(
         clean = objective.of_outputs(batch, predictions)
     if not read.isdisjoint(map(id, pure.weights)):
         raise NotPerExample("the score reads the weights, and not only the outputs")
-    others = under_random_weights(pure.network, lambda: pure.run(batch.x, {}))
-    links = list(map(_link, leaves, others))
+    links = list(map(link_of, possible_outputs(pure, batch, predictions)))
     numbers = sum(math.prod(leaf.shape) for leaf in leaves)
-    most = _MOST_HOST_PROBES if on_host else _MOST_PROBES
+    most = _MOST_HOST_PROBES if objective.calls_host else _MOST_PROBES
     probes = min(1 << (numbers - 1).bit_length(), most)
 
     one_by_one = SharedObjective(objective, links, 2)
@@ -249,7 +254,7 @@ def shared_objective(
         raise NotPerExample(f"the score fails on perturbed outputs ({error!r:.200})") from error
     if not np.isfinite(scores).all() and trees.all_finite(clean):
         raise NotPerExample("the score is not finite on perturbed outputs")
-    vectorized = not on_host and 2 * probes * numbers <= _MOST_NUMBERS
+    vectorized = 2 * probes * numbers <= _MOST_NUMBERS
     # A new network's outputs may all be tied, so the test for steps is made at a probe.
     barely = [_Moves(z + e, 1e-3 * ops.flip(e, 0)) for z, e in moves]
     with Scope():
@@ -271,7 +276,7 @@ def _places(z: Tensor) -> Tensor:
     return ops.reshape(ops.arange(ops.size(z), dtype="int"), ops.shape(z))
 
 
-def _uniform(logits: list[Tensor], key: Key, stream: int) -> list[Tensor]:
+def uniform_like(logits: list[Tensor], key: Key, stream: int) -> list[Tensor]:
     def one(place: int, z: Tensor) -> Tensor:
         keys = noise.fold_in(noise.fold_in(key, stream + place), ops.ravel(_places(z)))
         return ops.cast(ops.reshape(noise.uniform_each(keys), ops.shape(z)), z.dtype)
@@ -279,16 +284,18 @@ def _uniform(logits: list[Tensor], key: Key, stream: int) -> list[Tensor]:
     return list(itertools.starmap(one, enumerate(logits)))
 
 
-def _link(output: Tensor, others: np.ndarray) -> Link:
-    """Probabilities are perturbed as logits, so that they stay probabilities."""
-    values = np.concatenate([ops.convert_to_numpy(ops.cast(output, "float32")), others])
-    finite = values[np.isfinite(values)]
-    if not keras.backend.is_float_dtype(output.dtype) or np.array_equal(finite, finite.round()):
-        raise NotPerExample("the network's outputs are whole numbers, which have no slope")
-    return link_of(values)
+def possible_outputs(pure: PureNetwork, batch: Batch, predictions: Tree) -> list[np.ndarray]:
+    """Many values of each output, which show its range; or raise `NotPerExample`."""
+    others, found = under_random_weights(pure.network, lambda: pure.run(batch.x, {})), []
+    for output, more in zip(keras.tree.flatten(predictions), others, strict=True):
+        found.append(np.concatenate([ops.convert_to_numpy(ops.cast(output, "float32")), more]))
+        finite = found[-1][np.isfinite(found[-1])]
+        if not keras.backend.is_float_dtype(output.dtype) or np.array_equal(finite, finite.round()):
+            raise NotPerExample("the network's outputs are whole numbers, which have no slope")
+    return found
 
 
-def _logits(links: list[Link], predictions: Tree) -> list[Tensor]:
+def logits_of(links: list[Link], predictions: Tree) -> list[Tensor]:
     pairs = zip(links, keras.tree.flatten(predictions), strict=True)
     return [link.to_logits(ops.cast(output, keras.config.floatx())) for link, output in pairs]
 

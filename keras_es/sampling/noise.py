@@ -52,8 +52,8 @@ def draw(keys: Key, shapes: Sequence[tuple[int, ...]], distribution: str) -> lis
     words = _words(keys, ends[-1])
     if distribution != "gaussian":
         words = _hashed_once(words, keys)
-    parts = ops.split(words, ends[1:-1], 1) if shapes[1:] else [words]
-    return [_decoded(part, shape, distribution) for part, shape in zip(parts, shapes, strict=False)]
+    spans = zip(shapes, itertools.pairwise(ends), strict=True)
+    return [_decoded(words[:, start:end], shape, distribution) for shape, (start, end) in spans]
 
 
 def draw_part(key: Key, shapes: Sequence[tuple[int, ...]], index: int, distribution: str) -> Tensor:

@@ -14,7 +14,7 @@ from keras_es.backends import backend
 from keras_es.core import checks, compat
 from keras_es.core.checks import Settings, argument_names
 from keras_es.core.compat import ask_to_proceed_with_overwrite, file_utils
-from keras_es.fitness import BlackBox, Gym, Minimize, NumPy, Simulator
+from keras_es.fitness import BlackBox, Gym, Minimize, NumPy, OnWorkers
 from keras_es.graph.network import alter
 from keras_es.saving.files import replacing
 from keras_es.saving.upgrade import upgrade
@@ -143,7 +143,7 @@ def naming(
 
 def _has_address(thing: Any) -> bool:
     """A file must not choose whom we trust."""
-    return isinstance(thing, Simulator) and thing.address is not None
+    return isinstance(thing, OnWorkers) and thing.address is not None
 
 
 def _is_known(thing: Any) -> bool:

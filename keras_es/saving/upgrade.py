@@ -30,6 +30,11 @@ _SPELLINGS = (
     (r"(extras\.)", "spreads.", "strategy.scales."),
 )
 
+_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "Swarm": {"cloning": "copy"},  # all that walkers did at first
+    "NumPy": {"probes": 16, "workers": 1, "timeout": None, "engine": "processes", "address": None},
+}
+
 _ROUNDING = 1e-3
 
 
@@ -43,12 +48,7 @@ def upgrade(
     """
     if part == "config":
         new = {"alterations": {}, "default_sigma": False, "default_population": False, **old}
-        if isinstance(swarm := new.get("swarm"), dict) and swarm.get("kind") == "Swarm":
-            copying = {
-                "cloning": {"kind": "value", "value": "copy"}
-            }  # all that walkers did at first
-            new["swarm"] = swarm | {"value": copying | dict(swarm.get("value") or {})}
-        return new
+        return new | {name: _completed(new[name]) for name in ("fitness", "swarm") if name in new}
     if part == "compile_config":
         choices = {"population_size": None, **old["choices"]}
         found = {"open_es": False, "per_example_es": True}.get(str(choices.get("strategy")))
@@ -112,6 +112,17 @@ def _respelled(name: str) -> str:
     for before, then, now in _SPELLINGS:
         name = re.sub(before + re.escape(then), lambda match: match[0][: -len(then)] + now, name)  # noqa: B023
     return name
+
+
+def _completed(config: Any) -> Any:
+    """A fitness or a swarm, with the arguments that format 1 may lack."""
+    if not (isinstance(config, dict) and isinstance(fields := config.get("value"), dict)):
+        return config
+    if config.get("kind") == "keras":
+        return config
+    added = _ARGUMENTS.get(str(config.get("kind")), {})
+    values = {name: {"kind": "value", "value": value} for name, value in added.items()}
+    return config | {"value": values | {name: _completed(part) for name, part in fields.items()}}
 
 
 def _without_frozen_copies(arrays: dict[str, Any], pure: PureNetwork) -> dict[str, Any]:

@@ -56,6 +56,20 @@ class Task(NamedTuple):
     width: int  # the episodes that the policy is compiled for; the last of a series may be fewer
     at_once: int | None = None  # the most environments that may be open, if there is a limit
 
+    def parts(self, job: Job) -> int:
+        """Each may take the time limit: a candidate, or an episode of an evaluation."""
+        return self.candidates * (1 if job.noise else len(self.seeds))
+
+
+class Solve(NamedTuple):
+    """A task for a `fitness.NumPy`, whose job is empty."""
+
+    arguments: Any
+    width: int = 0  # nothing is compiled for it
+
+    def parts(self, job: Job) -> int:
+        return len(keras.tree.flatten(self.arguments)[0])
+
 
 class Outcome(NamedTuple):
     scores: np.ndarray  # (candidates, seeds)

@@ -18,7 +18,7 @@ from keras_es.simulation.messages import Job, Noise, Outcome, Passing, Task, sta
 from keras_es.simulation.normalization import Moments, Normalization, Sums, first_layers, folded
 from keras_es.simulation.players import GymPlayer, Runner
 from keras_es.simulation.policy import Compiling, Recurrence, check_kinds
-from keras_es.simulation.workers import Pool, Process, Setup, Worker, ray_actors
+from keras_es.simulation.workers import Pool, Setup, pool_for
 
 
 class Simulation:
@@ -85,14 +85,9 @@ class Simulation:
             stack.callback(setattr, self, "_in_session", False)
             self._in_session = True
             stack.callback(self.player.close)
-            if simulator.engine == "ray" or simulator.workers > 1 or simulator.timeout:
-                setup = Setup.of(self._network, simulator, self._compiling)
-                start: Callable[[], Worker] = functools.partial(Process, setup)
-                if simulator.engine == "ray":
-                    start = stack.enter_context(ray_actors(setup))
-                stack.callback(setattr, self, "_pool", None)
-                self._pool = Pool(start, int(simulator.workers), simulator.timeout)
-                stack.callback(self._pool.close)
+            setup = functools.partial(Setup.of, self._network, simulator, self._compiling)
+            stack.callback(setattr, self, "_pool", None)
+            self._pool = stack.enter_context(pool_for(simulator, setup))
             yield
 
 

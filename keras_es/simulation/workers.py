@@ -1,4 +1,4 @@
-"""Runs a simulator in other processes, on this machine or on a Ray cluster."""
+"""Runs a simulator or a solver in other processes, on this machine or on a Ray cluster."""
 
 import collections
 import concurrent.futures
@@ -13,18 +13,20 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from types import ModuleType
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import keras
 import numpy as np
 
+from keras_es.backends.host import Host
 from keras_es.core import checks
-from keras_es.fitness import MOST_WORKERS, BlackBox, Gym
+from keras_es.core.compat import overriding
+from keras_es.fitness import MOST_WORKERS, BlackBox, Gym, OnWorkers
 from keras_es.graph.network import NetworkConfig
-from keras_es.simulation.messages import Failure, Job, Outcome, Task
+from keras_es.simulation.messages import Failure, Job, Outcome, Solve, Task
 from keras_es.simulation.players import Runner
 from keras_es.simulation.policy import Compiling
 
@@ -115,6 +117,25 @@ class Setup(NamedTuple):
         return Runner(network, self.simulator, self.compiling)
 
 
+class SolverSetup(NamedTuple):
+    """The same for a `fitness.NumPy`. It is its own runner."""
+
+    function: Callable[[Any], Any]
+
+    def runner(self) -> "SolverSetup":
+        return self
+
+    def run(self, job: Job, task: Solve) -> tuple[Any]:
+        return (self.function(task.arguments),)
+
+    def warm_up(self, job: Job, task: Solve) -> None:
+        pass
+
+
+AnySetup: TypeAlias = Setup | SolverSetup
+AnyTask: TypeAlias = Task | Solve
+
+
 def _environment() -> dict[str, str]:
     """The variables that put a worker on this process's backend, and keep it off the GPUs."""
     backend = keras.backend.backend()
@@ -122,7 +143,7 @@ def _environment() -> dict[str, str]:
 
 
 class TaskServer:
-    _runner: Runner
+    _runner: Any
     _job: Job
 
     def __init__(self, caller: Caller, cloudpickle: str) -> None:
@@ -131,14 +152,14 @@ class TaskServer:
         self._cloudpickle = importlib.import_module(cloudpickle)
         self._warm: set[tuple[bool, int]] = set()
 
-    def load(self, setup: Setup | None, job: Job, example: Task) -> Failure | None:
+    def load(self, setup: AnySetup | None, job: Job, example: AnyTask) -> Failure | None:
         """The first call brings the setup. A later job lacks the weights that are unchanged."""
         return self._attempt(self._load, setup, job, example)
 
-    def run(self, task: Task) -> Outcome | Failure:
+    def run(self, task: AnyTask) -> Outcome | Failure:
         return self._attempt(self._runner.run, self._job, task)
 
-    def _load(self, setup: Setup | None, job: Job, example: Task) -> None:
+    def _load(self, setup: AnySetup | None, job: Job, example: AnyTask) -> None:
         if setup is not None:
             self._runner = setup.runner()
         self._job = job if setup else job.completed(self._job.weights)
@@ -154,6 +175,7 @@ class TaskServer:
 
 
 _TRIES = 3
+_PIECES = 8  # of a step's solves, for each worker, since some take longer than others
 
 
 class Worker(Protocol):
@@ -161,10 +183,10 @@ class Worker(Protocol):
 
     deaths: tuple[type[Exception], ...]  # what its futures raise if it has died
 
-    def load(self, job: Job, example: Task) -> Future[Failure | None]:
+    def load(self, job: Job, example: AnyTask) -> Future[Failure | None]:
         """Send the job that the next tasks belong to."""
 
-    def run(self, task: Task) -> Future[Outcome | Failure]: ...
+    def run(self, task: AnyTask) -> Future[Outcome | Failure]: ...
 
     def kill(self) -> None: ...
 
@@ -181,10 +203,13 @@ class Pool:
         self._workers: dict[int, Worker] = {}
         self._weights: dict[Worker, list[np.ndarray]] = {}  # that each holds
 
-    def run(self, job: Job, tasks: list[Task]) -> list[Outcome]:
-        """The outcomes, in the order of the tasks. A simulator's own error is raised as it is."""
+    def run(self, job: Job, tasks: Sequence[AnyTask]) -> list[Any]:
+        """The outcomes, in the order of the tasks. The user's own error is raised as it is.
+
+        A simulator's task that runs out of time is tried again. A solver's has the outcome None.
+        """
         waiting = collections.deque(range(len(tasks)))
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, Any] = {}
         failures: collections.Counter[int | None] = collections.Counter()
         # Workers that hold the same weights get the same message, which Ray then stores once.
         held = {id(weights): weights for weights in self._weights.values()}
@@ -196,12 +221,15 @@ class Pool:
             del calls[future]
             worker = self._workers[call.slot]
             if not future.done() or isinstance(future.exception(), worker.deaths):
-                failures[call.task] += 1
-                self._give_up_after(failures[call.task], future)
+                if call.task is not None and isinstance(tasks[0], Solve) and not future.done():
+                    outcomes[call.task] = None
+                else:
+                    failures[call.task] += 1
+                    self._give_up_after(failures[call.task], future)
+                    waiting.extend([] if call.task is None else [call.task])
                 del self._workers[call.slot], self._weights[worker]
                 worker.kill()
-                waiting.extend([] if call.task is None else [call.task])
-                calls.update([load(call.slot)])
+                calls.update([load(call.slot)] if waiting else [])
                 continue
             if isinstance(result := future.result(), Failure):
                 raise result.error()
@@ -209,7 +237,7 @@ class Pool:
                 outcomes[call.task] = result
             if waiting:
                 task = tasks[number := waiting.popleft()]
-                deadline = time.monotonic() + self._timeout * task.candidates * _repeats(job, task)
+                deadline = time.monotonic() + self._timeout * task.parts(job)
                 calls[_submitted(worker, worker.run, task)] = _Call(call.slot, number, deadline)
         return [outcomes[number] for number in range(len(tasks))]
 
@@ -219,7 +247,7 @@ class Pool:
             self._workers.popitem()[1].kill()
 
     def _load(
-        self, job: Job, changes: dict[int, Job], example: Task, slot: int
+        self, job: Job, changes: dict[int, Job], example: AnyTask, slot: int
     ) -> tuple[Future[Any], _Call]:
         if slot not in self._workers:
             self._workers[slot] = self._start()
@@ -238,13 +266,51 @@ class Pool:
             )
         raise RuntimeError(
             f"A worker died {_TRIES} times on the same work. Look for a crash or a lack of memory "
-            "in the simulator; with `workers=1` and no `timeout`, it runs in this process."
+            "in your function; with `workers=1` and no `timeout`, it runs in this process."
         ) from future.exception()
 
 
-def _repeats(job: Job, task: Task) -> int:
-    """Each episode of an evaluation is allowed as long as a candidate."""
-    return 1 if job.noise else len(task.seeds)
+@contextlib.contextmanager
+def pool_for(settings: OnWorkers, setup: Callable[[], AnySetup]) -> Iterator[Pool | None]:
+    """None where the work is for this process."""
+    with contextlib.ExitStack() as stack:
+        pool = None
+        if settings.engine == "ray" or settings.workers > 1 or settings.timeout:
+            start: Callable[[], Worker] = functools.partial(Process, made := setup())
+            if settings.engine == "ray":
+                start = stack.enter_context(ray_actors(settings, made))
+            pool = Pool(start, int(settings.workers), settings.timeout)
+            stack.callback(pool.close)
+        yield pool
+
+
+class _Solvers(NamedTuple):
+    """The `Workers` of a `Host`."""
+
+    pool: Pool
+    settings: OnWorkers
+
+    def pieces(self, rows: int) -> int:
+        """A time limit is for one row, which must not take others with it."""
+        return rows if self.settings.timeout else min(rows, _PIECES * int(self.settings.workers))
+
+    def map(self, batches: list[Any]) -> list[tuple[Any] | None]:
+        try:
+            return self.pool.run(Job([], None, None), list(map(Solve, batches)))
+        except BaseException:
+            self.pool.close()  # others may still be busy, and the caller may go on
+            raise
+
+
+@contextlib.contextmanager
+def solving(host: Host, settings: OnWorkers) -> Iterator[None]:
+    """Meanwhile, workers call the function, if the settings ask for any."""
+    setup = functools.partial(SolverSetup, host.function)
+    with (
+        pool_for(settings, setup) as pool,
+        overriding(host, workers=pool and _Solvers(pool, settings)),
+    ):
+        yield
 
 
 def _submitted(worker: Worker, submit: Callable[..., Future[Any]], *arguments: Any) -> Future[Any]:
@@ -271,7 +337,7 @@ _server: TaskServer  # a worker's one and only
 class Process:
     """A `Worker`. loky starts it afresh, and sends it lambdas and closures by value."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: AnySetup) -> None:
         try:
             import cloudpickle
             import loky
@@ -284,13 +350,13 @@ class Process:
         self._executor = loky.ProcessPoolExecutor(
             1, initializer=_start, initargs=(os.getpid(), Caller.here(cloudpickle)), env=variables
         )
-        self._setup: Setup | None = setup
+        self._setup: AnySetup | None = setup
 
-    def load(self, job: Job, example: Task) -> Future[Any]:
+    def load(self, job: Job, example: AnyTask) -> Future[Any]:
         setup, self._setup = self._setup, None
         return self._executor.submit(_call, TaskServer.load, setup, job, example)
 
-    def run(self, task: Task) -> Future[Any]:
+    def run(self, task: AnyTask) -> Future[Any]:
         return self._executor.submit(_call, TaskServer.run, task)
 
     def kill(self) -> None:
@@ -323,14 +389,14 @@ _PLACE_SECONDS = 300  # long enough for an autoscaler to start machines
 
 
 @contextlib.contextmanager
-def ray_actors(setup: Setup) -> Iterator[Callable[[], "Actor"]]:
+def ray_actors(settings: OnWorkers, setup: AnySetup) -> Iterator[Callable[[], "Actor"]]:
     """A function that starts a worker. Only a Ray that was started or joined here is left after."""
     try:
         import ray
     except ImportError as error:
         message = '`engine="ray"` needs Ray. Run: pip install ray'
         raise ImportError(message) from error
-    address, workers = setup.simulator.address, int(setup.simulator.workers)
+    address, workers = settings.address, int(settings.workers)
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
@@ -395,17 +461,17 @@ class _Store:
 class Actor:
     """A `Worker`."""
 
-    def __init__(self, ray: Any, handle: Any, store: _Store, setup: Setup) -> None:
+    def __init__(self, ray: Any, handle: Any, store: _Store, setup: AnySetup) -> None:
         errors = ray.exceptions
         self.deaths: tuple[type[Exception], ...] = (errors.RayActorError, errors.OutOfMemoryError)
         self._ray, self._handle, self._store = ray, handle, store
-        self._setup: Setup | None = setup
+        self._setup: AnySetup | None = setup
 
-    def load(self, job: Job, example: Task) -> Future[Any]:
+    def load(self, job: Job, example: AnyTask) -> Future[Any]:
         setup, self._setup = self._setup, None
         return self._handle.load.remote(setup, self._store.reference(job), example).future()
 
-    def run(self, task: Task) -> Future[Any]:
+    def run(self, task: AnyTask) -> Future[Any]:
         return self._handle.run.remote(task).future()
 
     def kill(self) -> None:

@@ -10,7 +10,7 @@ from keras_es.core import Batch, Clean, Devices, Key, State, Tensor, Tree
 from keras_es.graph.network import PureNetwork
 from keras_es.graph.records import LayerInfo
 from keras_es.objectives import Objective
-from keras_es.objectives.scorers import Scorer
+from keras_es.objectives.scorers import HostScorer, Scorer
 from keras_es.sampling.candidates import Layout, NoiseSpec, Pass
 from keras_es.simulation.normalization import Normalization
 from keras_es.simulation.novelty import Novelty
@@ -52,8 +52,12 @@ class Request(NamedTuple):
         return self.scorer is not None and self.scorer.simulator is not None
 
     @property
+    def solvers(self) -> list[HostScorer]:
+        return [one for one in (self.scorer, self.reward) if isinstance(one, HostScorer)]
+
+    @property
     def calls_host(self) -> bool:
-        return any(scorer.on_host for scorer in (self.scorer, self.reward) if scorer)
+        return bool(self.solvers)
 
 
 class Compiled(NamedTuple):

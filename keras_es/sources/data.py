@@ -1,5 +1,6 @@
 """Scores from minibatches."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -13,8 +14,9 @@ from keras_es.graph.analysis import Analysis
 from keras_es.graph.records import LayerInfo
 from keras_es.objectives import NotPerExample, Objective, joint_penalty, outputs_reached
 from keras_es.objectives.check import ObjectiveCheck
-from keras_es.objectives.scorers import FitnessObjective, Scorer
-from keras_es.objectives.shares import shared_objective
+from keras_es.objectives.scorers import FitnessObjective, HostScorer, Scorer
+from keras_es.objectives.shares import SharedObjective, possible_outputs, shared_objective
+from keras_es.objectives.solves import SolvedObjective
 from keras_es.rules.dense import DenseRule
 from keras_es.sampling.candidates import Layout, NoiseSpec
 from keras_es.sources import Choices, Compiled, Request, Source, no_metrics, planning, refusals
@@ -94,16 +96,17 @@ class DataSource(Source):
 
     def per_example(self, objective: Objective, scorer: Scorer | None) -> Objective:
         """The objective in a form that scores each example; or raise `NotPerExample`."""
-        if objective not in self._credited:
-            try:
-                self.check.check_per_example(objective)
-                self._credited[objective] = objective
-            except NotPerExample:
-                on_host = scorer is not None and scorer.on_host
-                self._credited[objective] = shared_objective(
-                    objective, self.pure, self.batch, self.predictions, on_host
-                )
-        return self._credited[objective]
+        if objective in self._credited:
+            return self._credited[objective]
+        found, given = objective, (self.pure, self.batch, self.predictions)
+        try:
+            self.check.check_per_example(objective)
+        except NotPerExample:
+            found = shared_objective(objective, *given)
+        if found is objective and isinstance(scorer, HostScorer):
+            with contextlib.suppress(NotPerExample):  # then it has to score every candidate
+                found = SolvedObjective(objective, scorer, possible_outputs(*given))
+        return self._credited.setdefault(objective, found)
 
     def can_score_examples(self) -> bool:
         try:
@@ -120,11 +123,8 @@ class DataSource(Source):
         local, batch = objective.sketch(self.batch, self.predictions)
         check = self.check if objective is own else ObjectiveCheck(batch, self.predictions)
         self.tokens = check.tokens(local)
-        if objective is not own:
-            self.remarks = [
-                "The score is of the whole batch, so each example's share in it is found by "
-                "perturbing the outputs."
-            ]
+        if isinstance(objective, SharedObjective):
+            self.remarks = [objective.remark]
         return outputs_reached(self.pure, objective, self.batch)
 
     def obstacle_to_decorrelation(self, indices: tuple[int, ...]) -> str | None:
@@ -160,7 +160,9 @@ class DataSource(Source):
             rank * sum(weights[i].shape)
             if rank and i in self._factorable
             else math.prod(weights[i].shape)
-            for i in (range(len(weights)) if perturbed is None else perturbed)
+            for i in (
+                range(len(weights)) if perturbed is None or self._has_joint_penalty else perturbed
+            )
         )
         # The weights and the slots are held before and after a step, and so are two estimates.
         state = 2 * sum(math.prod(variable.shape) for variable in [*weights, *others, *weights])
@@ -179,8 +181,7 @@ class DataSource(Source):
             jit_compile = self.can_use_xla()
         chunk_size = asked or self.choices.chunk_size
         if not chunk_size and spec:
-            most = 1 if compiled.run_eagerly else planning.directions_at_once(size, limit)
-            chunk_size = planning.chunk_size(self.pure.network, spec, most)
+            chunk_size = planning.chunk_size(compiled, self.problem, size, spec, limit)
         layout = Layout(int(chunk_size or 2), self._factorable, compiled.devices(bool(jit_compile)))
         if limit:
             candidates = min(layout.chunk_size, spec.size) if spec else 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,11 @@ class Problem(NamedTuple):
     prefix: Sequence[keras.Layer] = ()  # the layers whose outputs no trainable weight can change
     low_rank: Sequence[DenseRule] = ()  # these take low-rank noise, however often they are called
 
+    @property
+    def calls_host(self) -> bool:
+        """Whether a candidate's pass calls NumPy."""
+        return self.pure.calls_host or self.objective.calls_host
+
 
 class BatchPass:
     """A `Pass`. Making one runs the network, and keeps a record of each of the `layers`.
@@ -63,19 +69,29 @@ class BatchPass:
         with self.scope() as self._clean_scope:
             self.predictions = self.tape.run(batch.x)
             self.records = [info.record(self.tape) for info in layers]
-            self.score = problem.objective.total(batch, self.predictions)
             self.penalty = joint_penalty(self._clean_scope, pure.weights)
+        self.learnt: dict[str, Tree] = {}  # the extras that change even in a step that is skipped
         within = compat.layers_of(pure.network)
         self._added = {layer: set(compat.added_loss_ids(layer)) for layer in within}
 
     @functools.cached_property
+    def score(self) -> Tensor:
+        with self._resumed():
+            return self.problem.objective.total(self.batch, self.predictions)
+
+    @functools.cached_property
     def clean(self) -> Clean:
+        score = self.score
+        with self._resumed():
+            return Clean(
+                score, self.predictions, self.problem.update_metrics(self.batch, self.predictions)
+            )
+
+    def _resumed(self) -> Scope:
         # Each later pass makes the layers forget which of this one's `add_loss` terms are theirs.
         for layer, ids in self._added.items():
             compat.added_loss_ids(layer).update(ids)
-        with self._clean_scope:
-            metrics = self.problem.update_metrics(self.batch, self.predictions)
-        return Clean(self.score, self.predictions, metrics)
+        return self._clean_scope
 
     def observed(self, state: State) -> State:
         # One bad example spoils a batch statistic, even where the others can still train.
@@ -84,7 +100,7 @@ class BatchPass:
             return old if new is None else trees.select(trees.all_finite(new), new, old)
 
         pure = self.problem.pure
-        return state._replace(
+        return state.with_extras(**self.learnt)._replace(
             weights=list(map(latest, pure.weights, state.weights)),
             buffers=list(map(latest, pure.buffers, state.buffers)),
         )
@@ -102,11 +118,13 @@ class BatchPass:
 
     def scores(self, candidates: Candidates) -> Scores:
         def along(direction: Direction) -> Tensor:
-            responses, scores = self.responses(candidates, direction), []
-            for sign in candidates.spec.signs:
+            responses = self.responses(candidates, direction)
+
+            def side(sign: float | Tensor) -> Tensor:
                 with self.candidate(candidates, direction, sign, responses, {}) as (_, outputs):
-                    scores.append(self.problem.objective.total(self.batch, outputs))
-            return ops.stack(scores)
+                    return self.problem.objective.total(self.batch, outputs)
+
+            return ops.stack(self.sides(candidates, side))
 
         is_large = candidates.layout.regenerates
         scores = self._singly(candidates) if is_large else ops.ravel(candidates.map(along))
@@ -117,12 +135,20 @@ class BatchPass:
         first = (record for record in self.records if record.info.shared_input)
         return {r: r.response(direction, candidates.sigmas[r.indices[0]]) for r in first}
 
+    def sides(self, candidates: Candidates, run: Callable[[float | Tensor], Tree]) -> list[Tree]:
+        """The result of `run` for each sign. Where NumPy is called, it gets both at once."""
+        signs = candidates.spec.signs
+        if not (self.problem.calls_host and candidates.width > 1):
+            return list(map(run, signs))
+        both = backend.vectorized_map(run, ops.array(signs, keras.config.floatx()))
+        return [keras.tree.map_structure(operator.itemgetter(at), both) for at in range(len(signs))]
+
     @contextlib.contextmanager
     def candidate(
         self,
         candidates: Candidates,
         direction: Direction,
-        sign: float,
+        sign: float | Tensor,
         responses: Mapping[LayerRecord, Tensor],
         seen: Mapping[LayerRecord, list[Seen]],
     ) -> Iterator[tuple[Scope, Tree]]:
@@ -130,7 +156,7 @@ class BatchPass:
 
         The layers in `seen` add their calls to it.
         """
-        steps = [sign * sigma for sigma in candidates.sigmas]
+        steps = [_signed(sign, sigma) for sigma in candidates.sigmas]
         weights = [
             _moved(*parts) if isinstance(parts[2], Full) else functools.partial(_moved, *parts)
             for parts in zip(candidates.weights, steps, direction, strict=True)
@@ -143,9 +169,7 @@ class BatchPass:
                 )
         for record in self.records:
             if record in responses:
-                moved = (ops.add if sign > 0 else ops.subtract)(
-                    record.z, ops.cast(responses[record], record.z.dtype)
-                )
+                moved = _moved_by(record.z, sign, ops.cast(responses[record], record.z.dtype))
                 calls |= record.rerun(z=moved, seen=seen.get(record))
             elif record.has_statistics or record in seen:
                 calls |= record.rerun(seen=seen.get(record))
@@ -191,9 +215,14 @@ class ExampleScores:
         """A score of the whole batch is probed `narrowing` times as widely as usual."""
         self.by_token = any(record.info.reach is not Reach.ALL for record in clean.records)
         with clean.scope():
-            self.objective, self.batch, self.harm = clean.problem.objective.around(
-                clean.batch, clean.predictions, clean.key, narrowing
+            self.objective, self.batch, self.harm, state = clean.problem.objective.around(
+                clean.batch,
+                clean.predictions,
+                clean.key,
+                narrowing,
+                clean.state.extras.get("probes"),
             )
+            clean.learnt |= {"probes": state} if state else {}
             self.clean_parts = self.parts(clean.predictions)
         self.of, self.clean = clean, ops.sum(self.clean_parts, 0)
         self.has_slopes = self.objective.has_slopes(self.batch)
@@ -253,6 +282,16 @@ def _after(x: Tensor, integers: Tensor) -> Tensor:
 
 def _moved(weight: Tensor, step: Tensor, direction: Full | LowRank) -> Tensor:
     return weight + step * direction.formed()
+
+
+def _signed(sign: float | Tensor, x: Tensor) -> Tensor:
+    if isinstance(sign, float):
+        return x if sign > 0 else -x
+    return ops.cast(sign, x.dtype) * x
+
+
+def _moved_by(z: Tensor, sign: float | Tensor, step: Tensor) -> Tensor:
+    return z - step if isinstance(sign, float) and sign < 0 else z + _signed(sign, step)
 
 
 def _sized_by_calls(pure: PureNetwork, with_rules: Iterable[keras.Layer]) -> list[keras.Layer]:

@@ -178,20 +178,18 @@ def can_fit_outputs(units: int, pairs: int) -> bool:
     return units <= MOST_FITTED_OUTPUTS and pairs >= 1.25 * units + 3
 
 
-def directions_at_once(size: Footprint, memory_budget: int | None) -> int:
+def chunk_size(
+    compiled: Compiled, problem: Problem, size: Footprint, spec: NoiseSpec, budget: int | None
+) -> int:
     """A user's budget replaces the default on an accelerator. On a CPU it can only lower it."""
-    accelerated = backend.on_accelerator()
-    default = (_ACCELERATOR_CHUNK if accelerated else _CPU_CHUNK) // size.direction
-    if memory_budget is None:
-        return default
-    allowed = size.directions_within(memory_budget)
-    return allowed if accelerated else min(allowed, default)
-
-
-def chunk_size(network: keras.Model, spec: NoiseSpec, most: int) -> int:
-    """The candidates along up to `most` directions, and at least along one."""
-    directions = 1 if _convolves_slowly(network) else min(most, spec.directions)
-    return len(spec.signs) * max(directions, 1)
+    is_wide = backend.on_accelerator() or problem.calls_host  # which is to get all at once
+    most = (_ACCELERATOR_CHUNK if is_wide else _CPU_CHUNK) // size.direction
+    if budget is not None:
+        allowed = size.directions_within(budget)
+        most = allowed if backend.on_accelerator() else min(allowed, most)
+    if compiled.run_eagerly or (_convolves_slowly(compiled.network) and not is_wide):
+        most = 1
+    return len(spec.signs) * max(min(most, spec.directions), 1)
 
 
 def policy_sigma(weights: list[keras.Variable]) -> float:

@@ -101,13 +101,10 @@ def naming_untraceable_layers(network: keras.Model) -> Iterator[None]:
         within = set(map(id, compat.layers_of(network)))
         if (layer := next((one for one in owners[::-1] if id(one) in within), None)) is None:
             raise
-        way_out = '`jax.pure_callback(..., vmap_method="sequential")`'
-        if backend.HAS_GRAPH_MODE:
-            way_out = "`tf.numpy_function`. Or pass `run_eagerly=True` to `compile`"
         raise ValueError(
             f"The layer {layer.name!r} ({type(layer).__name__}) needs plain numbers, as NumPy "
-            "does, but a compiled step has none to give. Write it in `keras.ops`, or call the "
-            f"NumPy code through {way_out}."
+            "does, but a compiled step has none to give. Write it in `keras.ops`, or put the NumPy "
+            "code in a `keras_es.layers.NumPy`."
         ) from error
 
 

@@ -91,6 +91,7 @@ TRAINING_LOGS = (
     "sigma",
     "evaluations",
     "environment_steps",
+    "failed_solves",
     *PopulationLog.KEYS,
     *MEAN_LOGS,
     *LATEST_LOGS,

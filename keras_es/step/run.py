@@ -17,6 +17,7 @@ from keras_es.core import Batch, Logs, Report, State, StepInfo, Tensor, Tree, ch
 from keras_es.objectives.scorers import FitnessLog, resolve
 from keras_es.sampling.adaptation import sigma_factor
 from keras_es.simulation.simulation import episode_seeds, job_for
+from keras_es.simulation.workers import solving
 from keras_es.sources import Choices, Compiled, Request, refusals
 from keras_es.sources.data import DataSource
 from keras_es.step.logs import Alarm, MeanLog, PopulationLog
@@ -124,6 +125,7 @@ class Run:
         self._state = step.variables._replace(extras=self.extras.hold(first.extras))
         _assign(self._state.weights, first.weights)
         self.choices, self.step = step.source.choices, step
+        self.count_failures()  # those of the checks
         while self._sigma_changes:
             self.change_sigma(self._sigma_changes.pop(0))
 
@@ -137,14 +139,24 @@ class Run:
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
-        """A simulator's workers live as long as the outermost of these."""
+        """A simulator's or a solver's workers live as long as the outermost of these."""
         with contextlib.ExitStack() as stack:
             if not self._in_session:
                 stack.callback(setattr, self, "_in_session", False)
                 self._in_session = True
-                for simulation in self.prepared.source.simulations:
+                for simulation in self.step.source.simulations if self.step else ():
                     stack.enter_context(simulation.session())
+                for scorer in self.request.solvers:
+                    stack.enter_context(solving(scorer.host, scorer.settings))
             yield
+
+    def count_failures(self) -> Logs:
+        """The solves that have failed since they were last counted, if the fitness is in NumPy."""
+        hosts = [scorer.host for scorer in self.request.solvers]
+        count = sum(host.failures for host in hosts)
+        for host in hosts:
+            host.failures = 0
+        return {"failed_solves": count} if hosts else {}
 
     def change_sigma(self, change: Callable[[float], float]) -> None:
         """Replace sigma with `change(sigma)`, as soon as it is known which strategy's it is."""
@@ -164,8 +176,8 @@ class Run:
 
     def doubt_sigma(self) -> None:
         """Another objective may need quite another sigma, so it is found again as at the start."""
-        if (steps := self.extras.variables.get("adaptation.steps")) is not None:
-            steps.assign(0.0)
+        for name in {"adaptation.steps", "probes.sizes"} & self.extras.variables.keys():
+            self.extras.variables[name].assign(ops.zeros_like(self.extras.variables[name]))
 
     def read(self) -> tuple[State, StepInfo]:
         """What the next step starts from: the variables' values, and its key and sigma."""

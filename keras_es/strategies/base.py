@@ -211,6 +211,10 @@ class SlopeEstimator(Estimator):
         if backend.rounds_products() and not strategy._has_default_sigma:  # it is for units near 1
             refusals.check_sigma(float(strategy._sigma_at(0)), [ops.ones((1,))], is_rounded=True)
 
+    def init(self, state: State, restore: Restore, is_new: bool) -> State:
+        first = self.source.problem.objective.first_state()
+        return state.with_extras(probes=restore("probes", first)) if first else state
+
     def check_objective(self, objective: Objective, scorer: Scorer | None) -> None:
         try:
             self.source.per_example(objective, scorer)

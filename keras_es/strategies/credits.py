@@ -13,7 +13,7 @@ from keras_es.core import Tensor, Tree
 from keras_es.core.trees import finite_part
 from keras_es.decorrelation import AVERAGED_SHARE, damped_inverse
 from keras_es.graph.analysis import MIXED, NO_ROWS, Analysis
-from keras_es.graph.records import LayerInfo, LayerRecord, Reach, Seen
+from keras_es.graph.records import LayerInfo, LayerRecord, Reach
 from keras_es.rules.cells import CellRule
 from keras_es.rules.conv import PlainConvRule
 from keras_es.rules.dense import MatrixRule
@@ -55,9 +55,12 @@ class Credit:
         candidates: Candidates,
         direction: Direction,
         response: Tensor | None,
-        seen: list[Seen],
+        ends: list[Tensor],
     ) -> Tree:
-        """Zero where the output stays put. `response` is the layer's, if it is known already."""
+        """Zero where the output stays put. `response` is the layer's, if it is known already.
+
+        `ends` has both candidates' pre-activations at the layer that is `watched`.
+        """
         end, sigma = self._end, candidates.sigmas[self.indices[0]]
         response = self.record.response(direction, sigma) if response is None else response
         response = response * self._norm.gain(end.x) if self._norm else response
@@ -96,11 +99,11 @@ class PatchCredit(Credit):
         candidates: Candidates,
         direction: Direction,
         response: Tensor | None,
-        seen: list[Seen],
+        ends: list[Tensor],
     ) -> Tree:
         if not self.watched:
-            return super().movement(candidates, direction, response, seen)
-        plus, minus = (call.pooled for call in seen)
+            return super().movement(candidates, direction, response, ends)
+        plus, minus = ends
         half = ops.cast(plus - minus, self.watched.info.layer.variable_dtype) / 2
         return self.watched.where_active(half, plus, minus)
 
@@ -131,7 +134,7 @@ class WhitenedCredit(Credit):
         candidates: Candidates,
         direction: Direction,
         response: Tensor | None,
-        seen: list[Seen],
+        ends: list[Tensor],
     ) -> Tree:
         if self._sums_noise_first(candidates):
             return []

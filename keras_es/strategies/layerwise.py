@@ -125,9 +125,7 @@ class _Layerwise(SlopeEstimator):
         self._before_rest = sum(analysis.start_of(record.rule) < start for record in records)
         self._spec = ProbedGradients.spec(strategy.probes)
         size = source.footprint(self._spec, strategy.decorrelate, self._rest)
-        self._settle_layout(
-            size, self._spec, None if self._rest else source.choices.chunk_size or 2
-        )
+        self._settle_layout(size, self._spec, None)
         self._settle_decorrelation((i.rule for i in self.layers if not i.on_weights), reaches)
 
         self._is_deep = len(records) > _MANY_LAYERS and not backend.on_accelerator()

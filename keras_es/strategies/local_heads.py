@@ -134,7 +134,7 @@ class _LocalHeads(SlopeEstimator):
         size = source.footprint(
             self._spec, strategy.decorrelate, whole, keras.tree.flatten(self._first_heads())
         )
-        self._settle_layout(size, self._spec, source.choices.chunk_size or 2)
+        self._settle_layout(size, self._spec, None)
         self._settle_decorrelation(
             filter(None, (one.rule for one in blocks.learners)), [(0,)] * len(source.pure.weights)
         )

@@ -333,24 +333,34 @@ class _Step:
         The result has their scores as (2, parts, examples); a list with their terms that belong to
         no example, if any; each credit's movement; and a list with that of the last layer's units.
         """
-        clean, parts, penalties = self._clean, [], []
+        clean, last = self._clean, self._last.record if self._last and self._fits_last else None
         responses = clean.responses(candidates, direction)
-        seen = {credit.watched: list[Seen]() for credit in self._credits if credit.watched}
-        ends = [seen.setdefault(self._last.record, [])] if self._last and self._fits_last else []
-        for sign in candidates.spec.signs:
+        watched = list(dict.fromkeys(filter(None, [*(c.watched for c in self._credits), last])))
+
+        def side(sign: float | Tensor) -> Tree:
+            seen = {record: list[Seen]() for record in watched}
             with clean.candidate(candidates, direction, sign, responses, seen) as (scope, outputs):
-                parts.append(self.examples.parts(outputs))
-                penalties.append(joint_penalty(scope, clean.problem.pure.weights))
+                parts = self.examples.parts(outputs)
+                penalty = joint_penalty(scope, clean.problem.pure.weights)
+            return (
+                parts,
+                [] if penalty is None else [-penalty],
+                [own.pooled for (own,) in seen.values()],
+            )
 
-        def movement(credit: Credit) -> Tree:
-            own = seen[credit.watched] if credit.watched else []
-            return credit.movement(candidates, direction, responses.get(credit.record), own)
-
+        parts, penalties, pooled = zip(*clean.sides(candidates, side), strict=True)
+        ends = dict(zip(watched, map(list, zip(*pooled, strict=True)), strict=True))
+        movements = [
+            c.movement(
+                candidates, direction, responses.get(c.record), ends[c.watched] if c.watched else []
+            )
+            for c in self._credits
+        ]
         return (
             ops.stack(parts),
-            [] if penalties[0] is None else [-ops.stack(penalties)],
-            list(map(movement, self._credits)),
-            [ops.cast(a.pooled - b.pooled, keras.config.floatx()) / 2 for a, b in ends],
+            [ops.stack(both) for both in zip(*penalties, strict=True)],
+            movements,
+            [ops.cast(ends[last][0] - ends[last][1], keras.config.floatx()) / 2] if last else [],
         )
 
     def _probed(self, last: LayerRecord) -> Tensor:

@@ -91,9 +91,9 @@ def test_the_threshold_scores_the_data_as_fit_reads_it():
     x, y = np.arange(8.0)[:, None], np.arange(8) % 2
     data = TrainingData({"x": ((x[[i]], y[[i]]) for i in range(8)), "steps_per_epoch": 2})
     data.keep()
-    assert len([next(data.x) for _ in range(5)]) == 5
+    assert len([next(data.arguments["x"]) for _ in range(5)]) == 5
     assert [batch[0].item() for batch in data.for_evaluate()["x"]] == [3, 4]
-    assert next(data.x)[0].item() == 5
+    assert next(data.arguments["x"])[0].item() == 5
     data = TrainingData({"x": x, "y": y, "class_weight": {0: 1, 1: 3}, "validation_split": 0.5})
     (batch,) = data.for_evaluate()["x"].get_numpy_iterator()
     assert_identical(batch, (x[:4], y[:4], [1, 3, 1, 3]))

@@ -56,7 +56,7 @@ def test_gym_policy_stops_at_its_goal_on_mujoco(tmp_path, capsys, monkeypatch):
     printed = capsys.readouterr().out
     assert "Reached a mean return of 10" in printed
     policy = keras.saving.load_model(tmp_path / "policy.keras")
-    assert [tuple(weight.shape) for weight in policy.trainable_weights] == [(11, 3)]
+    assert [tuple(weight.shape) for weight in policy.trainable_weights] == [(11, 3), (3,)]
     wanted = returns_of(policy, "Hopper-v5", 10).mean()  # with the bonus for staying upright
     assert float(printed.split()[-1]) == pytest.approx(wanted, rel=0.4)
 
