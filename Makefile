@@ -1,10 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The extra for the backend: its GPU build, where there is an NVIDIA driver.
+NVIDIA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+ON_JAX := $(filter jax,$(KERAS_BACKEND))
+BACKEND := $(if $(NVIDIA),$(if $(ON_JAX),jax-cuda,cuda),$(ON_JAX))
 
 .PHONY: demo test test-jax test-hub lint bench gpu docs
 
-demo: $(VENV)/.examples
+demo: $(VENV)/.examples $(BACKEND:%=$(VENV)/.%)
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --strategy open_es --out runs/open_es
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --out runs/per_example_es
 
@@ -25,8 +29,8 @@ CIFAR10 ?= cifar10.npz
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/bench.py $(MNIST) $(CIFAR10) $(ARGS)
 
-# Checks and times every strategy on the backend's device, and writes runs/gpu.md.
-gpu: $(VENV)/.$(if $(filter jax,$(KERAS_BACKEND)),jax,plot)
+# Checks and times every strategy on the GPU, and writes runs/gpu.md. ARGS=--cpu needs no GPU.
+gpu: $(VENV)/.plot $(BACKEND:%=$(VENV)/.%)
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 # Writes the parts of the manual that are generated. It measures nothing.

@@ -1,9 +1,9 @@
-"""Checks and times every strategy on the backend's device. Run nothing else meanwhile.
+"""Checks and times every strategy on the GPU. Run nothing else meanwhile.
 
-    python benchmarks/gpu.py [--out FILE] [--strategies NAME ...] [--networks NAME ...]
+    python benchmarks/gpu.py [--cpu] [--out FILE] [--strategies NAME ...] [--networks NAME ...]
 
-It is meant for a GPU, but runs on a CPU too, and its tables name the device. Times are taken as in
-`speed.py`. It exits with 1 if a check fails.
+Its tables name the device, and times are taken as in `speed.py`. It exits with 1 if a check fails,
+or if it finds no GPU and `--cpu` is not given.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import functools
 import itertools
 import os
 import platform
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -51,6 +52,17 @@ def device_name() -> str:
 
     gpu = tf.config.get_visible_devices("GPU")[0]
     return str(tf.config.experimental.get_device_details(gpu).get("device_name", gpu.name))
+
+
+def why_no_gpu() -> str:
+    name = keras.backend.backend()
+    extra = "jax-cuda" if name == "jax" else "cuda"
+    cause = f'Its GPU build may be missing: run `pip install ".[{extra}]"`.'
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        cause = "CUDA_VISIBLE_DEVICES hides all of them."
+    elif not shutil.which("nvidia-smi"):
+        cause = "This machine has no NVIDIA driver: `nvidia-smi` is missing."
+    return f"{name} finds no GPU. {cause} To run on the CPU, use `make gpu ARGS=--cpu`."
 
 
 def features(strategy: str) -> dict[str, Any]:
@@ -137,7 +149,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default="runs/gpu.md", help="the file for the tables")
     parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=STRATEGIES)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=names)
+    parser.add_argument("--cpu", action="store_true", help="run on the CPU if there is no GPU")
     args, failed = parser.parse_args(argv), False
+    if not (args.cpu or backend.on_accelerator()):
+        sys.exit(why_no_gpu())
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with args.out.open("w", encoding="utf-8") as file:
         for line in report(args.strategies, args.networks):

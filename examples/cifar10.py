@@ -71,6 +71,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--strategy", type=str.lower, choices=strategies, help="default: auto")
     parser.add_argument("--swarm", type=int, metavar="N", help="train N walkers, N times as slowly")
     args = parser.parse_args(argv)
+    print("Device:", keras.ops.zeros(()).device)
     name = args.strategy or ("local_heads" if args.network == "deep" else "auto")
     if args.network == "deep" and name != "local_heads":
         parser.error("--network deep would take many hours, unless with --strategy local_heads")

@@ -74,6 +74,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--epochs", type=int, default=20, help="of each training")
     parser.add_argument("--seeds", type=int, default=5, help="how many splits to average over")
     args = parser.parse_args(argv)
+    print("Device:", keras.ops.zeros(()).device)
     if min(args.epochs, args.seeds) < 1:
         parser.error("--epochs and --seeds must be at least 1")
     runs = [compare(seed, args.epochs) for seed in range(args.seeds)]

@@ -43,6 +43,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=1, help="how many runs of each")
     parser.add_argument("--steps", type=int, default=50)
     args = parser.parse_args(argv)
+    print("Device:", keras.ops.zeros(()).device)
     if min(args.seeds, args.steps) < 1:
         parser.error("--seeds and --steps must be at least 1")
     for seed in range(args.seeds):

@@ -119,6 +119,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     option("--seed", type=int, default=0)
     option("--out", type=Path, default="runs/finetune", help="the folder to write to")
     args = parser.parse_args(argv)
+    print("Device:", keras.ops.zeros(()).device)
     if args.steps < 1 or args.length < 3 or (args.lora is not None and args.lora < 1):
         parser.error("--steps and --lora must be at least 1, and --length at least 3")
     if not 0 <= args.seed < 2**32:

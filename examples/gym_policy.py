@@ -145,6 +145,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--gif", action="store_true", help="record an episode as policy.gif")
     parser.add_argument("--out", type=Path, default="runs/gym", help="the folder to write to")
     args = parser.parse_args(argv)
+    print("Device:", keras.ops.zeros(()).device)
     recipe = None if args.strategy else RECIPES.get(args.env)
 
     try:

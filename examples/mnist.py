@@ -62,6 +62,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--strategy", default="auto", type=str.lower, choices=strategies)
     parser.add_argument("--swarm", type=int, metavar="N", help="train N walkers, N times as slowly")
     args = parser.parse_args(argv)
+    print("Device:", keras.ops.zeros(()).device)
 
     train, (x_test, y_test) = images.load("mnist", SHAPE, args.data)
     (x, y), validation = images.held_out(*train)

@@ -31,6 +31,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--walkers", type=int, default=16)
     parser.add_argument("--no-cloning", action="store_true", help="leave the walkers independent")
     args = parser.parse_args(argv)
+    print("Device:", keras.ops.zeros(()).device)
     (x, y), (x_test, y_test) = images.load("cifar10", SHAPE, args.data)
     try:
         swarm = keras_es.Swarm(

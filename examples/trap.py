@@ -136,6 +136,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--out", type=Path, default="runs/trap.png")
     args = parser.parse_args(argv)
+    print("Device:", keras.ops.zeros(()).device)
     if min(args.seeds, args.steps) < 1:
         parser.error("--seeds and --steps must be at least 1")
 

@@ -445,6 +445,7 @@ class ESModel(Trainer):
         saving.load_state(self._run, store)
 
     def _upgrade(self) -> None:
+        guard_save(self.network)  # a loaded network may not have had its LoRA when it was wrapped
         fold_statistics(self._run, getattr(self, "optimizer", None))
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -453,11 +454,19 @@ class ESModel(Trainer):
         slots = self.optimizer.variables if self.compiled and self.optimizer else []
         variables = [*self.weights, *slots, self._run.progress.draws]
         try:
-            with saving.restored_on_error(variables, self._run.extras, filepath):
+            with (
+                saving.restored_on_error(variables, self._run.extras, filepath),
+                overriding(self, _hidden=("network", "_network")),
+            ):
                 super().load_weights(filepath, *args, **kwargs)
         finally:
             if self.train_function is not None:  # a callback may load in the middle of `fit`
                 self.make_train_function()
+
+    def __dir__(self) -> list[str]:
+        # Keras loads the network under `layers`. After a failure it would try its other names,
+        # under which a file has nothing, and report that in place of the cause.
+        return [name for name in super().__dir__() if name not in vars(self).get("_hidden", ())]
 
     # What the backend's trainer calls.
 

@@ -32,7 +32,7 @@ class TracedStep:
     def __init__(self, step: Callable[[Tree], Tree], uses_xla: Callable[[], bool]) -> None:
         self._traced, self._uses_xla = traced(step, None, reduce_retracing=True), uses_xla
         self._traces: dict[str, Tree] = {}  # by the form of a batch
-        self._compiled = functools.cache(lambda trace: traced(lambda data: trace(data), True))
+        self._step, self._compiled = step, dict[Tree, Tree]()
         self._iterator: Callable[[], object] = object
         self._usual = ""  # the form of that iterator's first batch
 
@@ -47,7 +47,15 @@ class TracedStep:
             )
             is_fixed = all(shape.is_fully_defined() for shape in sides)
             self._iterator, self._usual = weakref.ref(iterator), form if is_fixed else ""
-        return (self._compiled(trace) if self._uses_xla() and form == self._usual else trace)(data)
+        if not (self._uses_xla() and form == self._usual):
+            return trace(data)
+        if trace not in self._compiled:
+            self._compiled[trace] = traced(lambda data: trace(data), True)
+            # XLA compiles the derivative of a loop only from a trace that was made for it.
+            with contextlib.suppress(tf.errors.InvalidArgumentError):
+                return self._compiled[trace](data)
+            self._compiled[trace] = traced(self._step, True)
+        return self._compiled[trace](data)
 
     def _trace(self, data: Tree, specs: Tree) -> Tree:
         def relaxed(x: Tensor, spec: Tree) -> Tree:

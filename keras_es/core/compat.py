@@ -313,7 +313,7 @@ def sharing_tf_constants() -> Context:
     module = importlib.import_module("tensorflow.python.framework.ops")
     create, made = module._create_graph_constant, dict[object, Tensor]()
 
-    def constant(value: Any, dtype: object, shape: object, name: str, *flags: bool) -> Tensor:
+    def constant(value: Any, dtype: object, shape: object, *rest: Any, **flags: Any) -> Tensor:
         graph, parts = (
             module.get_default_graph(),
             value if type(value) in (list, tuple) else [value],
@@ -322,9 +322,9 @@ def sharing_tf_constants() -> Context:
             isinstance(part, int | float | np.generic) for part in parts
         )
         if not is_small or graph._control_dependencies_stack or graph._device_function_stack:
-            return create(value, dtype, shape, name, *flags)
+            return create(value, dtype, shape, *rest, **flags)
         if (key := (graph, repr(value), dtype)) not in made:
-            made[key] = create(value, dtype, shape, name, *flags)
+            made[key] = create(value, dtype, shape, *rest, **flags)
         return made[key]
 
     return overriding(module, _create_graph_constant=constant)

@@ -195,7 +195,7 @@ def _inner_loop(
         states=initial_state,
         go_backwards=rnn.go_backwards,
         mask=keras.tree.flatten(mask)[0],
-        input_length=sequences.shape[1],
+        input_length=sequences.shape[1] or 2**31 - 1,  # it only limits the loop's turns
     )
     table = None
     if any(uses.records for uses in within):

@@ -375,9 +375,8 @@ class _Step:
             return ops.sum(self.examples.under({**held, **last.rerun(size * axis, last.z)}), 0)
 
         axes = ops.eye(last.z.shape[-1], dtype=size.dtype)
-        return (
-            probe(functools.partial(backend.map_rows, score), axes, self.examples.clean)[0] / size
-        )
+        over = backend.vectorized_map if self._built.layout.chunk_size > 2 else backend.map_rows
+        return probe(functools.partial(over, score), axes, self.examples.clean)[0] / size
 
     def _fitted(self, sums: RegressionSums) -> dict[Credit, Tensor]:
         """Each hidden layer's credit, less what its units owe to the others' movements."""

@@ -33,7 +33,9 @@ def fitted_and_stepped(make, batches, data, **options):
                 **options | {"jit_compile": False} if run_eagerly else options,
             )
         )
-    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: counts.append(len(sizes)))
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: counts.append(len(sizes))
+    )
     models[0].fit(**data, shuffle=False, verbose=0, callbacks=[note])
     assert counts == [len(sizes)] * len(batches)
     for batch in batches:

@@ -138,6 +138,9 @@ def test_feature_selection_prints_the_shares_of_its_two_networks(capsys):
 
 def test_random_walk_learns_and_its_tiny_chain_has_the_printed_accuracy(tmp_path, capsys):
     data = arrays(cifar10)
+    data["x_test"] = np.broadcast_to(
+        data["x_test"][:, :1, :1], data["x_test"].shape
+    )  # a colour each
     x, y = data["x_train"], data["y_train"] = data["x_test"], data["y_test"]
     options = ["--walkers", "12", "--epochs", "12", "--out", str(tmp_path)]
     random_walk.main([*options, "--data", npz(tmp_path, data)])

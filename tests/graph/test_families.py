@@ -33,12 +33,6 @@ from tests.helpers import (
 TARGETS = np.random.default_rng(1).normal(1, 1, (families.COUNT, 2)).astype("float32")
 
 
-def options(family):
-    """XLA repays its compile time where each candidate runs a loop."""
-    looped = family in (families.masked_rnn, families.kinds_of_cell, families.dense_inside_loops)
-    return {"jit_compile": True} if looped else {}
-
-
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_open_es_scores_candidates_as_keras_does(family):
     network, x = family()
@@ -67,7 +61,7 @@ class NotingAsSGD(Noting, keras.optimizers.SGD):
 def updates(family, strategy, optimizer):
     """A function that makes a training step and gives what the optimizer got; and the gradient."""
     network, x = family()
-    model = compiled(network, strategy, optimizer=optimizer, **options(family))
+    model = compiled(network, strategy, optimizer=optimizer)
 
     def update(_=None):
         model.train_on_batch(x, TARGETS)
@@ -102,7 +96,7 @@ def test_the_defaults_update_follows_the_gradient_in_every_layer(family):
 def test_low_rank_noise_reaches_kernels_that_are_read_or_called_elsewhere(family):
     network, x = family()
     strategy = PerExampleES(population_size=512, sigma=0.01, noise_rank=1)
-    assert_agrees_with_autodiff(compiled(network, strategy, **options(family)), x, TARGETS)
+    assert_agrees_with_autodiff(compiled(network, strategy), x, TARGETS)
 
 
 def lookup(z, take, index):

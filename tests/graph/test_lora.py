@@ -19,13 +19,13 @@ from tests.helpers import (
 )
 
 
-def with_lora(network, mode=None):
+def with_lora(network, mode=None, config=None):
     """On every layer that can have it, with a second factor that is no longer zero."""
     rng = np.random.default_rng(0)
     for layer in network._flatten_layers():
         if isinstance(layer, layers.Dense | layers.EinsumDense):
             if mode:
-                layer.quantize(mode)
+                layer.quantize(mode, config=config)
             layer.enable_lora(2, lora_alpha=3)
             layer.lora_kernel_b.assign(rng.normal(0, 0.3, layer.lora_kernel_b.shape))
     return network
@@ -82,7 +82,9 @@ def test_lora_learns_over_a_quantised_base_which_stays_as_it_is(mode, tmp_path):
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 def test_a_saved_network_keeps_a_change_that_is_smaller_than_its_integers_spacing(mode, tmp_path):
-    network, x = with_lora(attention(), mode), floats(3, 4)
+    # The rounding of the activations would hide so small a change.
+    exact = keras.quantizers.Int8QuantizationConfig(activation_quantizer=None)
+    network, x = with_lora(attention(), mode, exact if mode == "int8" else None), floats(3, 4)
     model, outputs = compiled(network), []
     factors = [v for v in network.weights if v.name == "lora_kernel_b"]
     drawn = numbers(factors)

@@ -77,18 +77,19 @@ def test_fine_tuning_keeps_a_trained_network(options, fitness):
     network, y = trained()
     model = compiled(network, fitness=fitness, loss=None, **options)
     model.fit(X, y, verbose=0)
-    assert np.mean(hit(y, network(X))) > 0.95
+    # A swarm tries higher rates too.
+    assert np.mean(hit(y, network(X))) > (0.9 if "swarm" in options else 0.95)
 
 
 def test_a_sigma_that_was_given_stays_and_a_default_one_is_found_before_any_weight_moves():
     network, y = trained()
     before = network.get_weights()
-    model = compiled(network, fitness=hit, loss=None, run_eagerly=True)
+    model = compiled(network, fitness=hit, loss=None)
     sigmas = [model.train_on_batch(X[:32], y[:32], return_dict=True)["sigma"] for _ in range(2)]
     assert_identical(network.get_weights(), before)
     assert sigmas[1] < sigmas[0] / 2
 
-    model = compiled(network, OpenES(sigma=0.3), fitness=hit, loss=None, run_eagerly=True)
+    model = compiled(network, OpenES(sigma=0.3), fitness=hit, loss=None)
     sigmas = [model.train_on_batch(X[:32], y[:32], return_dict=True)["sigma"] for _ in range(2)]
     assert sigmas == pytest.approx([0.3, 0.3])
 

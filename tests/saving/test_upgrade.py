@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 
+from keras_es.model import run_of
 from tests.helpers import assert_close, assert_identical, extras_of
 from tests.resumable import FIXTURES, MORE_RUNS, RUNS, make, state, train
 
@@ -28,7 +29,11 @@ def held_in(stem):
 @pytest.mark.parametrize("stem", FILES)
 def test_every_array_of_a_released_file_is_in_the_model(stem):
     model = keras.saving.load_model(FIXTURES / f"{stem}.keras")
-    loaded = [*state(model), *extras_of(model).values().values()]
+    loaded = [
+        *state(model),
+        *extras_of(model).values().values(),
+        run_of(model).progress.draws.numpy(),
+    ]
     held = held_in(stem)
     assert len(held) > 10
     for name, array in held.items():

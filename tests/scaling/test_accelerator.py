@@ -73,11 +73,13 @@ def step_for_a_gpu(model):
 
     step = tf.function(model.train_step, autograph=False).get_concrete_function(data)
     whole = tf.function(lambda data: step(data), jit_compile=True, autograph=False)
+    if isinstance(model.strategy, NoisyBackprop):  # its derivative needs a trace of its own
+        whole = tf.function(model.train_step, jit_compile=True, autograph=False)
     assert "f64" not in whole.experimental_get_compiler_ir(data)(stage="hlo")
     calls = ("Placeholder", "PartitionedCall", "StatefulPartitionedCall")
     found = (op for op in operations(step.graph) if op.type not in calls)
     assert not {op.type for op in found if not has_kernel(op, "XLA_GPU_JIT")}
-    return step(data)
+    return model.train_on_batch(*data) if isinstance(model.strategy, NoisyBackprop) else step(data)
 
 
 CASES = {kind.__name__: (sized(kind, population_size=8), None) for kind in ESTIMATING}

@@ -34,17 +34,17 @@ def on_one_device(case, normalizes):
 
 @pytest.fixture
 def places(monkeypatch):
-    """On TensorFlow, the devices on which the hidden layer's activation is traced."""
+    """On TensorFlow, the devices on which passes through the network are traced."""
     found = set()
     if BACKEND == "tensorflow":
         import tensorflow as tf
 
-        def tanh(x, real=tf.math.tanh):
-            result = real(x)
-            found.add(result.device[-5:])
-            return result
+        def noting(real, *args):
+            found.add(tf.no_op().device[-5:] if tf.inside_function() else "")
+            return real(*args)
 
-        monkeypatch.setattr(tf.math, "tanh", tanh)
+        for owner, name in ((tf.math, "tanh"), (backend, "vectorized_map")):
+            monkeypatch.setattr(owner, name, functools.partial(noting, getattr(owner, name)))
     return found
 
 
@@ -110,9 +110,7 @@ def test_other_tensorflow_strategies_are_refused_with_the_alternatives():
     import tensorflow as tf
 
     with pytest.raises(ValueError, match=r"DataParallel.*ray"):
-        backend.mirrored_strategy.devices_of(
-            object.__new__(tf.distribute.MultiWorkerMirroredStrategy)
-        )
+        backend._devices_of(object.__new__(tf.distribute.MultiWorkerMirroredStrategy))
 
 
 @jax_only

@@ -1,6 +1,8 @@
 """benchmarks/gpu.py, on whichever device there is."""
 
 import importlib
+import os
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +20,7 @@ def gpu(monkeypatch):
 def test_it_writes_tables_that_name_the_device(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "BATCH", 4)
     file = tmp_path / "new/gpu.md"
-    gpu.main(["--out", str(file), "--strategies", "noisy_backprop", "--networks", "mlp"])
+    gpu.main(["--cpu", "--out", str(file), "--strategies", "noisy_backprop", "--networks", "mlp"])
     title, *lines = file.read_text().splitlines()
     assert BACKEND in title and ("CPU" in title) != backend.on_accelerator()
     check, speed = (line.strip("| ").split(" | ") for line in lines if "noisy_backprop" in line)
@@ -34,5 +36,30 @@ def test_a_step_that_differs_from_the_cpus_fails_it_and_time_runs_out(gpu, tmp_p
 
     monkeypatch.setattr(gpu, "three_steps", three_steps)
     with pytest.raises(SystemExit, match="A check failed"):
-        gpu.main(["--out", str(tmp_path / "gpu.md")])
+        gpu.main(["--cpu", "--out", str(tmp_path / "gpu.md")])
     assert "no time for the other 9 rows" in (tmp_path / "gpu.md").read_text()
+
+
+def test_without_a_gpu_it_fails_and_says_why(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(backend, "on_accelerator", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for driver, cause in ((None, "no NVIDIA driver"), ("nvidia-smi", r"pip install .*cuda")):
+        monkeypatch.setattr(gpu.shutil, "which", lambda name, found=driver: found)
+        with pytest.raises(SystemExit, match=f"finds no GPU.*{cause}.*--cpu"):
+            gpu.main(["--out", str(tmp_path / "gpu.md")])
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("name", "extra"), [("tensorflow", "cuda"), ("jax", "jax-cuda")])
+@pytest.mark.parametrize("target", ["demo", "gpu"])
+def test_make_installs_the_gpu_build_where_there_is_a_driver(target, name, extra, tmp_path):
+    driver, path = tmp_path / "nvidia-smi", f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    command = ["make", "--dry-run", target, f"VENV={tmp_path / 'new'}", f"KERAS_BACKEND={name}"]
+    for status in (0, 1):
+        driver.write_text(f"#!/bin/sh\nexit {status}\n")
+        driver.chmod(0o755)
+        plan = subprocess.check_output(
+            command, cwd=ROOT, env=os.environ | {"PATH": path}, text=True
+        )
+        assert (f'".[{extra}]"' in plan) == (status == 0)
+    assert f"\n{extra} =\n" in (ROOT / "setup.cfg").read_text()

@@ -5,6 +5,7 @@ import pytest
 from keras import layers
 
 from keras_es import Swarm
+from keras_es.backends import backend
 from keras_es.fitness import BlackBox
 from keras_es.strategies import Layerwise, OpenES
 from tests.helpers import assert_close, assert_identical, compiled, regression_data, strategy_of
@@ -26,7 +27,7 @@ def test_a_small_budget_changes_how_much_runs_at_once_and_not_the_step(strategy)
     if isinstance(strategy, OpenES):
         assert small.layout.chunk_size < free.layout.chunk_size
     else:
-        assert not small._is_vectorized
+        assert (small._map, free._map) == (backend.map_rows, backend.vectorized_map)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from tests.helpers import (
 )
 from tests.strategies.fakes import estimate
 
-pytestmark = pytest.mark.parametrize("make_strategy", [ESTIMATING[0], *ESTIMATING[3:]])
+pytestmark = pytest.mark.parametrize("make_strategy", [ESTIMATING[0], *ESTIMATING[4:]])
 
 GRADIENT = [np.array([[1.0, -2.0, 0.5], [-1.0, 1.5, 2.0]]), np.array([1.0, -1.5, 0.7])]
 

@@ -163,7 +163,7 @@ def test_probes_meet_the_dropout_mask_of_the_pass_although_xla_runs_them():
     model = compiled(network, "local_heads", optimizer="sgd", jit_compile="auto")
     batch = floats(2, 2, 1)[:1], floats(3)[:1]
     with_random_heads(model, *batch)
-    assert strategy_of(model).make_evaluator.args[0].fused
+    assert strategy_of(model)._is_fused
     _, bias, kernel, _ = change_in_a_step(model, *batch)
     kept = kernel.any(1)
     assert 4 < kept.sum() < 28

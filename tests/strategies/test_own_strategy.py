@@ -51,6 +51,9 @@ class Told(Strategy):
         super().__init__(population_size=4, **options)
         self.first, self.sampling, self.change = first, sampling, change
 
+    def get_config(self):
+        return {}
+
     def init(self, weights):
         return self.first(weights)
 
