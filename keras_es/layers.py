@@ -46,7 +46,7 @@ class NumPy(keras.layers.Layer):
     ) -> None:
         super().__init__(**kwargs)
         try:
-            self._shape = tuple(map(operator.index, np.ravel(output_shape).tolist()))
+            self._row_shape = tuple(map(operator.index, np.ravel(output_shape).tolist()))
         except TypeError:
             raise ValueError(
                 "`output_shape` must be whole numbers: the shape of one example's output, without "
@@ -80,7 +80,7 @@ class NumPy(keras.layers.Layer):
             input_shape = next(
                 iter(input_shape.values() if isinstance(input_shape, dict) else input_shape)
             )
-        return (input_shape[0], *self._shape)
+        return (input_shape[0], *self._row_shape)
 
     def call(self, inputs: Tree) -> Tensor:
         dtype = keras.backend.result_type(self.compute_dtype, "float32")
@@ -89,11 +89,11 @@ class NumPy(keras.layers.Layer):
             is_float = keras.backend.is_float_dtype(x.dtype)
             return ops.expand_dims(ops.cast(x, dtype) if is_float else x, 0)
 
-        outputs = self._host(keras.tree.map_structure(stack, inputs), self._shape, dtype)
+        outputs = self._host(keras.tree.map_structure(stack, inputs), self._row_shape, dtype)
         return ops.cast(ops.squeeze(outputs, 0), self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"fn": self._fn_name, "output_shape": self._shape}
+        return super().get_config() | {"fn": self._fn_name, "output_shape": self._row_shape}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -103,7 +103,7 @@ class NumPy(keras.layers.Layer):
         return layer
 
     def _checked(self, result: Any, inputs: Tree) -> np.ndarray:
-        wanted = (len(keras.tree.flatten(inputs)[0]), *self._shape)
+        wanted = (len(keras.tree.flatten(inputs)[0]), *self._row_shape)
         try:
             values = np.asarray(result)
         except ValueError:  # rows of unlike shapes

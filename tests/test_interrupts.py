@@ -12,6 +12,7 @@ from tests.helpers import (
     assert_identical,
     compiled,
     every_evaluator,
+    prepare,
     regression_data,
     sized,
     small_network,
@@ -28,17 +29,18 @@ def test_ctrl_c_while_a_candidate_is_traced_leaves_the_layers_as_they_were(make_
     network, data = small_network(), regression_data()
 
     class Interrupt(layers.Layer):
-        armed = True
+        armed = False
 
         def call(self, x):
-            patch = getattr(vars(network.layers[0]).get("call"), "__qualname__", "")
-            if self.armed and ("candidate_call" in patch or "clean_call" in patch):
+            if self.armed and "call" in vars(network.layers[0]):
                 raise KeyboardInterrupt
             return x
 
     network.add(Interrupt())
     weights, before = network.get_weights(), attributes(network)
     model = compiled(network, sized(make_strategy, population_size=2))
+    prepare(model, *data).test_on_batch(*data)
+    network.layers[-1].armed = True
     with pytest.raises(KeyboardInterrupt):
         model.fit(*data, verbose=0)
     assert attributes(network) == before

@@ -44,7 +44,8 @@ def test_history_describes_the_unperturbed_network_over_uneven_batches(capsys):
     assert history["evaluations"] == [40 * 128, 80 * 128]
     assert {name for name in history if name.startswith("val_")} == {"val_loss", "val_mae"}
     bar = capsys.readouterr().out
-    assert all(text in bar for text in ("3/3", "loss: ", "val_mae: ", "sigma: "))
+    assert all(text in bar for text in ("3/3", "loss: ", "val_mae: "))
+    assert not any(name in bar for name in ("sigma", "evaluations", "population"))
 
 
 @pytest.fixture(scope="module")

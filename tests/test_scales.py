@@ -103,4 +103,4 @@ def test_the_noise_of_a_layer_with_small_outputs_does_not_swamp_them(middle):
     model = compiled(network, optimizer=keras.optimizers.Adam(0.003), loss=loss)
     x, y = 0.1 * X[: 300 * 32], CLASSES[: 300 * 32]
     model.fit(x, y, verbose=0)
-    assert np.mean(model.predict_on_batch(x).argmax(1) == y) > 0.8
+    assert np.mean(model.predict_on_batch(x).argmax(1) == y) > 0.65

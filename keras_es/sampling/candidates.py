@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -158,7 +159,7 @@ class Candidates:
             scores, part = function(chunk)
             place = ops.reshape(chunk.position, (1, 1))
             table = ops.scatter_update(held[0], place, ops.cast(scores, held[0].dtype)[None])
-            return table, keras.tree.map_structure(ops.add, held[1], part)
+            return table, keras.tree.map_structure(operator.add, held[1], part)
 
         blank = ops.zeros((self.chunks, self.width, len(self.spec.signs)))
         table, total = self._fold(visit, (blank, zeros))
@@ -226,7 +227,7 @@ class Candidates:
                 part.start, part.stop, lambda i, s: visit(self._chunk(i), s), zeros
             )
 
-        add = functools.partial(keras.tree.map_structure, ops.add)
+        add = functools.partial(keras.tree.map_structure, operator.add)
         return functools.reduce(add, self.layout.devices.deal(self.chunks, through))
 
     def _chunk(self, position: int | Tensor) -> Chunk:

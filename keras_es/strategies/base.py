@@ -259,7 +259,7 @@ class ProbedGradients(Gradients):
     def __init__(
         self, clean: BatchPass, key: Key, sigma: Tensor, spec: NoiseSpec, layout: Layout
     ) -> None:
-        self._clean, self._key, self._spec, self._layout = clean, key, spec, layout
+        self._clean, self._key, self._spec, self._running = clean, key, spec, layout
         shares = {index: size / PROBE_SIGMA for index, size in layout.quantized}
         sizes = enumerate(zip(clean.state.weights, clean.variable_sizes(), strict=True))
         self._sigmas = [
@@ -282,9 +282,9 @@ class ProbedGradients(Gradients):
         weights, sigmas = (
             [values[i] for i in indices] for values in (self._clean.state.weights, self._sigmas)
         )
-        sizes = dict(self._layout.quantized)
+        sizes = dict(self._running.quantized)
         places = tuple((at, sizes[index]) for at, index in enumerate(indices) if index in sizes)
-        key, layout = noise.fold_in(self._key, stream), self._layout._replace(quantized=places)
+        key, layout = noise.fold_in(self._key, stream), self._running._replace(quantized=places)
         candidates = Candidates(weights, sigmas, key, self._spec, layout)
 
         def pair(direction: Direction) -> Tensor:
