@@ -164,6 +164,6 @@ def tune_method(path: str) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    chosen = [frozen, sst2, sst2_mezo, sst2_backprop, perplexity]
+    chosen: list[Any] = [frozen, sst2, sst2_mezo, sst2_backprop, perplexity]
     chosen += [tune_sst2, tune_perplexity, tune_method]
     runs.main(__doc__, {run.__name__: run for run in chosen}, "sst2")

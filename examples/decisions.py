@@ -47,7 +47,7 @@ def made_up(rng: np.random.Generator) -> tuple[np.ndarray, Days]:
 
 def electricity(path: Path) -> tuple[np.ndarray, Days]:
     """A day's 48 half hours are the items. The first column of the features numbers the day."""
-    with np.lib.npyio.NpzFile(path) as file:
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
         x, sizes = np.vstack([file["X_1gtrain"], file["X_1gtest"]])[:, 1:], file["weights"].ravel()
         prices = np.concatenate([file["y_train"], file["y_test"]]).reshape(-1, len(sizes))
     x = ((x - x.mean(0)) / x.std(0)).reshape(*prices.shape, -1)
@@ -96,9 +96,9 @@ def main(argv: list[str] | None = None) -> None:
     forecasts = {"least squares": network.predict(x_test, verbose=0)}
 
     model = keras_es.ESModel(network, fitness=fitness)  # it goes on from least squares
-    rate = keras.optimizers.schedules.CosineDecay(0.1, args.epochs * math.ceil(len(x) / 16))
+    rate = keras.optimizers.schedules.CosineDecay(0.1, args.epochs * math.ceil(len(x) / 8))
     model.compile(keras.optimizers.Adam(rate))
-    model.fit(x, train, batch_size=16, epochs=args.epochs, verbose=1 if sys.stdout.isatty() else 2)
+    model.fit(x, train, batch_size=8, epochs=args.epochs, verbose=1 if sys.stdout.isatty() else 2)
     forecasts["trained for the plan"] = network.predict(x_test, verbose=0)
 
     draw(test, forecasts, args.out / "plans.png")

@@ -19,7 +19,8 @@ import numpy as np
 CLASSES = 10
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".jpe", ".jp2", ".bmp", ".gif", ".tif", ".tiff"}
 SUFFIXES |= {".webp", ".avif", ".heic", ".pbm", ".pgm", ".ppm", ".pnm"}
-Shape, Split = tuple[int, int, int], tuple[np.ndarray, np.ndarray]
+Shape = tuple[int, int, int]
+Split = tuple[np.ndarray, np.ndarray]
 
 
 def parser(name: str, about: str | None) -> argparse.ArgumentParser:
@@ -92,7 +93,7 @@ def read(name: str, shape: Shape, data: str | None) -> list[Split]:
         return [(table[rows, :-1].reshape(-1, *shape), table[rows, -1]) for rows in (~test, test)]
     if (path := Path(data).expanduser()).is_dir():
         return read_folder(path, shape)
-    with np.lib.npyio.NpzFile(path) as file:
+    with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
         names = [f"{part}_{split}" for split in ("train", "test") for part in "xy"]
         keys = [key for name in names for key in file if key.lower() == name]
         if [key.lower() for key in keys] != names:
@@ -122,7 +123,7 @@ def read_folder(root: Path, shape: Shape) -> list[Split]:
             f"They have {train} and {test}."
         )
     splits = (zip(*pairs, strict=True) for pairs in found.values())
-    return [(np.stack(images), np.searchsorted(train, labels)) for labels, images in splits]
+    return [(np.stack(images), np.searchsorted(train, list(labels))) for labels, images in splits]
 
 
 def checked(x: np.ndarray, y: np.ndarray, shape: Shape) -> Split:

@@ -53,6 +53,7 @@ class NumPy(keras.layers.Layer):
                 f"the batch's axis. Received: output_shape={output_shape!r}"
             ) from None
         self.supports_jit = not backend.HAS_GRAPH_MODE  # XLA calls Python only under JAX
+        self._host = Host(f"The function of the layer {self.name!r}", fn, self._checked)
         self.fn = fn
 
     @property
@@ -66,10 +67,7 @@ class NumPy(keras.layers.Layer):
             raise TypeError(f"`fn` must be a function of a batch. Received: fn={fn!r}")
         is_named = getattr(fn, "__name__", "<lambda>") != "<lambda>"
         self._fn_name = keras.saving.get_registered_name(fn) if is_named else None
-        if "_host" in vars(self):  # a compiled step holds it
-            self._host.replace(fn)
-        else:
-            self._host = Host(f"The function of the layer {self.name!r}", fn, self._checked)
+        self._host.replace(fn)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Keras would take a callable model for a new part of the layer.
@@ -97,8 +95,9 @@ class NumPy(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        name = config["fn"]
-        layer = cls(**config | {"fn": (name and keras.saving.get_registered_object(name)) or _lost})
+        config = dict(config)
+        name = config.pop("fn")
+        layer = cls((name and keras.saving.get_registered_object(name)) or _lost, **config)
         layer._fn_name = name  # so that saving it again loses nothing
         return layer
 

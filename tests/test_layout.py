@@ -42,11 +42,11 @@ def test_only_compat_uses_private_names_of_keras():
     private = {name for thing in (*things, keras.metrics.MeanSquaredError()) for name in dir(thing)}
     private = {name for name in private if name[0] == "_" and name[1] != "_"}
     assert 0 < len(private & names_in(MODULES["core/compat.py"])) <= 45  # the fewer, the better
-    for module, nodes in MODULES.items():
-        if module != "core/compat.py":
-            assert not (found := private & names_in(nodes)), (module, found)
-            hidden = ("keras.src", "tensorflow.python", "jax._src")
-            assert not [name for name in imports_in(nodes) if name.startswith(hidden)], module
+    others = {module: nodes for module, nodes in MODULES.items() if module != "core/compat.py"}
+    assert not {(module, name) for module in others for name in private & names_in(others[module])}
+    for module, nodes in others.items():
+        hidden = ("keras.src", "tensorflow.python", "jax._src")
+        assert not [name for name in imports_in(nodes) if name.startswith(hidden)], module
 
 
 def test_only_the_model_touches_its_private_fields():

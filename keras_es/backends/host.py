@@ -46,7 +46,7 @@ class Host:
         checked: Callable[[Any, Tree], np.ndarray],
     ) -> None:
         """`checked` makes an array with a row for each example of a result and its arguments."""
-        self.function, self._name, self._checked = function, name, checked
+        self.function, self._subject, self._checked = function, name, checked
         self.error: BaseException | None = None
         self.workers: Workers | None = None
         self.failures = 0
@@ -97,7 +97,7 @@ class Host:
             was_squeezed = self._joins and count == 1 and np.size(result[0]) == 1 and not shape
             return self._checked(np.ravel(result[0]) if was_squeezed else result[0], batch)
 
-        results = attempt(self._name, "", self._map, batches)
+        results = attempt(self._subject, "", self._map, batches)
         values = np.concatenate(list(map(checked, results, batches)))
         self.failures += int(np.isnan(values).reshape(len(values), -1).any(1).sum())
         return values.reshape(copies, size, *shape)

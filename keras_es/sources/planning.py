@@ -147,8 +147,8 @@ def can_use_xla(problem: Problem, batch: Batch, reward: Scorer | None) -> bool:
     pure = problem.pure
 
     def clean_pass(changing: Tree) -> Tree:
-        batch, *state, key = changing
-        with pure.scope(*state, pure.random_state(key)):
+        batch, weights, buffers, key = changing
+        with pure.scope(weights, buffers, pure.random_state(key)):
             predictions = pure.run(batch.x, {})
             rewards = (
                 [] if reward is None else [reward.value(batch.y, predictions, batch.sample_weight)]

@@ -82,13 +82,18 @@ def test_the_mean_update_under_sgd_is_the_gradient(make_strategy, family):
 def test_the_defaults_update_follows_the_gradient_in_every_layer(family):
     """Any other optimizer gets a biased estimate, which each layer may scale as it likes."""
     update, gradient, network = updates(family, PerExampleES(sigma=0.01), Noting())
-    mean = [np.mean(part, 0) for part in zip(*[update() for _ in range(100)][30:], strict=True)]
-    owners = np.array([v.path.rpartition("/")[0] for v in network.trainable_variables])
-    norms = [at for at, owner in enumerate(owners) if "batch_norm" in owner]
-    for owner in set(owners[max(norms, default=0) :]):  # the others meet statistics that are held
-        got, wanted = (flat(itertools.compress(all_, owners == owner)) for all_ in (mean, gradient))
-        if np.linalg.norm(wanted) > 0.05 * np.linalg.norm(flat(gradient)):
-            assert cosine(got, wanted) > 0.5, owner
+    steps = [update() for _ in range(100)][30:]
+    owners, judged = np.array([v.path.rpartition("/")[0] for v in network.trainable_variables]), 0
+    for owner in set(owners):
+        wanted, *got = (
+            flat(itertools.compress(all_, owners == owner)) for all_ in (gradient, *steps)
+        )
+        mean, chance = np.mean(got, 0), np.std(got, 0) / np.sqrt(len(got))
+        matters = np.linalg.norm(wanted) > 0.05 * np.linalg.norm(flat(gradient))
+        if matters and np.linalg.norm(chance) < 0.4 * np.linalg.norm(mean):
+            assert cosine(mean, wanted) > 0.5, owner
+            judged += 1
+    assert judged > len(set(owners)) / 4
 
 
 @pytest.mark.parametrize(

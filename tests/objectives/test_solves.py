@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from keras import layers
 
+from keras_es import Swarm
 from keras_es.fitness import Minimize, NumPy
 from keras_es.strategies import Layerwise, OpenES, PerExampleES
 from tests.helpers import (
@@ -96,6 +97,14 @@ def test_the_noise_grows_until_it_leaves_a_plateau():
     model = solved(NumPy(lambda y, p: (p > 100).mean(1)), rate=3.0)
     fit_steps(model, 120, x, y)
     assert np.mean(np.asarray(model.network(x)) > 100) > 0.9
+
+
+@pytest.mark.parametrize("options", [{"swarm": Swarm(walkers=2)}, {"strategy": "local_heads"}])
+def test_it_trains_a_swarm_and_local_heads_on_uneven_batches(options):
+    (x, y), network = regression_data(40), small_network()
+    before = best_choice(y, np.asarray(network(x))).mean()
+    solved(NumPy(best_choice), network, **options).fit(x, y, epochs=15, verbose=0)
+    assert best_choice(y, np.asarray(network(x))).mean() > (before + y.max(1).mean()) / 2
 
 
 def test_the_noise_narrows_before_it_harms_a_trained_network():
