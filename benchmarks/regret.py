@@ -23,7 +23,8 @@ from problems import Problem
 
 import keras_es
 
-RATES, EPOCHS, BATCH = (0.03, 0.1, 0.3), 20, 32
+EPOCHS, BATCH = 20, 32
+RATES, OUR_RATES = (0.03, 0.1, 0.3), (0.02, 0.05)
 HIDDEN_RATES = (0.01, 0.05)
 WARM = "ours, from least squares"
 TIMED = ("SPO+", "ours")  # these run as a plain `fit` does
@@ -75,7 +76,7 @@ def trained(
     body += [keras.layers.Dense(1 if x.ndim == 3 else y.shape[1]), keras.layers.Flatten()]
     network = keras.Sequential([keras.Input(x.shape[1:]), *body])
     if method == WARM:  # the weights of least squares cost no solve, and need a lower rate
-        network, rate = trained(problem, "least squares", "mse", rate, seed, hidden), rate / 10
+        network, rate = trained(problem, "least squares", "mse", rate, seed, hidden), rate / 5
     fitness = keras_es.fitness.NumPy(problem.value)
     model = network if loss else keras_es.ESModel(network, fitness=fitness)
     steps = EPOCHS * math.ceil(len(x) / BATCH)
@@ -101,7 +102,7 @@ def compare(name: str, path: Path, seeds: range, hidden: int) -> Iterator[str]:
         )
         for method, loss in methods(problem):
             margins = list(MARGINS) if loss == "mse" and not problem.is_linear else [1.0]
-            for rate in HIDDEN_RATES if hidden else RATES:
+            for rate in HIDDEN_RATES if hidden else RATES if loss else OUR_RATES:
                 start = time.perf_counter()
                 network = trained(problem, method, loss, rate, seed, hidden)
                 seconds.setdefault(method, []).append(time.perf_counter() - start)

@@ -66,9 +66,7 @@ class Analysis:
         self.obstacles = dict.fromkeys(shared, "something else reads its weights too") | unusable
         outside_rnns = (rule.layer for rule in self.rules if not self._loops[rule.layer])
         hidden = (layer for layer in outside_rnns if not self.runs_outside_loops(layer))
-        self.obstacles |= dict.fromkeys(
-            hidden, "the network takes a derivative or loops through it"
-        )
+        self.obstacles |= dict.fromkeys(hidden, "the network takes a derivative or loops over it")
         with_heads = (layer for layer in pure.layers if getattr(layer, "has_heads", False))
         self.obstacles |= dict.fromkeys(with_heads, "each example meets all of its noise")
 

@@ -29,6 +29,9 @@ from keras_es.sampling.shaping import demote_non_finite
 
 _STREAM = 2**22
 _WIDE = 2.0  # over the outputs' root mean square
+# Below this share of the wide size, only the harm counts. Nearly any noise changes a plan of many
+# parts, and narrowing further for that cost a knapsack of 48 items 0.4 points of regret.
+_NARROW = 0.1
 _LEAST, _MOST = 2.0**-16, 2.0**12  # over the wide size
 _CHANGED, _RATE = 0.5, 0.1
 # Of the harm over the differences. A trained classifier's few changes are nearly all for the worse,
@@ -113,7 +116,9 @@ def _adapted(sizes: Tensor, mean: Tensor, wide: Tensor, changed: Tensor, harm: T
     mean = _DECAY * mean + (1 - _DECAY) * ops.clip(harm, -1.0, 1.0)
     up = ops.relu(_CHANGED - changed) * ops.clip(1 - mean / _HARMFUL, -1.0, 1.0)
     down = ops.relu(changed - _CHANGED) * ops.clip(mean / (1 - _DECAY), 0.0, 1.0)
-    new = ops.minimum(sizes * ops.exp(_RATE * (up - down)), ops.maximum(sizes, wide))
+    by_harm = _CHANGED * ops.clip(1 - 2 * mean / _HARMFUL, -1.0, 1.0)
+    change = _RATE * ops.where(sizes < _NARROW * wide, by_harm, up - down)
+    new = ops.minimum(sizes * ops.exp(change), ops.maximum(sizes, wide))
     new = ops.where(harm > _FAR, sizes * ops.maximum(1 / harm, 0.25), new)
     grown = ops.where(sizes < _MOST * ops.maximum(wide, 1.0), _GROWTH * sizes, wide)
     return {"sizes": ops.maximum(ops.where(changed > 0, new, grown), _LEAST * wide), "harm": mean}
