@@ -27,7 +27,7 @@ PAGES = {
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 
-PROGRAMS = ["README.md", "docs/tutorial.md"]
+PROGRAMS = ["README.md", "docs/tutorial.md", "docs/decisions.md"]
 # The first has tests of its own, and the code of the second is signatures.
 NOT_RUN = ["docs/own_strategy.md", "docs/reference.md"]
 
@@ -85,6 +85,17 @@ def test_the_tutorials_program_learns_as_pasted(tmp_path, capsys):
     )
     assert set(described) == set(names["history"].history)
     assert (tmp_path / "curves.png").stat().st_size
+
+
+def test_the_programs_on_decisions_learn_as_pasted():
+    names = paste("docs/decisions.md", {})
+    days, earnings = names["days"], names["earnings"]
+    best, ours = (
+        earnings(days, p).mean() for p in (days["prices"], names["model"].predict(names["x"]))
+    )
+    assert ours > 0.95 * best > 1.2 * earnings(days, 0 * days["prices"]).mean()
+    losses = names["wrapped"].history.history["loss"]
+    assert losses[-1] < 0.4 < losses[0]
 
 
 def make_network():

@@ -87,7 +87,7 @@ def test_a_timeout_alone_starts_a_worker_and_ctrl_c_ends_it(monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(
-        "keras_es.simulation.simulation.Process", lambda setup: Interrupted([], events)
+        "keras_es.simulation.workers.Process", lambda setup: Interrupted([], events)
     )
     with pytest.raises(KeyboardInterrupt):
         simulated(BlackBox(lambda policy, seed: 0, timeout=60)).fit(verbose=0)
