@@ -488,7 +488,8 @@ class ESModel(Trainer):
 
     def _settle_xla(self) -> None:
         if self._has_data and self._run.choices.jit_compile is None:
-            plan = (self._run.data and getattr(self.history, "params", None)) or {}
+            history = getattr(self, "history", None) if self._run.data else None
+            plan = getattr(history, "params", None) or {}
             with self._undistributed(writes=False):
                 self._run.settle_xla((plan.get("epochs") or 0) * (plan.get("steps") or 0))
             compat.set_jit_compile(self, bool(self._run.choices.jit_compile))

@@ -38,15 +38,17 @@ class TracedStep:
 
     def __call__(self, data: Tree, iterator: Iterator[Tree]) -> Tree:
         form = repr(tf.nest.map_structure(lambda x: x if x is None else (x.shape, x.dtype), data))
+        specs = getattr(iterator, "element_spec", None)  # `train_on_batch` has none
         if form not in self._traces:
-            self._traces[form] = self._trace(data, getattr(iterator, "element_spec", None))
+            self._traces[form] = self._trace(data, specs)
         trace = self._traces[form]
         if self._iterator() is not iterator:
             sides = (
                 x.shape[1:] for x in trace.inputs[: len(trace.inputs) - len(trace.captured_inputs)]
             )
             is_fixed = all(shape.is_fully_defined() for shape in sides)
-            self._iterator, self._usual = weakref.ref(iterator), form if is_fixed else ""
+            self._iterator = object if specs is None else weakref.ref(iterator)
+            self._usual = form if is_fixed else ""
         if not (self._uses_xla() and form == self._usual):
             return trace(data)
         if trace not in self._compiled:

@@ -51,9 +51,6 @@ class Told(Strategy):
         super().__init__(population_size=4, **options)
         self.first, self.sampling, self.change = first, sampling, change
 
-    def get_config(self):
-        return {}
-
     def init(self, weights):
         return self.first(weights)
 
@@ -160,7 +157,8 @@ def test_a_plain_subclass_with_numbers_for_its_state_resumes(tmp_path):
     assert not network.get_weights()[1].any()  # its scale is zero
 
 
-def test_the_population_is_the_candidates_that_were_scored():
+def test_the_population_is_the_candidates_that_were_scored(monkeypatch):
+    monkeypatch.setattr(Told, "get_config", lambda _: {})  # its arguments cannot be saved
     seen, told = [], []
 
     def score(rows):
