@@ -142,7 +142,11 @@ def _link(title: str) -> str:
 def text() -> str:
     modules = list(_modules(keras_es))
     public = [thing for _, things in modules for thing in things.values()]
-    rows = [f"| {_link(m.__name__)} | {', '.join(map(_link, things))} |" for m, things in modules]
+    rows, seen = [], set[str]()
+    for module, things in modules:  # an anchor leads to the first heading of its name
+        links = (f"`{name}`" if name in seen else _link(name) for name in things)
+        rows.append(f"| {_link(module.__name__)} | {', '.join(links)} |")
+        seen |= things.keys()
     parts = [_INTRODUCTION, "\n".join(["| module | names |", "| --- | --- |", *rows])]
     for module, things in modules:
         parts += [f"## {module.__name__}", markdown(module.__doc__ or "")]
