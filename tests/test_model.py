@@ -16,6 +16,7 @@ from tests.helpers import (
     prepare,
     regression_data,
     small_network,
+    tensorflow_only,
 )
 
 
@@ -241,6 +242,7 @@ def test_the_wrapper_answers_for_its_network():
     assert_close(numbers([features([x])]), numbers([network.layers[0](x)]))
 
 
+@tensorflow_only
 def test_export_writes_the_trained_network(tmp_path):
     import tensorflow as tf
 
