@@ -44,7 +44,7 @@ def network_and_inputs(name: str) -> tuple[keras.Model, np.ndarray]:
 
 
 def measured(name: str, method: str) -> np.ndarray:
-    """The seconds until the second epoch begins, a step's in it, and the process's peak MiB."""
+    """The seconds of the first epoch, of a step in the second, and the process's peak MiB."""
     network, x = network_and_inputs(name)
     y, throwaway = np.arange(ROWS) % 10, keras.Sequential([keras.Input((1,)), layers.Dense(1)])
     throwaway.compile("adam", "mse")
@@ -58,7 +58,7 @@ def measured(name: str, method: str) -> np.ndarray:
     )
     model.fit(x, y, epochs=2, verbose=0, callbacks=[note])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return np.array([times[STEPS + 1] - times[0], np.median(np.diff(times[STEPS + 1 :])), peak])
+    return np.array([times[STEPS] - times[0], np.median(np.diff(times[STEPS + 1 :])), peak])
 
 
 def in_new_process(name: str, method: str) -> np.ndarray:
