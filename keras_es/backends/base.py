@@ -56,8 +56,8 @@ class Backend(Protocol):
     def vectorized_map(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
         """The same with all rows side by side, unless `function` does what only a loop can."""
 
-    def as_floats(self, words: Tensor) -> Tensor:
-        """The float32 numbers that have the bits of these uint32."""
+    def look_up(self, table: np.ndarray, places: Tensor) -> Tensor:
+        """The table's rows at these places, which are known to be within it."""
 
     def fused(self, function: Callable[[], Tree]) -> Tree:
         """The result of `function`, by XLA, inside a step that runs in graph mode."""

@@ -245,8 +245,8 @@ def vectorized_map(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
     return map_rows(function, stack)
 
 
-def as_floats(words: Tensor) -> Tensor:
-    return jax.lax.bitcast_convert_type(words, "float32")
+def look_up(table: np.ndarray, places: Tensor) -> Tensor:
+    return jax.numpy.take(table, places, axis=0, mode="clip")
 
 
 def fused(function: Callable[[], Tree]) -> Tree:

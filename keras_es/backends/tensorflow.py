@@ -197,8 +197,8 @@ def vectorized_map(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
     return map_rows(function, stack) if attempt is None else attempt()
 
 
-def as_floats(words: Tensor) -> Tensor:
-    return tf.bitcast(words, tf.float32)
+def look_up(table: np.ndarray, places: Tensor) -> Tensor:
+    return tf.gather(table, places)
 
 
 def fused(function: Callable[[], Tree]) -> Tree:

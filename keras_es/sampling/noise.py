@@ -17,6 +17,7 @@ from keras_es.core import Key, Tensor
 DISTRIBUTIONS = ("rademacher", "gaussian")
 _BITS = 32
 _GOLDEN = np.uint32(0x9E3779B9)
+_SIGNS = (2 * (np.arange(256)[:, None] >> np.arange(8) & 1) - 1).astype("float32")  # of each octet
 
 
 def key_of(seed: int) -> Key:
@@ -136,10 +137,9 @@ def _hashed_once(words: Tensor, keys: Key) -> Tensor:
 
 
 def _signs(words: Tensor) -> Tensor:
-    """Each bit, the lowest first, as -1 or +1. It flips the sign of a -1: a cast is far slower."""
-    shifted = ops.left_shift(words[..., None], np.arange(_BITS, dtype="uint32")[::-1].copy())
-    flips = ops.bitwise_and(shifted, np.uint32(2**31))
-    return backend.as_floats(ops.bitwise_xor(flips, np.float32(-1).view("uint32")))
+    """Each bit, the lowest first, as -1 or +1. In graph mode, a cast is far slower than a table."""
+    shifted = ops.right_shift(words[..., None], np.arange(0, _BITS, 8, dtype="uint32"))
+    return backend.look_up(_SIGNS, ops.cast(ops.bitwise_and(shifted, np.uint32(255)), "int"))
 
 
 def _cells(words: Tensor) -> Tensor:
