@@ -27,7 +27,11 @@ def all_finite(tree: Tree) -> Tensor:
 
 def finite_part(x: Tensor) -> Tensor:
     """`x`, with zero for NaN and infinity, so that one bad example does not spoil the rest."""
-    return ops.where(ops.isfinite(x), x, 0.0) if _is_float(x) else x
+    if not _is_float(x):
+        return x
+    if ops.ndim(x) > 3:  # graph mode is ten times as slow on images as on a vector
+        return ops.reshape(finite_part(ops.ravel(x)), ops.shape(x))
+    return ops.where(ops.isfinite(x), x, 0.0)
 
 
 def is_dense(x: Tree) -> bool:

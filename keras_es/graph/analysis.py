@@ -108,9 +108,7 @@ class Analysis:
     def followers(self, rules: Iterable[LayerRule]) -> dict[keras.Layer, Followers]:
         """The activations and the pooling that alone read each layer's output, if any do."""
         found = {rule.layer: self._following(rule) for rule in rules}
-        chains = {
-            layer: [*own.activations, *filter(None, [own.pool])] for layer, own in found.items()
-        }
+        chains = {layer: own.layers for layer, own in found.items()}
         return {layer: found[layer] for layer in self.read_only_by(chains)}
 
     def read_only_by(self, chains: Mapping[keras.Layer, list[keras.Layer]]) -> list[keras.Layer]:

@@ -105,7 +105,12 @@ def _to_inputs(call: Call, position: int, rule: LayerRule | None) -> ToInputs | 
 def step_width(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> float:
     """How many times sigma a probe should be: more, where small moves seldom change `function`."""
     moved = x + _SMALL_MOVE * np.random.default_rng(1).choice(np.array([-1, 1], x.dtype), x.shape)
-    return _STEP_WIDTH if np.mean(function(moved) == function(x)) > _FLAT_SHARE else 1.0
+    return probe_width(function(x), function(moved))
+
+
+def probe_width(before: np.ndarray, after: np.ndarray) -> float:
+    """The same, from a function's outputs around a small move."""
+    return _STEP_WIDTH if np.mean(before == after) > _FLAT_SHARE else 1.0
 
 
 def _reshapes(call: Call) -> bool:

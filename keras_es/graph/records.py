@@ -139,12 +139,15 @@ class LayerRecord:
     def unpooled(self, credit: Tensor) -> Tensor:
         return self.info.followers.unpooled(credit, self.z, self.pooled)
 
+    def activate(self, z: Tensor) -> Tensor:
+        """By the layer's own activation and by its followers', if each unit has one of its own."""
+        return self.info.followers.activate(self.rule.activate(z)) if self.info.elementwise else z
+
     def where_active(self, values: Tensor, plus: Tensor, minus: Tensor) -> Tensor:
         """Zero for the units whose output is the same at both of these pre-activations."""
         if not self.info.elementwise:
             return values
-        up, down = (self.info.followers.activate(self.rule.activate(z)) for z in (plus, minus))
-        return ops.where(up == down, 0.0, values)
+        return ops.where(self.activate(plus) == self.activate(minus), 0.0, values)
 
     def _merged(self, values: Tensor) -> Tensor:
         return values

@@ -76,12 +76,6 @@ class PlainConvRule(ConvRule):
         ]
         return self._with_constant(one_window_each(x, slides))
 
-    def project(self, x: Tensor, credit: Tensor) -> Tensor:
-        """As if each patch were a Dense layer's input: exact only where they are orthogonal."""
-        fan_in = math.prod(self.variables[0].shape[:-1])
-        energy = ops.mean(ops.square(x), tuple(range(1, ops.ndim(x))), keepdims=True)
-        return credit / (fan_in * energy + 1.0)
-
     def _kernel_sums(self, x: Tensor, credit: Tensor) -> list[Tensor]:
         if (kernel := backend.correlate(self._channels_last(x), credit, self.layer)) is not None:
             return [kernel]

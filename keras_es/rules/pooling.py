@@ -1,5 +1,6 @@
-"""From credit on a pooling layer's output to credit on its input, where windows do not overlap."""
+"""Pooling over windows that do not overlap, and the way that credit takes back through it."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -71,6 +72,10 @@ class Followers(NamedTuple):
         """For a pass in which the adapted layer has already pooled."""
         return {self.pool: lambda inputs: inputs} if type(self.pool) in MAXIMA else {}
 
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return [*self.activations, *filter(None, [self.pool])]
+
     @staticmethod
     def can_pool(layer: keras.Layer | None) -> bool:
         """Whether the layer takes maxima over windows that do not overlap."""
@@ -88,3 +93,57 @@ class Followers(NamedTuple):
 
     def unpooled(self, credit: Tensor, z: Tensor, pooled: Tensor) -> Tensor:
         return credit if self.pool is None else unpooled(self.pool, credit, z, pooled)
+
+
+class Grid(NamedTuple):
+    """Its cells cover the axes between the examples and the channels, however long those are."""
+
+    cells: tuple[int, ...]  # along each of those axes
+    channels: int
+    channels_first: bool
+
+    @classmethod
+    def over(cls, shape: tuple[int, ...], channels_first: bool, most: int) -> "Grid":
+        """The finest with at most `most` units, or one cell; for one example of this shape."""
+        shape = shape or (1,)
+        channels, sides = (shape[0], shape[1:]) if channels_first else (shape[-1], shape[:-1])
+        grids = (
+            cls(tuple(min(side, 2**level) for side in sides), channels, channels_first)
+            for level in range(most.bit_length(), -1, -1)
+        )
+        return next(g for g in grids if g.units <= max(most, channels))
+
+    @property
+    def units(self) -> int:
+        return math.prod(self.cells) * self.channels
+
+    def pooled(self, x: Tensor) -> Tensor:
+        """Each cell's mean, as (examples, units). Zeros fill up the last cells."""
+        x = ops.cast(self._channels_last(x), keras.config.floatx())
+        for axis, (count, size) in enumerate(self._cuts(x), 1):
+            shape, margins = tuple(ops.shape(x)), [(0, 0)] * ops.ndim(x)
+            margins[axis] = (0, count * size - shape[axis])
+            x = ops.reshape(ops.pad(x, margins), (*shape[:axis], count, size, *shape[axis + 1 :]))
+            x = ops.mean(x, axis + 1)
+        return ops.reshape(x, (-1, self.units))
+
+    def unpooled(self, credit: Tensor, x: Tensor) -> Tensor:
+        """From credit on those means to credit on `x`."""
+        x = self._channels_last(x)
+        shape, cuts = tuple(ops.shape(x)), self._cuts(x)
+        credit /= ops.cast(math.prod(size for _, size in cuts), credit.dtype)
+        if not cuts:
+            return ops.reshape(credit, shape)
+        credit = ops.reshape(credit, (-1, *(n for c in self.cells for n in (c, 1)), self.channels))
+        credit = ops.broadcast_to(credit, (shape[0], *itertools.chain(*cuts), self.channels))
+        credit = ops.reshape(credit, (shape[0], *map(math.prod, cuts), self.channels))
+        credit = credit[tuple(map(slice, shape))]
+        return ops.moveaxis(credit, -1, 1) if self.channels_first else credit
+
+    def _channels_last(self, x: Tensor) -> Tensor:
+        return ops.moveaxis(x, 1, -1) if self.cells and self.channels_first else x
+
+    def _cuts(self, x: Tensor) -> list[tuple[int, Tensor]]:
+        """Along each axis, the number of cells and their size."""
+        sides = zip(self.cells, ops.shape(x)[1:-1], strict=True)
+        return [(count, (side + count - 1) // count) for count, side in sides]

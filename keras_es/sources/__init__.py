@@ -1,6 +1,7 @@
 """Private: where a step's scores come from, minibatches or a simulator, and what they are told."""
 
 import abc
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -58,6 +59,10 @@ class Request(NamedTuple):
     @property
     def calls_host(self) -> bool:
         return bool(self.solvers)
+
+    def for_each_walker(self, population: int) -> int:
+        """A swarm divides a default population among its walkers, in pairs."""
+        return 2 * math.ceil(population / 2 / self.swarm.walkers) if self.swarm else population
 
 
 class Compiled(NamedTuple):

@@ -48,7 +48,7 @@ class DataSource(Source):
         self.is_stateful = refusals.add_unlisted_state(pure, analysis, request)
         with Scope() as scope:  # losses and metrics build at their first call
             compiled.update_metrics(batch, pure.run(batch.x, {}))  # with its `add_loss` terms
-            self._has_joint_penalty = joint_penalty(scope, pure.weights) is not None
+            self.has_joint_penalty = joint_penalty(scope, pure.weights) is not None
             if request.reward:
                 request.reward.update_state(batch.y, self.predictions, batch.sample_weight)
         refusals.check_trainable(pure)
@@ -64,9 +64,6 @@ class DataSource(Source):
         if request.reward:
             self._reward = Problem(pure, FitnessObjective(request.reward), no_metrics)
             self.check.check_pairing(self._reward.objective)
-        if choices.population_size is None:
-            size = planning.population_size(pure.network, self.predictions)
-            self.choices = choices._replace(population_size=size)
 
     def run(
         self, state: State, batch: Batch, key: Key, layers: Sequence[LayerInfo] = ()
@@ -139,7 +136,7 @@ class DataSource(Source):
         reasons = {
             "its optimizer is SGD": not under_sgd.isdisjoint(map(id, weights)),
             "the model has `Sparsity`": self.request.sparsity,
-            "the loss has `add_loss` terms or a custom regulariser": self._has_joint_penalty,
+            "the loss has `add_loss` terms or a custom regulariser": self.has_joint_penalty,
             "it has a regulariser": any(weight.regularizer for weight in weights),
             "it has a constraint": any(weight.constraint for weight in weights),
         }
@@ -161,7 +158,7 @@ class DataSource(Source):
             if rank and i in self._factorable
             else math.prod(weights[i].shape)
             for i in (
-                range(len(weights)) if perturbed is None or self._has_joint_penalty else perturbed
+                range(len(weights)) if perturbed is None or self.has_joint_penalty else perturbed
             )
         )
         # The weights and the slots are held before and after a step, and so are two estimates.

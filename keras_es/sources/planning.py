@@ -160,12 +160,17 @@ def can_use_xla(problem: Problem, batch: Batch, reward: Scorer | None) -> bool:
     return backend.can_use_xla(clean_pass, (batch, weights, buffers, noise.key_of(0)))
 
 
+def runs_singly(network: keras.Model) -> bool:
+    """Whether each further pair of candidates takes as long as the first."""
+    return _convolves_slowly(network) or is_large(network)
+
+
 def population_size(network: keras.Model, predictions: Tree) -> int:
     """Where candidates run one pair at a time, few serve best for their time.
 
     There are still enough to fit the last layer, if the usual number could.
     """
-    if not (_convolves_slowly(network) or is_large(network)):
+    if not runs_singly(network):
         return _POPULATIONS[-1]
     sizes = (_LEAST_POPULATION, *_POPULATIONS) if is_large(network) else _POPULATIONS
     units = math.prod(keras.tree.flatten(predictions)[0].shape[1:])

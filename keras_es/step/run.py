@@ -60,7 +60,7 @@ class Run:
 
     @property
     def strategy(self) -> BaseStrategy:
-        return chosen(self.given_strategy, self.request.simulates, self.choices)
+        return chosen(self.given_strategy, self.request, self.choices)
 
     @property
     def logs(self) -> list[keras.Metric]:
@@ -90,7 +90,7 @@ class Run:
             reward=None if reward is None else resolve(reward, name="reward"),
         )
         if not any(part is LOST for part in given.values()):
-            strategy = chosen(self.given_strategy, request.simulates, Choices())
+            strategy = chosen(self.given_strategy, request, Choices())
             refusals.check_request(request, strategy._conflicts(request))
         if self.step and not request.simulates:
             self.step.check_fitness(request.scorer)

@@ -85,7 +85,7 @@ class Step:
         self.source = source = kind(compiled, request, choices, batch)
         if given is None and choices.per_example is None and isinstance(source, DataSource):
             source.choices = source.choices._replace(per_example=source.can_score_examples())
-        settings, pure = chosen(given, request.simulates, source.choices), source.pure
+        settings, pure = chosen(given, request, source.choices), source.pure
         self._optimizer = optimizer = compiled.optimizer
         refusals.check_precision(optimizer)
         self.strategy = settings._build(source)

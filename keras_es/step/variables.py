@@ -13,7 +13,7 @@ from keras_es.core.trees import named_leaves
 from keras_es.sampling import noise
 
 # A run can do without these, and start them afresh. A file may lack them.
-_OPTIONAL = frozenset({"adaptation", "momentum", "blend", "probes"})
+_OPTIONAL = frozenset({"adaptation", "momentum", "blend", "probes", "maps"})
 
 
 class Extras:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from keras_es.core.checks import Default
-from keras_es.sources import Choices
+from keras_es.sources import Choices, Request
 from keras_es.strategies.ars import ARS
 from keras_es.strategies.ask_tell import Strategy
 from keras_es.strategies.base import BaseStrategy
@@ -61,14 +61,14 @@ def identified(identifier: object) -> BaseStrategy | None:
     )
 
 
-def chosen(given: BaseStrategy | None, simulates: bool, choices: Choices) -> BaseStrategy:
+def chosen(given: BaseStrategy | None, request: Request, choices: Choices) -> BaseStrategy:
     """The strategy that is used: the given one or else "auto", with what has been chosen for it."""
-    if given is None and simulates:
+    if given is None and request.simulates:
         # Ranks would count a small gain for as much as the rare rollout that finds a new way.
         # A plain z-score would see nothing but the marks of failed runs.
         sigma = Default(choices.sigma or 0.1)
         return OpenES(population_size=64, sigma=sigma, shaping="clipped_z_score")
     strategy = given or (OpenES() if choices.per_example is False else PerExampleES())
     if choices.population_size and strategy._has_default_population:
-        return strategy._with_default_population(choices.population_size)
+        return strategy._with_default_population(request.for_each_walker(choices.population_size))
     return strategy

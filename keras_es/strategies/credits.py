@@ -1,6 +1,5 @@
 """How `PerExampleES` credits one layer's share of a whole-model candidate to each example apart."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
@@ -15,7 +14,6 @@ from keras_es.decorrelation import AVERAGED_SHARE, damped_inverse
 from keras_es.graph.analysis import MIXED, NO_ROWS, Analysis
 from keras_es.graph.records import LayerInfo, LayerRecord, Reach
 from keras_es.rules.cells import CellRule
-from keras_es.rules.conv import PlainConvRule
 from keras_es.rules.dense import MatrixRule
 from keras_es.rules.normalization import BatchNormalizationRule
 from keras_es.rules.pooling import Followers
@@ -38,9 +36,7 @@ class Credit:
     The step takes the `total` of each pair's `movement` and gains, and hands that to `estimate`.
     """
 
-    is_exact = True  # else only `stand_in` is of use
     averaged = 0.0  # the share of its running mean in what the optimizer gets
-    watched: LayerRecord | None = None  # whose pre-activations `movement` needs from the candidates
 
     def __init__(self, record: LayerRecord, norm: LayerRecord | None) -> None:
         """If a BatchNorm alone reads the layer's output, credit is gathered after that `norm`."""
@@ -51,16 +47,9 @@ class Credit:
         return ops.zeros_like(self._end.pooled, self.record.info.layer.variable_dtype)
 
     def movement(
-        self,
-        candidates: Candidates,
-        direction: Direction,
-        response: Tensor | None,
-        ends: list[Tensor],
+        self, candidates: Candidates, direction: Direction, response: Tensor | None
     ) -> Tree:
-        """Zero where the output stays put. `response` is the layer's, if it is known already.
-
-        `ends` has both candidates' pre-activations at the layer that is `watched`.
-        """
+        """Zero where the output stays put. `response` is the layer's, if it is known already."""
         end, sigma = self._end, candidates.sigmas[self.indices[0]]
         response = self.record.response(direction, sigma) if response is None else response
         response = response * self._norm.gain(end.x) if self._norm else response
@@ -74,7 +63,7 @@ class Credit:
 
     def estimate(self, credit: Tensor) -> list[Tensor]:
         """sum_i x_i^T credit_i / |x_i|^2, for each of `indices`."""
-        slopes, x = self.record.project(self._end.unpooled(finite_part(credit))), self._end.x
+        slopes, x = self.record.project(finite_part(credit)), self._end.x
         if norm := self._norm:
             slopes = ops.divide_no_nan(slopes, norm.gain(x))
             slopes = norm.through_statistics(slopes, norm.standardized(x)[0])
@@ -83,32 +72,6 @@ class Credit:
     def stand_in(self, credit: Tensor) -> list[Tensor]:
         """An estimate with less noise and some bias, if there is one."""
         return []
-
-
-class PatchCredit(Credit):
-    """For a convolution: as if its patches were orthogonal."""
-
-    is_exact = False
-
-    def __init__(self, record: LayerRecord, norm: LayerRecord | None) -> None:
-        super().__init__(record, norm)
-        self.watched = None if record.info.is_repeated else self._end
-
-    def movement(
-        self,
-        candidates: Candidates,
-        direction: Direction,
-        response: Tensor | None,
-        ends: list[Tensor],
-    ) -> Tree:
-        if not self.watched:
-            return super().movement(candidates, direction, response, ends)
-        plus, minus = ends
-        half = ops.cast(plus - minus, self.watched.info.layer.variable_dtype) / 2
-        return self.watched.where_active(half, plus, minus)
-
-    def stand_in(self, credit: Tensor) -> list[Tensor]:
-        return self.estimate(credit)
 
 
 class WhitenedCredit(Credit):
@@ -130,11 +93,7 @@ class WhitenedCredit(Credit):
         return ops.zeros((*ops.shape(self._rows)[:2], self._rule.units), self._rows.dtype)
 
     def movement(
-        self,
-        candidates: Candidates,
-        direction: Direction,
-        response: Tensor | None,
-        ends: list[Tensor],
+        self, candidates: Candidates, direction: Direction, response: Tensor | None
     ) -> Tree:
         if self._sums_noise_first(candidates):
             return []
@@ -197,9 +156,7 @@ def plan_credits(analysis: Analysis, tokens: int | None) -> CreditPlan:
         return analysis.trials.stay_apart([*held, *moved], moved)
 
     if not apart(*kinds):
-        rough = [record for record in kinds if kinds[record] is PatchCredit]
-        kept = [record for record in kinds if record not in rough and apart(record)]
-        kept += itertools.takewhile(apart, rough[::-1])
+        kept = list(filter(apart, kinds))
         analysis.obstacles |= {record.info.layer: MIXED for record in kinds if record not in kept}
         kinds = {record: kind for record, kind in kinds.items() if record in kept}
     first = min((analysis.start_of(record.rule) for record in kinds), default=math.inf)
@@ -207,8 +164,7 @@ def plan_credits(analysis: Analysis, tokens: int | None) -> CreditPlan:
         records, held = [record for record in records if record not in held], []
     norms = _norms(analysis, [r for r in kinds if kinds[r] is not WhitenedCredit], held)
     reaches = analysis.trials.reaches(list(kinds), None if held else tokens)
-    ends = [r for r in kinds if kinds[r] is PatchCredit and r not in norms] + list(norms.values())
-    followers = analysis.followers(r.info.rule for r in ends if not r.info.is_repeated)
+    followers = analysis.followers(record.info.rule for record in norms.values())
     last = next((r.info.layer for r in reversed(kinds) if ops.ndim(r.z) == 2), None)
     if last and (call := analysis.tape.of[last][0]).outputs is not analysis.predictions:
         last = last if analysis.trials.screens_off(call) else None
@@ -260,8 +216,6 @@ def _kind(analysis: Analysis, record: LayerRecord) -> type[Credit] | None:
         analysis.obstacles[rule.layer] = NO_ROWS
     elif rule.can_project(x):
         return Credit
-    elif isinstance(rule, PlainConvRule):
-        return PatchCredit
     elif isinstance(rule, MatrixRule):
         if rule.rows(x).shape[1] <= _MOST_ROWS:
             return WhitenedCredit

@@ -4,14 +4,16 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+import math
+import operator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import keras
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import Batch, Key, State, Tensor, Tree, checks
+from keras_es.core import Key, Restore, State, Tensor, Tree, checks
 from keras_es.core.checks import Default, DefaultCount
 from keras_es.core.trees import finite_part
 from keras_es.decorrelation import ROWS, LayerInputs
@@ -22,7 +24,7 @@ from keras_es.rules.cells import CellRule
 from keras_es.sampling import noise, scales
 from keras_es.sampling.adaptation import harm_sums, judge_harm
 from keras_es.sampling.candidates import Candidates, Chunk, Direction, NoiseSpec
-from keras_es.sampling.shaping import demote_non_finite, mirrored_gains, probe
+from keras_es.sampling.shaping import demote_non_finite, mirrored_gains, orthogonal_signs, probe
 from keras_es.sources import Request, Source, planning
 from keras_es.sources.passes import BatchPass, ExampleScores
 from keras_es.strategies.base import (
@@ -38,8 +40,8 @@ from keras_es.strategies.base import (
 from keras_es.strategies.credits import (
     Credit,
     CreditPlan,
-    PatchCredit,
     RegressionSums,
+    WhitenedCredit,
     blank_sums,
     can_fit,
     fitted_slopes,
@@ -48,6 +50,8 @@ from keras_es.strategies.credits import (
     regression_sums,
     with_own_statistics,
 )
+from keras_es.strategies.map_plan import MapPlan, plan_maps
+from keras_es.strategies.maps import Maps
 
 # Each layer's noise blurs the estimates of all the others, so most get only a share of sigma. A
 # narrow layer has few units to search: its share is a power of its width over the widest's.
@@ -58,6 +62,9 @@ _UNPROJECTED_SHARE = 0.3
 _LAST_SHARE = 0.4
 # A cell meets the same noise at every time step, and its state adds the effects up.
 _RECURRENT_SHARE = 0.1
+_WITH_MAPS = 32  # candidates, on a processor
+_MOST_PROBES = 64  # of a last layer
+_PROBE_STREAM = 2**31 - 1  # lower numbers are the pairs'
 _SIGMA, _POPULATION = Default(0.3), DefaultCount(128)
 
 
@@ -139,9 +146,8 @@ class _Sums(NamedTuple):
     movements: list[Tensor]  # each credit's, weighted by each example's gains
     finite: Tensor  # above 0 if any score was
     harm: Tensor
-    fits: dict[
-        str, RegressionSums
-    ]  # for the "last" layer's units, and for "all" of a small network
+    fits: dict[str, RegressionSums]  # for the "last" layer's units, or "all" of a small network
+    maps: list[Tensor]  # the changes of each
 
 
 class _PerExample(SlopeEstimator):
@@ -151,56 +157,79 @@ class _PerExample(SlopeEstimator):
 
     def __init__(self, strategy: PerExampleES, source: Source) -> None:
         super().__init__(strategy, source, strategy.decorrelate)
-        rank, analysis = strategy.noise_rank and int(strategy.noise_rank), self.source.analysis
-        self.population = spec = NoiseSpec(
-            int(strategy.population_size), True, strategy.distribution, rank
-        )
-        self._reaches = self.source.score_examples()
-        self._plan = plan = plan_credits(analysis, self.source.tokens)
-        self._settle_layout(
-            self.source.footprint(spec, strategy.decorrelate), spec, strategy.chunk_size
-        )
-        rules = [info.rule for info in plan.layers if info.layer in plan.kinds]
-        self._settle_decorrelation(rules, self._reaches)
-        # Holding the batch's statistics adds a bias, which only decorrelation pays for.
+        source, analysis = self.source, self.source.analysis
+        self._reaches = source.score_examples()
+        self._plan = plan = plan_credits(analysis, source.tokens)
         self._unbiased = with_own_statistics(plan, analysis)
+        maps_for = functools.cache(functools.partial(plan_maps, analysis, plan, self._reaches))
+        size, rank = int(strategy.population_size), strategy.noise_rank and int(strategy.noise_rank)
+        if strategy._has_default_population and source.choices.population_size is None:
+            size = self._default_population(maps_for)
+            source.choices = source.choices._replace(population_size=size)
+            size = source.request.for_each_walker(size)
+        self.population = spec = NoiseSpec(size, True, strategy.distribution, rank)
+        self._maps = maps = maps_for(spec.directions)
+        self.layers = (maps or plan).layers
+        footprint = source.footprint(
+            spec, strategy.decorrelate, None, maps.first_maps() if maps else ()
+        )
+        self._settle_layout(footprint, spec, strategy.chunk_size)
+        learners = {*plan.kinds, *([*maps.mapped, *maps.ends] if maps else ())}
+        rules = [info.rule for info in self.layers if info.layer in learners]
+        self._settle_decorrelation(rules, self._reaches)
+        # Holding the batch's statistics adds a bias, which only maps or decorrelation pay for.
         lost = [rule for rule in rules if rule.layer not in self._unbiased.kinds]
-        if not any(rule.indices in self.decorrelated for rule in lost):
+        if not (maps or any(rule.indices in self.decorrelated for rule in lost)):
             reason = "it comes before a BatchNorm and is not decorrelated"
-            self._plan, self.obstacles = (
-                self._unbiased,
-                {r.layer: reason for r in lost} | self.obstacles,
-            )
+            self._plan, self.layers = self._unbiased, self._unbiased.layers
+            self.obstacles = {rule.layer: reason for rule in lost} | self.obstacles
 
-    def run(self, state: State, batch: Batch, key: Key) -> BatchPass:
-        return self.source.run(state, batch, key, self._plan.layers)
+    def init(self, state: State, restore: Restore, is_new: bool) -> State:
+        maps = {"maps": restore("maps", self._maps.first_maps())} if self._maps else {}
+        return super().init(state, restore, is_new).with_extras(**maps)
 
     def estimate(self, clean: BatchPass, key: Key, sigma: Tensor) -> Estimate:
-        step = _Step(self, self._plan, clean, sigma)
+        step = _Step(self, self._plan, clean, key, sigma)
         candidates = Candidates(clean.state.weights, step.sigmas, key, self.population, self.layout)
         scores, sums = candidates.scan(functools.partial(step.chunk_sums, candidates), step.blank())
-        gradients, inputs = step.gradients(sums)
-        harm = judge_harm(sums.harm).joined(step.examples.harm)
+        gradients, inputs, extras = step.gradients(sums)
         return Estimate(
             gradients,
             ops.ravel(scores),
             sums.finite > 0,
+            extras,
             inputs=inputs,
-            harm=harm,
+            harm=judge_harm(sums.harm).joined(step.examples.harm),
             has_slopes=step.examples.has_slopes,
         )
 
     def unbiased(self) -> Estimator:
         other = copy.copy(self)
-        other._plan = self._unbiased
+        other._plan, other._maps, other.layers = self._unbiased, None, self._unbiased.layers
         return other
 
+    def _default_population(self, maps_for: Callable[[int], MapPlan | None]) -> int:
+        """Where maps serve the whole network, a processor's time is better spent on more steps."""
+        source, network = self.source, self.source.pure.network
+        usual = planning.population_size(network, source.predictions)
+        rules = (i.rule for i in source.analysis.layers if not isinstance(i.rule, CellRule))
+        is_served = sum(len(rule.indices) for rule in rules) == len(source.pure.weights)
+        if not is_served or source.has_joint_penalty or backend.on_accelerator():
+            return usual
+        # The map of a layer on a sequence has only that layer's own noise to learn from.
+        if planning.runs_singly(network) and WhitenedCredit not in self._plan.kinds.values():
+            return 2 if maps_for(1) else usual
+        return min(usual, _WITH_MAPS) if maps_for(usual // 2) else usual
+
     def _credit_of(self, layer: keras.Layer) -> str:
-        if (kind := self._plan.kinds.get(layer)) is None:
+        if self._maps and (mapped := self._maps.mapped.get(layer)):
+            own = f", and for {mapped.share:.0%} by the step's own scores" if mapped.share else ""
+            return f"by a map{own}"
+        if self._maps and layer in self._maps.ends and layer not in self._plan.kinds:
+            return "per example"
+        if layer not in self._plan.kinds:
             return f"per batch, since {self.obstacles.get(layer, NO_RULE)}"
         info = next(info for info in self._plan.layers if info.layer is layer)
-        if kind is PatchCredit and info.rule.indices not in self.decorrelated:
-            return "per batch"
         held = "" if layer in self._unbiased.kinds else ", with the batch's statistics held"
         return f"per {info.reach.value}{held}"
 
@@ -209,13 +238,14 @@ class _Step:
     """The sums of one step, and the estimate that they make."""
 
     def __init__(
-        self, built: _PerExample, plan: CreditPlan, clean: BatchPass, sigma: Tensor
+        self, built: _PerExample, plan: CreditPlan, clean: BatchPass, key: Key, sigma: Tensor
     ) -> None:
         self.examples = ExampleScores(clean, built._strategy._narrowing(sigma))
-        self._built, self._clean, self._sigma = built, clean, sigma
-        self._credits, self._pairs = plan.credits(clean.records), built.population.directions
+        self._built, self._clean, self._key, self._sigma = built, clean, key, sigma
+        self._maps = Maps(built._maps, clean) if built._maps else None
+        credits, self._pairs = plan.credits(clean.records), built.population.directions
         self._size = ops.shape(self.examples.clean_parts)[1]
-        shapes = {credit: credit.blank().shape for credit in self._credits if credit.is_exact}
+        shapes = {credit: credit.blank().shape for credit in credits}
         # Of the layers that give an example one row of units, as a sequence does not.
         self._widths = widths = {credit: s[1] for credit, s in shapes.items() if len(s) == 2}
         narrow = (credit for credit in widths if widths[credit] <= planning.MOST_FITTED_OUTPUTS)
@@ -223,11 +253,19 @@ class _Step:
         self._fits_last = bool(last and planning.can_fit_outputs(widths[last], self._pairs))
         self._fits_all = (
             built._decorrelate
+            and not self._maps
             and can_fit(sum(widths.values()), self._pairs)
             and list(widths) != [last]
         )
-        pairs = zip(self._noise_sizes(), clean.state.weights, strict=True)
+        self._ends = self._maps.ends if self._maps else [last.record] if last else []
+        # For each variable, the share of its estimate that comes from the candidates' scores.
+        self._shares = [1.0] * len(clean.state.weights)
+        for record in clean.records:
+            for index in record.indices:
+                self._shares[index] = built._maps.share_of(record.info) if built._maps else 1.0
+        pairs = zip(self._noise_sizes(credits), clean.state.weights, strict=True)
         self.sigmas = [ops.cast(ops.cast(sigma, s.dtype) * s, weight.dtype) for s, weight in pairs]
+        self._credits = [credit for credit in credits if self._shares[credit.indices[0]]]
 
     def blank(self) -> _Sums:
         fits, outputs = {}, 1 if self.examples.by_token else self.examples.clean_parts.shape[0]
@@ -237,12 +275,19 @@ class _Step:
             fits["last"] = blank_sums(self._size, self._widths[self._last], 1)
         noise = list(map(ops.zeros_like, self._clean.state.weights))
         return _Sums(
-            noise, [c.blank() for c in self._credits], ops.zeros(()), ops.zeros((1, 3)), fits
+            noise,
+            [c.blank() for c in self._credits],
+            ops.zeros(()),
+            ops.zeros((1, 3)),
+            fits,
+            list(map(ops.zeros_like, self._clean.state.extras["maps"] if self._maps else [])),
         )
 
     def chunk_sums(self, candidates: Candidates, chunk: Chunk) -> tuple[Tensor, _Sums]:
         """One chunk's scores, and its part of the sums."""
-        parts, penalties, movements, outputs = chunk.map(functools.partial(self._pair, candidates))
+        parts, penalties, movements, outputs, mapped = chunk.map(
+            functools.partial(self._pair, candidates)
+        )
         reaches, live = self._built._reaches, chunk.live[:, None, None]
         by_part = ops.where(live, mirrored_gains(parts, self.examples.clean_parts), 0.0)
         by_output = ops.sum(by_part, 1, keepdims=True) if self.examples.by_token else by_part
@@ -256,14 +301,18 @@ class _Step:
         for terms in penalties:
             finite = demote_non_finite(terms, axis=1)
             shared = ops.where(chunk.live, (finite[:, 0] - finite[:, 1]) / 2, 0.0)
-            scores, mean_gain = scores + terms, {k: v + shared for k, v in mean_gain.items()}
-        projected = {i for credit in self._credits if credit.is_exact for i in credit.indices}
+            scores += terms
+        projected = {i for credit in self._credits for i in credit.indices}
         noise = []
-        for index, (drawn, weight) in enumerate(
-            zip(chunk.directions, candidates.weights, strict=True)
-        ):
-            own = shared if index in projected else mean_gain[reaches[index]]
-            noise.append(ops.zeros_like(weight) if own is None else drawn.weighted_sum(own))
+        for index, (drawn, share) in enumerate(zip(chunk.directions, self._shares, strict=True)):
+            own = shared
+            if share and index not in projected:
+                own = share * mean_gain[reaches[index]] + (0.0 if shared is None else shared)
+            noise.append(
+                ops.zeros_like(candidates.weights[index])
+                if own is None
+                else drawn.weighted_sum(own)
+            )
         totals = []
         for credit, movement in zip(self._credits, movements, strict=True):
             own = (
@@ -283,49 +332,54 @@ class _Step:
             )
         finite = ops.cast(ops.any(ops.logical_and(ops.isfinite(examples), live)), scores.dtype)
         harm = ops.where(live[:, 0], harm_sums(examples, self.examples.clean), 0.0)
-        return scores, _Sums(noise, totals, finite, ops.sum(harm, 0, keepdims=True), fits)
+        sound = ops.all(ops.logical_and(ops.isfinite(examples), live), 1)
+        maps = self._maps.changes(mapped, sound) if self._maps else []
+        return scores, _Sums(noise, totals, finite, ops.sum(harm, 0, keepdims=True), fits, maps)
 
-    def gradients(self, sums: _Sums) -> tuple[list[Tensor], list[LayerInputs]]:
-        """The estimate, and what decorrelation needs of each layer."""
-        gradients, inputs = Gradients(self._clean, self.sigmas), []
+    def gradients(self, sums: _Sums) -> tuple[list[Tensor], list[LayerInputs], dict[str, Tree]]:
+        """The estimate, what decorrelation needs of each layer, and the extras that change."""
+        gradients, extras = Gradients(self._clean, self.sigmas), {}
         means = (
             -total / (self._pairs * s) for total, s in zip(sums.noise, self.sigmas, strict=True)
         )
         gradients.add(range(len(self.sigmas)), means)
+        slopes, found = [self._slopes_at(end, sums) for end in self._ends], {}
+        if self._maps:
+            extras["maps"] = self._maps.learnt(sums.maps, self._pairs)
+            found = self._maps.estimate(extras["maps"], slopes)
+        exact = [end for end in self._ends if end.info.reach is Reach.ALL]
+        found |= {e: e.to_weights(s) for e, s in zip(self._ends, slopes, strict=True) if e in exact}
         fitted = self._fitted(sums.fits["all"]) if self._fits_all else {}
+        inputs = {
+            r: LayerInputs(r.indices, r.some_inputs(ROWS), fitted=r in exact)
+            for r in self._clean.records
+            if r.indices in self._built.decorrelated
+        }
         for credit, total in zip(self._credits, sums.movements, strict=True):
-            if credit is self._last:
-                slopes = (
-                    fitted_slopes(sums.fits["last"])[..., 0]
-                    if self._fits_last
-                    else self._probed(credit.record)
-                )
-                gradients.add(
-                    credit.indices,
-                    credit.record.to_weights(slopes / -ops.cast(self._size, slopes.dtype)),
-                )
-            elif credit.is_exact:
-                gradients.add(credit.indices, self._scaled(credit, credit.estimate(total)))
-            if credit.indices in self._built.decorrelated:
+            if (record := credit.record) in exact:
+                continue
+            mapped = found.get(record, [])
+            found[record] = self._scaled(credit, credit.estimate(total), mapped)
+            if record in inputs:
                 other = (
                     credit.estimate(ops.cast(fitted[credit], total.dtype))
                     if credit in fitted
                     else credit.stand_in(total)
                 )
-                rows, is_fitted = (
-                    credit.record.some_inputs(ROWS),
-                    credit in fitted or credit is self._last,
+                inputs[record] = inputs[record]._replace(
+                    stand_in=self._scaled(credit, other, mapped),
+                    fitted=credit in fitted,
+                    averaged=credit.averaged * self._shares[credit.indices[0]],
                 )
-                inputs.append(
-                    LayerInputs(
-                        credit.indices,
-                        rows,
-                        self._scaled(credit, other),
-                        is_fitted,
-                        credit.averaged,
-                    )
-                )
-        return gradients.parts, inputs
+        for record, parts in found.items():
+            gradients.add(record.indices, parts)
+        return gradients.parts, list(inputs.values()), extras
+
+    def _slopes_at(self, end: LayerRecord, sums: _Sums) -> Tensor:
+        """The mean loss's, along a last layer's units."""
+        is_fitted = self._fits_last and self._last and end is self._last.record
+        slopes = fitted_slopes(sums.fits["last"])[..., 0] if is_fitted else self._probed(end)
+        return slopes / -ops.cast(self._size, slopes.dtype)
 
     def _pair(self, candidates: Candidates, direction: Direction) -> Tree:
         """Runs both candidates along a direction.
@@ -335,7 +389,9 @@ class _Step:
         """
         clean, last = self._clean, self._last.record if self._last and self._fits_last else None
         responses = clean.responses(candidates, direction)
-        watched = list(dict.fromkeys(filter(None, [*(c.watched for c in self._credits), last])))
+        watched = list(
+            dict.fromkeys(filter(None, [*(self._maps.watched if self._maps else ()), last]))
+        )
 
         def side(sign: float | Tensor) -> Tree:
             seen = {record: list[Seen]() for record in watched}
@@ -351,32 +407,46 @@ class _Step:
         parts, penalties, pooled = zip(*clean.sides(candidates, side), strict=True)
         ends = dict(zip(watched, map(list, zip(*pooled, strict=True)), strict=True))
         movements = [
-            c.movement(
-                candidates, direction, responses.get(c.record), ends[c.watched] if c.watched else []
-            )
-            for c in self._credits
+            c.movement(candidates, direction, responses.get(c.record)) for c in self._credits
         ]
         return (
             ops.stack(parts),
             [ops.stack(both) for both in zip(*penalties, strict=True)],
             movements,
             [ops.cast(ends[last][0] - ends[last][1], keras.config.floatx()) / 2] if last else [],
+            self._maps.movements(candidates, direction, ends) if self._maps else [],
         )
 
     def _probed(self, last: LayerRecord) -> Tensor:
-        """Each example's slope along each of the last layer's units, by moving that unit alone.
+        """Each example's slope along each of a last layer's units, by moving those alone.
 
         Nothing before that layer can change the result, so a compiled step drops those layers.
         """
         held = merged(record.rerun() for record in self._clean.records if record.has_statistics)
         size = self._sigma * ops.cast(scales.of_units(last.extent()), self._sigma.dtype)
+        shape, width = ops.shape(last.z), last.z.shape[-1]
+        if len(shape) == 2 and width <= _MOST_PROBES:
+            directions, signs = ops.eye(width, dtype=size.dtype), ops.ones((1,), size.dtype)
+        else:
+            places = ops.arange(math.prod(shape[1:]), dtype="int")
+            directions = orthogonal_signs(_MOST_PROBES, places, size.dtype)
+            keys = noise.fold_in(
+                noise.fold_in(self._key, _PROBE_STREAM),
+                ops.arange(math.prod(shape[:-1]), dtype="int"),
+            )
+            signs = ops.reshape(
+                ops.cast(noise.draw(keys, [(width,)], "rademacher")[0], size.dtype), shape
+            )
 
-        def score(axis: Tensor) -> Tensor:
-            return ops.sum(self.examples.under({**held, **last.rerun(size * axis, last.z)}), 0)
+        def score(direction: Tensor) -> Tensor:
+            moved = last.rerun(size * ops.reshape(direction, shape[1:]) * signs, last.z)
+            return ops.sum(self.examples.under({**held, **moved}), 0)
 
-        axes = ops.eye(last.z.shape[-1], dtype=size.dtype)
-        over = backend.vectorized_map if self._built.layout.chunk_size > 2 else backend.map_rows
-        return probe(functools.partial(over, score), axes, self.examples.clean)[0] / size
+        is_wide = self._built.layout.chunk_size > 2 or self._maps
+        is_eager = self._built.source.compiled.run_eagerly
+        over = backend.vectorized_map if is_wide and not is_eager else backend.map_rows
+        slopes = probe(functools.partial(over, score), directions, self.examples.clean)[0]
+        return ops.reshape(slopes, shape) * signs / size
 
     def _fitted(self, sums: RegressionSums) -> dict[Credit, Tensor]:
         """Each hidden layer's credit, less what its units owe to the others' movements.
@@ -391,22 +461,23 @@ class _Step:
             fitted[credit] = sum((own[..., place] for place in fed), ops.zeros_like(own[..., 0]))
         return {credit: part for credit, part in fitted.items() if credit is not self._last}
 
-    def _scaled(self, credit: Credit, parts: list[Tensor]) -> list[Tensor]:
-        """From sums of gains times movements, to the loss's mean slopes."""
-        sigma = self.sigmas[credit.indices[0]]
-        scale = -self._pairs * ops.cast(self._size, sigma.dtype) * sigma
-        return [
-            part / scale / sigma for part in parts
-        ]  # the square of a small sigma could underflow
+    def _scaled(self, credit: Credit, parts: list[Tensor], mapped: list[Tensor]) -> list[Tensor]:
+        """From sums of gains times movements, to the loss's mean slopes; with the map's part."""
+        sigma, share = self.sigmas[credit.indices[0]], self._shares[credit.indices[0]]
+        scale = -self._pairs / share * ops.cast(self._size, sigma.dtype) * sigma
+        parts = [part / scale / sigma for part in parts]  # a small sigma's square could underflow
+        return list(map(operator.add, parts, mapped)) if mapped else parts
 
-    def _noise_sizes(self) -> list[Tensor]:
+    def _noise_sizes(self, credits: list[Credit]) -> list[Tensor]:
         """Each variable's sigma, over the strategy's: a share of 1/|x|, or else of its own size.
 
         With equal shares, two hidden layers on digits have 90.9% after 500 steps, and not 91.4%.
         Without a cell's small share, an LSTM has 36% after 600 steps, and not 69%.
         """
         units = self._clean.variable_sizes()
-        records = [record for record in self._clean.records if not record.has_statistics]
+        records = [
+            record for record in self._clean.records if record.rule.is_followed_by_candidates
+        ]
         for record, size in zip(
             records, scales.of_layers(r.extent() for r in records), strict=True
         ):
@@ -414,14 +485,16 @@ class _Step:
             for index in record.indices:
                 units[index] = unit
         shares = [_UNPROJECTED_SHARE] * len(units)
-        widths = {i: c.blank().shape[-1] for c in self._credits if c.is_exact for i in c.indices}
+        widths = {i: c.blank().shape[-1] for c in credits for i in c.indices}
         for index, width in widths.items():
             shares[index] = (width / max(widths.values())) ** _WIDTH_POWER
+        for index, own in enumerate(self._shares):  # a map needs no more noise than that
+            shares[index] = own * shares[index] + (1 - own) * min(shares[index], _UNPROJECTED_SHARE)
         for index in (
             self._last.indices if self._last and len(self._last.indices) < len(units) else ()
         ):
             shares[index] *= _LAST_SHARE
-        if any(isinstance(credit.record.rule, CellRule) for credit in self._credits):
+        if any(isinstance(credit.record.rule, CellRule) for credit in credits):
             shares = [_RECURRENT_SHARE * share for share in shares]
         for index, size in self._built.layout.quantized:
             shares[index] = size / _SIGMA

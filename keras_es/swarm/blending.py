@@ -27,11 +27,11 @@ from keras_es.swarm.copying import (
 
 
 def parts_of(state: State) -> Tree:
-    """All that decides what a walker predicts, as far as it can be averaged."""
+    """All that decides what a walker predicts, as far as it can be averaged; and its maps."""
     return {
         "weights": state.weights,
         "buffers": {str(i): b for i, b in enumerate(state.buffers) if is_float_dtype(b.dtype)},
-        "extras": {name: part for name, part in state.extras.items() if name == "observations"},
+        "extras": {k: v for k, v in state.extras.items() if k in ("observations", "maps")},
     }
 
 

@@ -5,8 +5,8 @@ from keras import layers, ops
 
 import keras_es
 from keras_es.fitness import Gym, NumPy
+from keras_es.rules.pooling import Grid
 from keras_es.strategies import LocalHeads
-from keras_es.strategies.heads import Grid
 from tests.families import Tied, floats
 from tests.helpers import (
     BACKEND,
