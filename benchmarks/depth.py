@@ -65,14 +65,14 @@ def wait(path: str) -> Iterator[str]:
         yield f"{strategy}: {ours:.1f} s, which is {ours / backprop:.1f} times backprop's"
 
 
-def _sign(for_backprop: bool) -> keras.Model:
+def sign_convnet(for_backprop: bool) -> keras.Model:
     return networks.sign_convnet(STRAIGHT_THROUGH_WIDTH if for_backprop else None)
 
 
 if __name__ == "__main__":
     makers = {
         "convnet": lambda _: networks.convnet(),
-        "sign": _sign,
+        "sign": sign_convnet,
         "resnet20": lambda _: networks.resnet20(),
     }
     trained = {name: functools.partial(accuracy, name, make) for name, make in makers.items()}

@@ -23,13 +23,7 @@ from keras_es.strategies import Layerwise, LocalHeads, OpenES, PerExampleES
 SHAPE = (32, 32, 3)
 # The strategy, the epochs, the batch size, Adam's first learning rate, and its weight decay.
 RECIPES = {
-    ("lenet", "per_example_es"): (
-        PerExampleES(population_size=32, sigma=0.05, noise_rank=4),
-        4,
-        64,
-        4e-3,
-        0.15,
-    ),
+    ("lenet", "per_example_es"): (PerExampleES(), 8, 64, 4e-3, 0.15),
     ("lenet", "layerwise"): (Layerwise(), 10, 128, 5e-3, 0.15),
     ("lenet", "open_es"): (
         OpenES(population_size=128, sigma=0.005, noise_rank=1),
@@ -39,6 +33,7 @@ RECIPES = {
         0.05,
     ),
     ("lenet", "local_heads"): (LocalHeads(), 10, 128, 5e-3, 0.15),
+    ("deep", "per_example_es"): (PerExampleES(), 2, 50, 6e-3, 0.1),
     ("deep", "local_heads"): (LocalHeads(), 10, 100, 1e-2, 0.1),
 }
 
@@ -73,14 +68,14 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     print("Device:", keras.ops.zeros(()).device)
     name = args.strategy or ("local_heads" if args.network == "deep" else "auto")
-    if args.network == "deep" and name != "local_heads":
-        parser.error("--network deep would take many hours, unless with --strategy local_heads")
+    if not (recipe := RECIPES.get((args.network, name.replace("auto", "per_example_es")))):
+        parser.error(
+            "--network deep would take many hours, unless with --strategy local_heads or auto"
+        )
 
     train, (x_test, y_test) = images.load("cifar10", SHAPE, args.data)
     (x, y), validation = images.held_out(*train)
-    strategy, epochs, batch_size, rate, decay = RECIPES[
-        args.network, name.replace("auto", "per_example_es")
-    ]
+    strategy, epochs, batch_size, rate, decay = recipe
     epochs = args.epochs or epochs
     schedule = keras.optimizers.schedules.CosineDecay(rate, epochs * math.ceil(len(x) / batch_size))
     try:
@@ -94,9 +89,8 @@ def main(argv: list[str] | None = None) -> None:
 
     keras.utils.set_random_seed(args.seed)
     network = make_network(args.network, x)
-    model = keras_es.ESModel(
-        augmented(network) if args.network == "deep" else network, strategy, swarm=swarm
-    )
+    overfits = args.network == "deep" and epochs > 3
+    model = keras_es.ESModel(augmented(network) if overfits else network, strategy, swarm=swarm)
     model.compile(
         optimizer=keras.optimizers.Adam(schedule, weight_decay=decay),
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),

@@ -31,7 +31,7 @@ RECIPES = {
         0.03,
     ),
     ("sign", "per_example_es"): (PerExampleES(population_size=32), 8, 128, 2e-3, 0.05),
-    ("cnn", "per_example_es"): (PerExampleES(population_size=16), 7, 64, 5e-3, 0.1),
+    ("cnn", "per_example_es"): (PerExampleES(), 5, 64, 5e-3, 0.1),
     ("mlp", "layerwise"): (Layerwise(), 25, 256, 8e-3, 0.05),
     ("sign", "layerwise"): (Layerwise(sigma=0.5), 40, 256, 4e-3, 0.05),
     ("cnn", "layerwise"): (Layerwise(), 6, 128, 5e-3, 0.05),

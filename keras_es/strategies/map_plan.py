@@ -75,7 +75,7 @@ def plan_maps(
     free = (r for r in records if r not in left and not isinstance(r.rule, CellRule))
     sizes = {record: _directions(record, record in credited) for record in free}
     inner = [record for record in kernels if record in sizes]
-    grids = {end.info.layer: _grid(end) for end in ends}
+    grids = {end.info.layer: _grid(end, _MOST_UNITS) for end in ends}
     if (
         max(map(sizes.__getitem__, inner), default=0) <= max(_RESOLVED * pairs, _SMALL)
         or not 0 < sum(grid.units for grid in grids.values()) <= _MOST_UNITS
@@ -95,6 +95,8 @@ def plan_maps(
     for layer in followers.keys() & credits.kinds.keys():  # its credit is on all of its units
         followers[layer] = followers[layer]._replace(pool=None)
     blocks = [b for b in _blocks(analysis, sizes, followers) if min(map(shares.__getitem__, b)) < 1]
+    # The layers that learn from their own noise alone drown each other, so they share the units.
+    units = _MOST_UNITS // max(sum(not is_watched(block[-1]) for block in blocks), 1)
     mapped, bare = {}, []
     for block in blocks:
         for record in block:
@@ -106,7 +108,7 @@ def plan_maps(
             )
             own = analysis.record(planned[layer])
             mapped[layer] = Mapped(shares[record], _width(own))
-        grids[layer] = _grid(own)
+        grids[layer] = _grid(own, _MOST_UNITS if is_watched(own) else units)
         is_bare = own.activate(own.z) is own.z and not own.info.followers.pool
         bare += [own] if is_bare and is_watched(own) else []
     for layer, (reader, width) in _readers(analysis, bare).items():
@@ -252,8 +254,8 @@ def _width(record: LayerRecord) -> float:
     return step_width(activate, sample)
 
 
-def _grid(record: LayerRecord) -> Grid:
+def _grid(record: LayerRecord, most: int) -> Grid:
     is_first = getattr(record.info.layer, "data_format", None) == "channels_first" or (
         isinstance(record.rule, NormalizationRule) and record.rule.axes(record.x) == [1]
     )
-    return Grid.over(tuple(by_position(record, record.pooled).shape[1:]), is_first, _MOST_UNITS)
+    return Grid.over(tuple(by_position(record, record.pooled).shape[1:]), is_first, most)

@@ -67,25 +67,6 @@ class Maps:
         ends = [self._pooled(end, sides[end][0] - sides[end][1]) for end in self.ends]
         return [*moved, ops.concatenate(ends, -1)]
 
-    def changes(self, movements: list[Tensor], sound: Tensor) -> list[Tensor]:
-        """Of each map, summed over some pairs. `sound`, of (pairs, examples), says what counts.
-
-        Each group of a pair's rows gives the least change that would fit it, which is the block
-        method of Kaczmarz. It needs no state but the map, and no setting depends on the rows' size.
-        """
-        for movement in movements:
-            sound = ops.logical_and(sound, ops.isfinite(ops.sum(ops.square(movement), -1)))
-        margins = [(0, 0), (0, -ops.shape(sound)[1] % ROWS), (0, 0)]
-        padded = (ops.pad(ops.where(sound[..., None], m, 0.0), margins) for m in movements)
-        *groups, outputs = (ops.reshape(m, (-1, ROWS, m.shape[-1])) for m in padded)
-        grams = ops.stack([backend.exact_matmul(g, ops.swapaxes(g, 1, 2)) for g in groups])
-        traces = ops.sum(grams * ops.eye(ROWS), (2, 3), keepdims=True)
-        inverses = damped_inverse(ops.divide_no_nan(grams, traces), ops.eye(ROWS), _DAMPING)
-        errors = outputs - ops.stack(list(map(ops.matmul, groups, self._maps)))
-        errors = finite_part(ops.divide_no_nan(backend.exact_matmul(inverses, errors), traces))
-        pairs = zip(groups, ops.unstack(errors), strict=True)
-        return [ops.matmul(ops.transpose(_rows(rows)), _rows(error)) for rows, error in pairs]
-
     def learnt(self, changes: list[Tensor], pairs: int) -> list[Tensor]:
         """The maps after this step. A mean of such changes cannot make them diverge."""
         examples = ops.shape(self.ends[0].z)[0]
@@ -152,6 +133,26 @@ class Maps:
 
     def _pooled(self, record: LayerRecord, values: Tensor) -> Tensor:
         return self._plan.grids[record.info.layer].pooled(by_position(record, values))
+
+
+def map_changes(maps: list[Tensor], movements: list[Tensor], sound: Tensor) -> list[Tensor]:
+    """Of each map, summed over some pairs. `sound`, of (pairs, examples), says what counts.
+
+    Each group of a pair's rows gives the least change that would fit it, which is the block
+    method of Kaczmarz. It needs no state but the map, and no setting depends on the rows' size.
+    """
+    for movement in movements:
+        sound = ops.logical_and(sound, ops.isfinite(ops.sum(ops.square(movement), -1)))
+    margins = [(0, 0), (0, -ops.shape(sound)[1] % ROWS), (0, 0)]
+    padded = (ops.pad(ops.where(sound[..., None], m, 0.0), margins) for m in movements)
+    *groups, outputs = (ops.reshape(m, (-1, ROWS, m.shape[-1])) for m in padded)
+    grams = ops.stack([backend.exact_matmul(g, ops.swapaxes(g, 1, 2)) for g in groups])
+    traces = ops.sum(grams * ops.eye(ROWS), (2, 3), keepdims=True)
+    inverses = damped_inverse(ops.divide_no_nan(grams, traces), ops.eye(ROWS), _DAMPING)
+    errors = outputs - ops.stack(list(map(ops.matmul, groups, maps)))
+    errors = finite_part(ops.divide_no_nan(backend.exact_matmul(inverses, errors), traces))
+    pairs = zip(groups, ops.unstack(errors), strict=True)
+    return [ops.matmul(ops.transpose(_rows(rows)), _rows(error)) for rows, error in pairs]
 
 
 def _rows(groups: Tensor) -> Tensor:

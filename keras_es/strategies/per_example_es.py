@@ -51,7 +51,7 @@ from keras_es.strategies.credits import (
     with_own_statistics,
 )
 from keras_es.strategies.map_plan import MapPlan, plan_maps
-from keras_es.strategies.maps import Maps
+from keras_es.strategies.maps import Maps, map_changes
 
 # Each layer's noise blurs the estimates of all the others, so most get only a share of sigma. A
 # narrow layer has few units to search: its share is a power of its width over the widest's.
@@ -85,10 +85,10 @@ class PerExampleES(BaseStrategy):
     other variable gets `1 / (P sigma_layer) * sum_p mean_i(d_pi) * E_p`. For a score of the whole
     batch, each example's share is first found by perturbing the outputs.
 
-    Where decorrelation acts, two more things happen. A convolution is credited per example too,
-    with each patch of its input in the place of `x_i`. That learns faster, but is exact only where
-    the patches are orthogonal. And in a network with fewer units than there are pairs, a least
-    squares fit tells each unit's effect from those of the others.
+    A convolution, an embedding, attention or a very wide layer has more directions than one step's
+    pairs can resolve. It learns mostly from a map instead: a regression, kept over many steps, of
+    the last layer's movement on its own. A map is a mean over examples and so has a bias, which a
+    larger population lessens. `estimate_gradient` uses no maps.
 
     ```python
     strategy = keras_es.strategies.PerExampleES(population_size=32, noise_rank=4)
@@ -98,8 +98,9 @@ class PerExampleES(BaseStrategy):
 
     Args:
         population_size: The number of candidates in a step; even. Where none is given, it is
-            `128`, or as few as `32` for a network with convolutions on a CPU, and `16` for one
-            with over 2**23 weights.
+            `128`. On a CPU it falls to `32` for a network with maps, and to `2` where those serve
+            convolutions. Over 2**23 weights get as few as `16`. A `Swarm` divides that number
+            among its walkers.
         sigma: How far the noise moves a unit's pre-activation: a number, or a Keras
             `LearningRateSchedule` over steps. A layer's weights get a share of this, divided by
             the norm of the layer's input. Defaults to `0.3`, which is adapted to the scores.
@@ -333,7 +334,7 @@ class _Step:
         finite = ops.cast(ops.any(ops.logical_and(ops.isfinite(examples), live)), scores.dtype)
         harm = ops.where(live[:, 0], harm_sums(examples, self.examples.clean), 0.0)
         sound = ops.all(ops.logical_and(ops.isfinite(examples), live), 1)
-        maps = self._maps.changes(mapped, sound) if self._maps else []
+        maps = map_changes(self._clean.state.extras["maps"], mapped, sound) if self._maps else []
         return scores, _Sums(noise, totals, finite, ops.sum(harm, 0, keepdims=True), fits, maps)
 
     def gradients(self, sums: _Sums) -> tuple[list[Tensor], list[LayerInputs], dict[str, Tree]]:
