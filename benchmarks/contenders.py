@@ -56,8 +56,8 @@ CONTENDERS = {
             "mlp": {"population_size": 96, "batch": 256, "rate": 0.007},
             "sign": {"population_size": 96, "batch": 256, "rate": 0.005},
             "spiking": {"population_size": 32, "batch": 128, "rate": 0.005},
-            "cnn": {"rate": 0.006, "sigma": 0.1},
-            "lenet": {"population_size": 32, "rate": 0.006, "sigma": 0.03, "decay": 0.15},
+            "cnn": {"population_size": 2, "noise_rank": None, "rate": 0.006},
+            "lenet": {"population_size": 2, "noise_rank": None, "rate": 0.004, "decay": 0.15},
         },
     ),
     "open_es": Contender(

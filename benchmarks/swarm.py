@@ -3,7 +3,6 @@
 python benchmarks/swarm.py MNIST.npz [RUN ...]
 """
 
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,8 @@ import keras
 import numpy as np
 import runs
 from keras import ops
-from networks import Split, accuracy, cross_entropy, held_out, linear, load, mlp
+from networks import Split, accuracy, cross_entropy, held_out, lenet, linear, load, mlp
+from speed import fitting, medians
 
 import keras_es
 from keras_es import Swarm
@@ -49,25 +49,11 @@ def random_walk(path: str) -> Iterator[str]:
 
 
 def cost(path: str) -> Iterator[str]:
-    """The time of a step and the wait for the first, by the number of walkers."""
-    train, _ = load(path)
-    models, waits = {}, {}
-    for count in (1, 2, 16):
-        swarm = Swarm(walkers=count, cloning="copy") if count > 1 else None
-        model = keras_es.ESModel(mlp(), swarm=swarm)
-        model.compile("adam", cross_entropy())
-        start = time.perf_counter()
-        model.fit(**batches(train, 128, 1))
-        models[count], waits[count] = model, time.perf_counter() - start
-    times: dict[int, list[float]] = {count: [] for count in models}
-    for _ in range(3):
-        for count, model in models.items():
-            start = time.perf_counter()
-            model.fit(**batches(train, 128, 32 // count))
-            times[count].append((time.perf_counter() - start) / 32)
-    for count, rounds in times.items():
-        ratio = statistics.median(rounds) / statistics.median(times[1])
-        yield f"{count} walker(s): {ratio:.2f} x W single steps; first step {waits[count]:.1f} s"
+    """The time of a step of `Swarm()` over that of a single network, both at their defaults."""
+    for make in (mlp, lenet):
+        timers = (fitting(make(), "auto", BATCH, 12, swarm=swarm) for swarm in (None, Swarm()))
+        single, swarm = medians(*timers)
+        yield f"{make.__name__}: {swarm:.0f} ms, which is {swarm / single:.2f} single steps"
 
 
 class Rastrigin(keras.Model):

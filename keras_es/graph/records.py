@@ -1,7 +1,7 @@
 """A layer that has a rule, during one step: what the clean pass saw there, and how to rerun it."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import keras
@@ -95,17 +95,18 @@ class LayerRecord:
     def rerun(
         self,
         movement: Tensor | None = None,
-        z: Tensor | None = None,
+        z: Tensor | Callable[[Tensor], Tensor] | None = None,
         seen: list[Seen] | None = None,
     ) -> Calls:
         """For a pass in which the `target` is moved. The layer then adds its call to `seen`.
 
-        Where the pre-activation `z` is given, the layer's product is not computed again.
+        `z` stands in for the layer's product: the pre-activation, or a function of the inputs.
         """
         followers, on_weights = self.info.followers, self.info.on_weights
 
         def call(inputs: Tensor, *args: Tree, **options: Tree) -> Tensor:
             own = self.rule.pre_activation(inputs, **options) if z is None else z
+            own = own(inputs) if callable(own) else own
             if movement is not None and on_weights:
                 own = own + ops.cast(movement, own.dtype)
             own = self.pooled if own is self.z else followers.pooled(own)
@@ -162,7 +163,7 @@ class RepeatedRecord(LayerRecord):
     def rerun(
         self,
         movement: Tensor | None = None,
-        z: Tensor | None = None,
+        z: Tensor | Callable[[Tensor], Tensor] | None = None,
         seen: list[Seen] | None = None,
     ) -> Calls:
         """It always computes its products, since a later call may follow a layer that has moved."""

@@ -3,8 +3,6 @@
 import itertools
 import math
 import string
-from collections.abc import Callable
-from typing import Any
 
 import keras
 from keras import ops
@@ -102,17 +100,15 @@ class DenseRule(MatrixRule):
         kernel, *bias = (direction[index] for index in self.indices)
         return sigma * (kernel.times(x) + bias[0].formed() if bias else kernel.times(x))
 
-    def low_rank_call(self, kernel: Tensor, noise: LowRank, step: Tensor) -> Callable[..., Tensor]:
-        """The layer's `call` with `kernel + step * noise`, which is never formed."""
-
-        def call(inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            dtype = self.layer.compute_dtype
-            x = ops.cast(ops.convert_to_tensor(inputs, sparse=False), dtype)
-            scaled = LowRank(ops.cast(noise.left, dtype), ops.cast(step * noise.right, dtype))
-            z = ops.matmul(x, ops.cast(kernel, dtype)) + scaled.times(x)
-            return self.activate(z if self.bias is None else ops.add(z, self.bias))
-
-        return call
+    def low_rank_product(
+        self, kernel: Tensor, noise: LowRank, step: Tensor, inputs: Tensor
+    ) -> Tensor:
+        """The pre-activation with `kernel + step * noise`, which is never formed."""
+        dtype = self.layer.compute_dtype
+        x = ops.cast(ops.convert_to_tensor(inputs, sparse=False), dtype)
+        scaled = LowRank(ops.cast(noise.left, dtype), ops.cast(step * noise.right, dtype))
+        z = ops.matmul(x, ops.cast(kernel, dtype)) + scaled.times(x)
+        return z if self.bias is None else ops.add(z, self.bias)
 
     def some_inputs(self, x: Tensor, count: int) -> Tensor:
         slides = [Slide(side) for side in ops.shape(x)[1:-1]]

@@ -161,18 +161,18 @@ class BatchPass:
             _moved(*parts) if isinstance(parts[2], Full) else functools.partial(_moved, *parts)
             for parts in zip(candidates.weights, steps, direction, strict=True)
         ]
-        calls: dict[keras.Layer, Callable[..., Tensor]] = {}
+        calls, products = dict[keras.Layer, Callable[..., Tensor]](), {}
         for rule in self.problem.low_rank:
             if isinstance(factors := direction[index := rule.indices[0]], LowRank):
-                calls[rule.layer] = rule.low_rank_call(
-                    candidates.weights[index], factors, steps[index]
-                )
+                own = candidates.weights[index], factors, steps[index]
+                products[rule.layer] = functools.partial(rule.low_rank_product, *own)
+                calls[rule.layer] = functools.partial(_activated, rule, products[rule.layer])
         for record in self.records:
             if record in responses:
                 moved = _moved_by(record.z, sign, ops.cast(responses[record], record.z.dtype))
                 calls |= record.rerun(z=moved, seen=seen.get(record))
             elif record.has_statistics or record in seen:
-                calls |= record.rerun(seen=seen.get(record))
+                calls |= record.rerun(z=products.get(record.info.layer), seen=seen.get(record))
         with self.scope(dict(enumerate(weights))) as scope:
             yield scope, self.rerun(calls)
 
@@ -282,6 +282,12 @@ def _after(x: Tensor, integers: Tensor) -> Tensor:
 
 def _moved(weight: Tensor, step: Tensor, direction: Full | LowRank) -> Tensor:
     return weight + step * direction.formed()
+
+
+def _activated(
+    rule: LayerRule, product: Callable[[Tensor], Tensor], /, inputs: Tensor, *_: Tree, **__: Tree
+) -> Tensor:
+    return rule.activate(product(inputs))
 
 
 def _signed(sign: float | Tensor, x: Tensor) -> Tensor:
