@@ -1,6 +1,6 @@
 """What the swarm learns and what it costs. Run nothing else meanwhile.
 
-python benchmarks/swarm.py MNIST.npz [RUN ...]
+python benchmarks/swarm.py MNIST.npz CIFAR10.npz [RUN ...]
 """
 
 import sys
@@ -48,11 +48,14 @@ def random_walk(path: str) -> Iterator[str]:
         yield f"{label}: {accuracy(model.network, test):.2%} in {time.perf_counter() - start:.0f} s"
 
 
+def step_times(make: Callable[[], keras.Model]) -> list[float]:
+    """Of a single network and of `Swarm()`, both at their defaults."""
+    return medians(*(fitting(make(), "auto", BATCH, 12, swarm=swarm) for swarm in (None, Swarm())))
+
+
 def cost(path: str) -> Iterator[str]:
-    """The time of a step of `Swarm()` over that of a single network, both at their defaults."""
     for make in (mlp, lenet):
-        timers = (fitting(make(), "auto", BATCH, 12, swarm=swarm) for swarm in (None, Swarm()))
-        single, swarm = medians(*timers)
+        single, swarm = step_times(make)
         yield f"{make.__name__}: {swarm:.0f} ms, which is {swarm / single:.2f} single steps"
 
 
@@ -78,9 +81,11 @@ def variants(distance: str) -> dict[str, Swarm | None]:
     }
 
 
-def over_seeds(label: str, trial: Callable[..., float], *arguments: Any) -> str:
+def over_seeds(
+    label: str, trial: Callable[..., float], *arguments: Any, seeds: range = SEEDS
+) -> str:
     scores = []
-    for seed in SEEDS:
+    for seed in seeds:
         keras.utils.set_random_seed(seed)
         scores.append(trial(*arguments))
         keras.backend.clear_session()
@@ -96,19 +101,43 @@ def steps_within(evaluations: int, population: int, swarm: Swarm | None) -> int:
     return int(evaluations / (WALKERS * population + judging))
 
 
-def on_digits(
-    data: tuple[Split, Split], rate: float, population: int, swarm: Swarm | None, share: float = 1
-) -> float:
+def trained(model: keras_es.ESModel, data: tuple[Split, Split], rate: float, steps: int) -> float:
     """Accuracy in percent. A single walker gets a cosine decay, and a swarm a constant rate."""
-    steps = steps_within(round(share * STEPS * POPULATION), population, swarm)
-    strategy = PerExampleES(population_size=population, noise_rank=4)
-    model = keras_es.ESModel(mlp(64), strategy, swarm=swarm)
     decay = keras.optimizers.schedules.CosineDecay(rate, steps)
-    model.compile(keras.optimizers.Adam(rate if swarm else decay), cross_entropy())
-    rows = np.concatenate([np.random.permutation(len(data[0][0])) for _ in range(steps // 400 + 1)])
+    model.compile(keras.optimizers.Adam(rate if model.swarm else decay), cross_entropy())
+    epochs = range(steps * BATCH // len(data[0][0]) + 1)
+    rows = np.concatenate([np.random.permutation(len(data[0][0])) for _ in epochs])
     x, y = (part[rows[: steps * BATCH]] for part in data[0])
     model.fit(x, y, BATCH, shuffle=False, verbose=0)
     return 100 * accuracy(model.network, data[1])
+
+
+def on_digits(
+    data: tuple[Split, Split], rate: float, population: int, swarm: Swarm | None, share: float = 1
+) -> float:
+    steps = steps_within(round(share * STEPS * POPULATION), population, swarm)
+    strategy = PerExampleES(population_size=population, noise_rank=4)
+    return trained(keras_es.ESModel(mlp(64), strategy, swarm=swarm), data, rate, steps)
+
+
+def at_defaults(
+    make: Callable[[], keras.Model], path: str, steps: int, seeds: range
+) -> Iterator[str]:
+    """Equal steps. The search over eight rates gets the swarm's time, and sees the test set."""
+
+    def trial(
+        rate: float, swarm: Swarm | None = None, steps: int = steps, data: Any = load(path)
+    ) -> float:
+        return trained(keras_es.ESModel(make(), swarm=swarm), data, rate, steps)
+
+    tuned = max((2e-3, 5e-3, 1e-2), key=lambda rate: trial(rate, data=held_out(path)))
+    yield over_seeds(f"one walker from {tuned}", trial, tuned, seeds=seeds)
+    for rate in (tuned, tuned * 30, tuned / 30):
+        yield over_seeds(f"the swarm from {rate:.2g}", trial, rate, Swarm(), seeds=seeds)
+    single, swarm = step_times(make)
+    short = round(steps * swarm / single / len(RATES))
+    label = f"the best of eight runs of {short} steps"
+    yield over_seeds(label, lambda: max(trial(rate, None, short) for rate in RATES), seeds=seeds)
 
 
 def tune(path: str) -> Iterator[str]:
@@ -184,7 +213,15 @@ class _Best(keras.callbacks.Callback):
         self.model.reset_metrics()
 
 
-RUNS = {run.__name__: run for run in (random_walk, cost, tune, mnist, rates, rastrigin, trap)}
+def on_mnist(run: Callable[[str], Iterator[str]]) -> Callable[[str, str], Iterator[str]]:
+    return lambda mnist, cifar10: run(mnist)
+
+
+RUNS = {
+    **{r.__name__: on_mnist(r) for r in (random_walk, cost, tune, mnist, rates, rastrigin, trap)},
+    "mlp": lambda mnist, cifar10: at_defaults(mlp, mnist, 900, range(3)),
+    "lenet": lambda mnist, cifar10: at_defaults(lenet, cifar10, 390, range(1)),
+}
 
 if __name__ == "__main__":
-    runs.main(__doc__, RUNS, "mnist")
+    runs.main(__doc__, RUNS, "mnist", "cifar10")

@@ -64,7 +64,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--network", default="lenet", type=str.lower, choices=["lenet", "deep"])
     strategies = ["auto", "per_example_es", "open_es", "layerwise", "local_heads"]
     parser.add_argument("--strategy", type=str.lower, choices=strategies, help="default: auto")
-    parser.add_argument("--swarm", type=int, metavar="N", help="train N walkers, N times as slowly")
+    parser.add_argument("--swarm", type=int, metavar="N", help="train N walkers, which is slower")
     args = parser.parse_args(argv)
     print("Device:", keras.ops.zeros(()).device)
     name = args.strategy or ("local_heads" if args.network == "deep" else "auto")

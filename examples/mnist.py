@@ -60,7 +60,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--network", default="mlp", type=str.lower, choices=["mlp", "sign", "cnn"])
     strategies = ["auto", "per_example_es", "open_es", "layerwise"]
     parser.add_argument("--strategy", default="auto", type=str.lower, choices=strategies)
-    parser.add_argument("--swarm", type=int, metavar="N", help="train N walkers, N times as slowly")
+    parser.add_argument("--swarm", type=int, metavar="N", help="train N walkers, which is slower")
     args = parser.parse_args(argv)
     print("Device:", keras.ops.zeros(()).device)
 

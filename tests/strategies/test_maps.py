@@ -118,8 +118,10 @@ def test_a_map_that_has_settled_gives_the_gradient(name):
     batches = keras.tree.map_structure(lambda part: np.concatenate([part] * 150), (x, y))
     model.fit(*batches, shuffle=False, verbose=0)
     for found, wanted in zip(numbers(model.optimizer.latest), autodiff(model, x, y), strict=True):
-        assert cosine(found, wanted) > (0.85 if found.ndim > 1 else 0.7)
-        assert 0.6 < np.linalg.norm(found) / np.linalg.norm(wanted) < 1.4
+        is_kernel = found.ndim > 1  # a bias's gradient is a sum that nearly cancels, and so noisier
+        assert cosine(found, wanted) > (0.85 if is_kernel else 0.7)
+        ratio = np.linalg.norm(found) / np.linalg.norm(wanted)
+        assert abs(ratio - 1) < (0.4 if is_kernel else 0.5)
 
 
 class Brittle(keras.Layer):
