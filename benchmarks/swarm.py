@@ -124,9 +124,10 @@ def at_defaults(
     make: Callable[[], keras.Model], path: str, steps: int, seeds: range
 ) -> Iterator[str]:
     """Equal steps. The search over eight rates gets the swarm's time, and sees the test set."""
+    whole = load(path)
 
     def trial(
-        rate: float, swarm: Swarm | None = None, steps: int = steps, data: Any = load(path)
+        rate: float, swarm: Swarm | None = None, steps: int = steps, data: Any = whole
     ) -> float:
         return trained(keras_es.ESModel(make(), swarm=swarm), data, rate, steps)
 

@@ -33,7 +33,7 @@ RECIPES = {
         0.05,
     ),
     ("lenet", "local_heads"): (LocalHeads(), 10, 128, 5e-3, 0.15),
-    ("deep", "per_example_es"): (PerExampleES(), 2, 50, 6e-3, 0.1),
+    ("deep", "per_example_es"): (PerExampleES(), 3, 50, 6e-3, 0.1),
     ("deep", "local_heads"): (LocalHeads(), 10, 100, 1e-2, 0.1),
 }
 

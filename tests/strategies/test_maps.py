@@ -92,6 +92,14 @@ def test_a_change_of_a_map_is_a_ridge_regression_on_the_sound_rows():
     assert_close(numbers(found), [wanted], 0.02)
 
 
+class Averaging(Noting):
+    """Over about 50 steps, since a part of each estimate is that step's own, and noisy."""
+
+    def update_step(self, gradient, variable, learning_rate):
+        mean = self.latest[self._get_variable_index(variable)]
+        self.assign_add(mean, 0.02 * (gradient - mean))
+
+
 # One block comes before the last layer, so the mean over examples leaves nothing out.
 ONE_BLOCK = {
     "pooled": convolutional,
@@ -114,14 +122,12 @@ ONE_BLOCK = {
 def test_a_map_that_has_settled_gives_the_gradient(name):
     network = ONE_BLOCK[name]()
     strategy = PerExampleES(population_size=2, decorrelate=False)
-    model, (x, y) = compiled(network, strategy, optimizer=Noting()), data_for(network)
-    batches = keras.tree.map_structure(lambda part: np.concatenate([part] * 150), (x, y))
+    model, (x, y) = compiled(network, strategy, optimizer=Averaging()), data_for(network)
+    batches = keras.tree.map_structure(lambda part: np.concatenate([part] * 250), (x, y))
     model.fit(*batches, shuffle=False, verbose=0)
     for found, wanted in zip(numbers(model.optimizer.latest), autodiff(model, x, y), strict=True):
-        is_kernel = found.ndim > 1  # a bias's gradient is a sum that nearly cancels, and so noisier
-        assert cosine(found, wanted) > (0.85 if is_kernel else 0.7)
-        ratio = np.linalg.norm(found) / np.linalg.norm(wanted)
-        assert abs(ratio - 1) < (0.4 if is_kernel else 0.5)
+        assert cosine(found, wanted) > 0.85
+        assert 0.6 < np.linalg.norm(found) / np.linalg.norm(wanted) < 1.4
 
 
 class Brittle(keras.Layer):
