@@ -96,7 +96,7 @@ def main(argv: list[str] | None = None) -> None:
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=["accuracy"],
     )
-    print(f"Training {args.network} on {len(x)} images with {model.strategy}")
+    print(f"Training {args.network} on {len(x)} images with {type(strategy).__name__}")
     verbose = 1 if sys.stdout.isatty() else 2
     model.fit(x, y, batch_size, epochs, verbose, callbacks, validation_data=validation)
 
