@@ -120,11 +120,9 @@ def on_digits(
     return trained(keras_es.ESModel(mlp(64), strategy, swarm=swarm), data, rate, steps)
 
 
-def at_defaults(
-    make: Callable[[], keras.Model], path: str, steps: int, seeds: range
-) -> Iterator[str]:
+def at_defaults(make: Callable[[], keras.Model], path: str, steps: int) -> Iterator[str]:
     """Equal steps. The search over eight rates gets the swarm's time, and sees the test set."""
-    whole = load(path)
+    whole, seeds = load(path), range(3)
 
     def trial(
         rate: float, swarm: Swarm | None = None, steps: int = steps, data: Any = whole
@@ -220,8 +218,8 @@ def on_mnist(run: Callable[[str], Iterator[str]]) -> Callable[[str, str], Iterat
 
 RUNS = {
     **{r.__name__: on_mnist(r) for r in (random_walk, cost, tune, mnist, rates, rastrigin, trap)},
-    "mlp": lambda mnist, cifar10: at_defaults(mlp, mnist, 900, range(3)),
-    "lenet": lambda mnist, cifar10: at_defaults(lenet, cifar10, 390, range(1)),
+    "mlp": lambda mnist, cifar10: at_defaults(mlp, mnist, 900),
+    "lenet": lambda mnist, cifar10: at_defaults(lenet, cifar10, 390),
 }
 
 if __name__ == "__main__":
