@@ -144,10 +144,7 @@ def batch_size_for(has_head: bool) -> int:
 
 
 def make_optimizer(steps: int, has_lora: bool, has_head: bool) -> keras.Optimizer:
-    """A new head must go far. The pretrained layers' estimate is noisy, so they move little.
-
-    Adam would move LoRA's factors as far as the biases, though they have learnt far less.
-    """
+    """A new head must go far. The pretrained layers' estimate is noisy, so they move little."""
 
     def decaying(kind: Any, rate: float) -> keras.Optimizer:
         rate *= min(1, math.sqrt(STEPS / steps))  # so that the noise adds up to no more
@@ -156,9 +153,8 @@ def make_optimizer(steps: int, has_lora: bool, has_head: bool) -> keras.Optimize
     adam = functools.partial(decaying, keras.optimizers.Adam)
     if not has_head:
         return decaying(keras.optimizers.SGD, 5e-3) if has_lora else adam(2e-5)
-    special = {"head/.*": adam(0.02)} | ({"(?!head/).*/bias": adam(2e-3)} if has_lora else {})
-    rest = adam(3e-4 if has_lora else 2e-6)
-    return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(rest, special))
+    rest, head = adam(2e-3 if has_lora else 2e-6), {"head/.*": adam(0.02)}
+    return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(rest, head))
 
 
 def prepare(args: argparse.Namespace) -> tuple[keras.Model, Any, Any, list[str] | None]:
