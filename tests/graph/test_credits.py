@@ -25,6 +25,7 @@ from tests.helpers import (
 
 PER_EXAMPLE, HELD = "per example", "per example, with the batch's statistics held"
 NO_RULE = "per batch, since there is no rule for this kind of layer"
+NO_MAP = "per batch, since it has no map"
 
 
 def prepared(network, x, y, strategy="auto", **options):
@@ -48,7 +49,10 @@ def credits(model):
         (families.dense_inside_loops, [PER_EXAMPLE] * 2),
         (families.shared_layer_and_skip, [PER_EXAMPLE] * 3),
         (families.batch_norm_after_the_first, [PER_EXAMPLE] * 2),
-        (families.normalisations, [HELD, NO_RULE, PER_EXAMPLE, *[NO_RULE] * 3, PER_EXAMPLE]),
+        (
+            families.normalisations,
+            [HELD, NO_MAP, PER_EXAMPLE, NO_MAP, NO_MAP, NO_RULE, PER_EXAMPLE],
+        ),
     ],
 )
 def test_the_summary_says_how_each_layer_is_credited(family, wanted):
