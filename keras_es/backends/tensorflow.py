@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_es.backends.base import BaseTrainer, Graph, announcing_wait
-from keras_es.backends.tracing import ON_COPIES, TracedStep, side_by_side, traced
+from keras_es.backends.tracing import ON_COPIES, TracedStep, errors_unlogged, side_by_side, traced
 from keras_es.core import Devices, Logs, State, Tensor, Tree, compat
 from keras_es.core.compat import StepFunction, updaters
 from keras_es.core.trees import to_tensors
@@ -192,7 +192,7 @@ def vectorized_map(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
     # It is a function of its own, so that an attempt that fails leaves nothing in the step. An
     # error that is the user's own comes again in the loop.
     attempt = None
-    with contextlib.suppress(Exception), side_by_side(on_accelerator()):
+    with contextlib.suppress(Exception), errors_unlogged(), side_by_side(on_accelerator()):
         attempt = traced(lambda: tf.vectorized_map(function, stack), None).get_concrete_function()
     return map_rows(function, stack) if attempt is None else attempt()
 

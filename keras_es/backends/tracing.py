@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -70,6 +71,20 @@ class TracedStep:
                     tf.nest.map_structure(relaxed, data, specs)
                 )
         return self._traced.get_concrete_function(data)
+
+
+@contextlib.contextmanager
+def errors_unlogged() -> Iterator[None]:
+    """TensorFlow logs a failure to vectorise at great length, even where it is handled."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
+
+    tf.get_logger().addFilter(is_kept)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(is_kept)
 
 
 def side_by_side(on_accelerator: bool) -> compat.Context:

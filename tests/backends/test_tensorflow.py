@@ -100,3 +100,14 @@ def test_a_layer_that_xla_lacks_runs_in_graph_mode(monkeypatch):
     loss = model.evaluate(*data, verbose=0)
     assert model.train_on_batch(*data) == pytest.approx(loss)
     assert not model.jit_compile
+
+
+def test_an_attempt_to_vectorise_that_fails_logs_no_error(caplog, monkeypatch):
+    monkeypatch.setattr(tf.get_logger(), "propagate", True)
+    body = [layers.Conv2D(4, 3, padding="same"), layers.SeparableConv2D(4, 3, 2), layers.Flatten()]
+    network = keras.Sequential([keras.Input((8, 8, 1)), *body, layers.Dense(2)])
+    model = compiled(network, Layerwise())
+    model.fit(np.random.normal(size=(12, 8, 8, 1)), np.ones((12, 2)), batch_size=8, verbose=0)
+    assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []
+    tf.get_logger().error("of the user's own")
+    assert "of the user's own" in caplog.text
