@@ -171,7 +171,6 @@ class _PerExample(SlopeEstimator):
         self.population = spec = NoiseSpec(size, True, strategy.distribution, rank)
         self._maps = maps = maps_for(spec.directions)
         self.layers = (maps or plan).layers
-        self.obstacles = {info.layer: "it has no map" for info in analysis.layers} | self.obstacles
         footprint = source.footprint(
             spec, strategy.decorrelate, None, maps.first_maps() if maps else ()
         )
@@ -184,7 +183,8 @@ class _PerExample(SlopeEstimator):
         if not (maps or any(rule.indices in self.decorrelated for rule in lost)):
             reason = "it comes before a BatchNorm and is not decorrelated"
             self._plan, self.layers = self._unbiased, self._unbiased.layers
-            self.obstacles |= {rule.layer: reason for rule in lost} | analysis.obstacles
+            self.obstacles = {rule.layer: reason for rule in lost} | self.obstacles
+        self.obstacles = {info.layer: "it has no map" for info in analysis.layers} | self.obstacles
 
     def init(self, state: State, restore: Restore, is_new: bool) -> State:
         maps = {"maps": restore("maps", self._maps.first_maps())} if self._maps else {}
