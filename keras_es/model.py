@@ -28,7 +28,7 @@ from keras_es.simulation.novelty import Novelty
 from keras_es.sources import Choices, Compiled, Request, planning, refusals
 from keras_es.sources.simulator import blank_batch, evaluate_arguments, fit_arguments, refuse_data
 from keras_es.sparsity import Sparsity
-from keras_es.step.logs import ProgressBar, summary_lines, without_training_logs
+from keras_es.step.logs import ProgressBar, without_training_logs
 from keras_es.step.run import LOST, Run
 from keras_es.step.validation import GatheringTestFunction, TrainingData, accumulates
 from keras_es.step.variables import Extras, Progress
@@ -305,7 +305,7 @@ class ESModel(Trainer):
     ) -> None:
         """Prints the network's summary, then the strategy and how each layer is perturbed."""
         self.network.summary(line_length, positions, print_fn, *args, **kwargs)
-        for line in summary_lines(self.strategy, self._run.request, self._run.step):
+        for line in self._run.summary_lines():
             (print_fn or print_msg)(line)
 
     # The loss and the logs.

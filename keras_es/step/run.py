@@ -21,6 +21,7 @@ from keras_es.simulation.workers import solving
 from keras_es.sources import Choices, Compiled, Request, refusals
 from keras_es.sources.data import DataSource
 from keras_es.step.logs import Alarm, MeanLog, PopulationLog
+from keras_es.step.summary import summary_lines
 from keras_es.step.update import Step
 from keras_es.step.validation import TrainingData
 from keras_es.step.variables import Extras, Progress
@@ -71,6 +72,10 @@ class Run:
         """Whether the statistics of a file of format 1 still stand beside the network."""
         held = self.extras.variables
         return "observations.size" in held and "normalized.is_trained" not in held
+
+    def summary_lines(self) -> list[str]:
+        state = backend.read(self._state) if self.step else None
+        return summary_lines(self.strategy, self.request, self.step, state)
 
     def forget(self, choices: Choices) -> None:
         """Have the next batch assemble the step anew, within `choices`."""
