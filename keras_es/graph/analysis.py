@@ -38,6 +38,7 @@ class Analysis:
         obstacles: Why a layer cannot be credited per example, where its kind could be.
         first_read: When each weight is first read, by its position, on the tape's clock.
         assigned: The variables that the pass assigns, by their `id`, each with the layer that does.
+        ends: The layers whose units are probed, if any are. They never pool in a follower's place.
     """
 
     def __init__(self, pure: PureNetwork, batch: Batch) -> None:
@@ -45,6 +46,7 @@ class Analysis:
         self.positions = {id(variable): index for index, variable in enumerate(pure.weights)}
         self.first_read: dict[int, int] = {}
         self.assigned: dict[int, tuple[keras.Variable, keras.Layer]] = {}
+        self.ends: tuple[keras.Layer, ...] = ()
         self._readers = collections.defaultdict[int, set[keras.Operation]](set)
         self._effects: list[int] = []  # when a variable was assigned, or a loss was added
         within = compat.layers_of(pure.network)
@@ -269,7 +271,7 @@ class Analysis:
         if not is_elementwise(activate, width, layer.compute_dtype):
             return Followers()
         is_penalized = any(part.activity_regularizer for part in (layer, *activations))
-        if is_penalized or not Followers.can_pool(reader):
+        if is_penalized or layer in self.ends or not Followers.can_pool(reader):
             return followers
         wide = np.sinh(np.linspace(-8, 8, 1001, dtype="float32"))[:, None] / 10
         with Scope():

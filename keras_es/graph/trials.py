@@ -58,7 +58,7 @@ class Trials:
                 return self._pure.run(trees.take(x, others), {})
 
         try:
-            return not _rows_stay_apart(predict, size)
+            return not rows_stay_apart(predict, size)
         except Exception:  # sparse and ragged inputs cannot be indexed like this
             return True
 
@@ -69,7 +69,7 @@ class Trials:
             moves = {record: nudge(record.target, rows) for record in moved}
             return self.run(merged(record.rerun(moves.get(record)) for record in records))
 
-        return not moved or _rows_stay_apart(predict, self._size)
+        return not moved or rows_stay_apart(predict, self._size)
 
     def screens_off(self, call: Call) -> bool:
         """Whether no weight changes the predictions while this call's output is held."""
@@ -251,7 +251,7 @@ def nudge(z: Tensor, rows: np.ndarray, axis: int = 0) -> Tensor:
     return ops.cast(values, z.dtype) * (1 + ops.abs(z))
 
 
-def _rows_stay_apart(predict: Callable[[np.ndarray], Tree], size: int) -> bool:
+def rows_stay_apart(predict: Callable[[np.ndarray], Tree], size: int) -> bool:
     """Whether `predict`, which nudges the chosen examples, leaves the others' predictions alone."""
     even, first_half = np.arange(size) % 2 == 0, np.arange(size) < size // 2
     plain = predict(np.zeros_like(even))

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import keras
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import Batch, Harm, Key, Tensor, Tree, compat
+from keras_es.core import Batch, Tensor, Tree, compat
 from keras_es.core.compat import Scope, get_keras_mask, overriding, set_keras_mask
 from keras_es.graph.network import PureNetwork
 from keras_es.sampling import noise
@@ -35,24 +35,6 @@ class Objective(Protocol):
     def of_outputs(self, batch: Batch, predictions: Tree) -> Tensor:
         """The same without those terms; or raise `NotPerExample` if they cannot be told apart."""
 
-    def first_state(self) -> Tree:
-        """What `around` learns from step to step, if anything."""
-        return None
-
-    def around(
-        self, batch: Batch, predictions: Tree, key: Key, narrowing: Tensor, state: Tree
-    ) -> "Local":
-        """What scores each example near these predictions. `narrowing` scales its noise."""
-        return Local(self, batch)
-
-    def sketch(self, batch: Batch, predictions: Tree) -> tuple["Objective", Batch]:
-        """As `around`, cheaply: only the form of the result is right."""
-        return self, batch
-
-    def has_slopes(self, batch: Batch) -> Tensor:
-        """False where it is known that no prediction can change an example's score."""
-        return True
-
     def per_token(self, batch: Batch, predictions: Tree) -> Tensor:
         """`per_example` before its sum over positions; or raise `NotPerExample`."""
         raise NotPerExample("it has no value for each token")
@@ -63,13 +45,6 @@ class Objective(Protocol):
     def per_example(self, batch: Batch, predictions: Tree) -> Tensor:
         """The sum of those: a vector whose mean is the batch's score."""
         return functools.reduce(ops.add, self.per_output(batch, predictions))
-
-
-class Local(NamedTuple):
-    objective: Objective
-    batch: Batch  # to hand it
-    harm: Harm | None = None  # of the noise that has found it
-    state: Tree = None  # the next
 
 
 class LossObjective(Objective):

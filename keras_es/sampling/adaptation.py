@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_es.core import Harm, Report, StepInfo, Tensor, Tree, trees
-from keras_es.sampling.shaping import demote_non_finite
+from keras_es.sampling.shaping import beside_clean
 
 # The harm that is tolerated, over the difference. On a squared error, an example's ratio is 1 when
 # the noise is about as large as its error. In a batch's mean the differences partly cancel and the
@@ -21,11 +21,10 @@ _ROUNDING = 1e-6  # of a score: candidates and the clean pass add up in differen
 
 def harm_sums(scores: Tensor, clean: Tensor) -> Tensor:
     """From scores of (pairs, 2, examples) to (pairs, 3): what `judge_harm` needs of each pair."""
-    scores = ops.cast(scores, keras.config.floatx())
-    clean = ops.zeros_like(scores[:, :1]) + ops.cast(clean, scores.dtype)
-    plus, minus, own = ops.unstack(demote_non_finite(ops.concatenate([scores, clean], 1), 1), 3, 1)
+    scores = beside_clean(ops.cast(scores, keras.config.floatx()), clean)
+    plus, minus, own = ops.unstack(scores, 3, 1)
     harm = ((own - plus) + (own - minus)) / 2
-    is_real = ops.logical_and(ops.isfinite(clean[:, 0]), ops.abs(harm) > _ROUNDING * ops.abs(own))
+    is_real = ops.logical_and(ops.isfinite(clean), ops.abs(harm) > _ROUNDING * ops.abs(own))
     sides = ops.abs(ops.sign(own - plus)) + ops.abs(ops.sign(own - minus))
     votes = ops.where(sides == 2, -1.0, sides)
     return ops.sum(

@@ -11,6 +11,7 @@ from keras import ops
 from scipy.linalg import hadamard
 
 from keras_es.core import Tensor
+from keras_es.sampling.failures import demote_failures
 
 Shaper: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -77,14 +78,18 @@ SHAPERS: dict[str | None, Shaper] = {
 
 
 def mirrored_gains(scores: Tensor, clean: Tensor) -> Tensor:
-    """Half the difference within each pair, from scores of (pairs, 2, examples).
-
-    A candidate is weighed only against its mirror, so that and the clean pass say what is worst.
-    """
-    scores = demote_non_finite(
-        ops.concatenate([scores, ops.zeros_like(scores[:, :1]) + clean], 1), 1
-    )
+    """Half the difference within each pair, from scores of (pairs, 2, examples)."""
+    scores = beside_clean(scores, clean)
     return (scores[:, 0] - scores[:, 1]) / 2
+
+
+def beside_clean(scores: Tensor, clean: Tensor) -> Tensor:
+    """Each pair's scores and then those without noise, as (pairs, 3, examples), all finite.
+
+    What a failure counts for depends on one pair alone, so that chunks do not change it.
+    """
+    clean = ops.zeros_like(scores[:, :1]) + ops.cast(clean, scores.dtype)
+    return demote_failures(ops.concatenate([scores, clean], 1), (1, ops.ndim(scores) - 1))
 
 
 def demote_non_finite(scores: Tensor, axis: int = 0) -> Tensor:

@@ -18,8 +18,8 @@ from keras import ops
 from keras_es.core import Tensor, Tree, compat
 from keras_es.core.compat import Scope
 from keras_es.fitness import Gym
-from keras_es.objectives.shares import IDENTITY, link_of, under_random_weights
 from keras_es.simulation.policy import Recurrence
+from keras_es.simulation.ranges import are_probabilities, under_random_weights
 
 _MOST_ENVIRONMENTS = 1_000_000
 _Started = TypeVar("_Started")
@@ -418,7 +418,7 @@ class Spaces:
                 return Box(space)
             case spaces.MultiBinary():
                 own = self._any_outputs[:, start : start + spaces.flatdim(space)]
-                return MultiBinary(space, link_of(own) is not IDENTITY)
+                return MultiBinary(space, are_probabilities(own))
         starts = itertools.accumulate(map(spaces.flatdim, _parts(space)), initial=start)
         names = list(space.spaces) if isinstance(space, spaces.Dict) else None
         return Parts(list(map(self._actions, _parts(space), starts)), names)

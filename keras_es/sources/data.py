@@ -1,6 +1,5 @@
 """Scores from minibatches."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 
@@ -14,14 +13,14 @@ from keras_es.graph.analysis import Analysis
 from keras_es.graph.records import LayerInfo
 from keras_es.objectives import NotPerExample, Objective, joint_penalty, outputs_reached
 from keras_es.objectives.check import ObjectiveCheck
-from keras_es.objectives.scorers import FitnessObjective, HostScorer, Scorer
-from keras_es.objectives.shares import SharedObjective, possible_outputs, shared_objective
-from keras_es.objectives.solves import SolvedObjective
+from keras_es.objectives.probes import BatchProbes
+from keras_es.objectives.scorers import FitnessObjective, Scorer
 from keras_es.rules.dense import DenseRule
 from keras_es.sampling.candidates import Layout, NoiseSpec
 from keras_es.sources import Choices, Compiled, Request, Source, no_metrics, planning, refusals
 from keras_es.sources.passes import BatchPass, Problem
 from keras_es.sources.planning import Footprint
+from keras_es.sources.scoring import FirstBatch, Scoring
 
 
 class DataSource(Source):
@@ -60,7 +59,7 @@ class DataSource(Source):
         self.sign = objective.sign
         self._factorable = frozenset(rule.indices[0] for rule in low_rank)
         self.tokens: int | None = None
-        self._credited: dict[Objective, Objective] = {}
+        self._scorings: dict[Objective, Scoring] = {}
         if request.reward:
             self._reward = Problem(pure, FitnessObjective(request.reward), no_metrics)
             self.check.check_pairing(self._reward.objective)
@@ -91,37 +90,40 @@ class DataSource(Source):
         self.check.check_pairing(objective := FitnessObjective(scorer, self.compiled.penalties))
         return objective
 
-    def per_example(self, objective: Objective, scorer: Scorer | None) -> Objective:
-        """The objective in a form that scores each example; or raise `NotPerExample`."""
-        if objective in self._credited:
-            return self._credited[objective]
-        found, given = objective, (self.pure, self.batch, self.predictions)
-        try:
-            self.check.check_per_example(objective)
-        except NotPerExample:
-            found = shared_objective(objective, *given)
-        if found is objective and isinstance(scorer, HostScorer):
-            with contextlib.suppress(NotPerExample):  # then it has to score every candidate
-                found = SolvedObjective(objective, scorer, possible_outputs(*given))
-        return self._credited.setdefault(objective, found)
+    def plan_scoring(self, objective: Objective, scorer: Scorer | None) -> Scoring:
+        """How each example can get a score of its own; or raise `NotPerExample`."""
+        if objective not in self._scorings:
+            side_by_side = not self.compiled.run_eagerly
+            first = FirstBatch(self.pure, self.batch, self.predictions, self.check, side_by_side)
+            self._scorings[objective] = first.plan_scoring(objective, scorer)
+        return self._scorings[objective]
 
-    def can_score_examples(self) -> bool:
+    def should_credit_examples(self, has_done_so: bool | None) -> bool:
+        """The choice of "auto". A run that has credited examples goes on so, if it still can."""
         try:
-            self.per_example(self.problem.objective, self.request.scorer)
+            scoring = self.plan_scoring(self.problem.objective, self.request.scorer)
         except NotPerExample as reason:
             self.remarks = [f"Examples cannot be credited apart, since {reason}."]
+            return False
+        weights = sum(math.prod(weight.shape) for weight in self.pure.weights)
+        if isinstance(scoring.probes, BatchProbes) and weights < scoring.units and not has_done_so:
+            self.remarks = [
+                f"The score is of the whole batch, which has {scoring.units:,} outputs. The "
+                f"{weights:,} weights are fewer to search, so each candidate is scored whole."
+            ]
         return not self.remarks
 
     def score_examples(self) -> list[tuple[int, ...]]:
         """From now on, passes can. Returns the outputs that each weight can change."""
-        own = self.problem.objective
-        objective = self.per_example(own, self.request.scorer)
-        self.problem = self.problem._replace(objective=objective)
-        local, batch = objective.sketch(self.batch, self.predictions)
-        check = self.check if objective is own else ObjectiveCheck(batch, self.predictions)
-        self.tokens = check.tokens(local)
-        if isinstance(objective, SharedObjective):
-            self.remarks = [objective.remark]
+        objective = self.problem.objective
+        scoring = self.plan_scoring(objective, self.request.scorer)
+        self.problem = self.problem._replace(ends=scoring.ends, probes=scoring.probes)
+        self.analysis.ends = scoring.ends.layers
+        self.remarks = [scoring.remark] if scoring.remark else []
+        if scoring.probes:
+            self.tokens = scoring.tokens(self.predictions)
+            return [(0,)] * len(self.pure.weights)
+        self.tokens = self.check.tokens(objective)
         return outputs_reached(self.pure, objective, self.batch)
 
     def obstacle_to_decorrelation(self, indices: tuple[int, ...]) -> str | None:

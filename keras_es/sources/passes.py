@@ -14,10 +14,12 @@ from keras_es.backends import backend
 from keras_es.core import Batch, Calls, Clean, Key, State, Tensor, Tree, compat, trees
 from keras_es.core.compat import Scope
 from keras_es.core.trees import finite_part, is_dense
+from keras_es.graph.ends import Ends
 from keras_es.graph.network import PureNetwork
 from keras_es.graph.records import LayerInfo, LayerRecord, Reach, Seen
 from keras_es.graph.tape import Tape
 from keras_es.objectives import Objective, joint_penalty
+from keras_es.objectives.probes import LinearObjective, Outputs, Probed, Probes
 from keras_es.rules.base import LayerRule
 from keras_es.rules.dense import DenseRule
 from keras_es.sampling import noise, scales
@@ -33,17 +35,23 @@ class Problem(NamedTuple):
     update_metrics: UpdateMetrics
     prefix: Sequence[keras.Layer] = ()  # the layers whose outputs no trainable weight can change
     low_rank: Sequence[DenseRule] = ()  # these take low-rank noise, however often they are called
+    # Where a score is probed: the layers whose units are then scored in the predictions' place.
+    ends: Ends = Ends()
+    probes: Probes | None = None
 
     @property
     def calls_host(self) -> bool:
         """Whether a candidate's pass calls NumPy."""
-        return self.pure.calls_host or self.objective.calls_host
+        return self.pure.calls_host or (self.objective.calls_host and not self.probes)
 
 
 class BatchPass:
     """A `Pass`. Making one runs the network, and keeps a record of each of the `layers`.
 
     Its tape also has the calls of `operations`, and the pre-activations of the layers of `rules`.
+
+    Attributes:
+        scored: The predictions; or the ends' units, where the score is probed.
     """
 
     def __init__(
@@ -67,10 +75,11 @@ class BatchPass:
             {info.layer: info.uses() for info in layers if info.is_repeated},
         )
         with self.scope() as self._clean_scope:
-            self.predictions = self.tape.run(batch.x)
+            with problem.ends.noting() as units:
+                self.predictions = self.tape.run(batch.x)
+            self.scored = units or self.predictions
             self.records = [info.record(self.tape) for info in layers]
             self.penalty = joint_penalty(self._clean_scope, pure.weights)
-        self.learnt: dict[str, Tree] = {}  # the extras that change even in a step that is skipped
         within = compat.layers_of(pure.network)
         self._added = {layer: set(compat.added_loss_ids(layer)) for layer in within}
 
@@ -100,7 +109,7 @@ class BatchPass:
             return old if new is None else trees.select(trees.all_finite(new), new, old)
 
         pure = self.problem.pure
-        return state.with_extras(**self.learnt)._replace(
+        return state._replace(
             weights=list(map(latest, pure.weights, state.weights)),
             buffers=list(map(latest, pure.buffers, state.buffers)),
         )
@@ -115,6 +124,17 @@ class BatchPass:
         once = (own[0] for layer in self.problem.prefix if len(own := self.tape.of[layer]) == 1)
         replays = {call.operation: call.replay for call in once if not call.is_looped}
         return self.problem.pure.run(self.batch.x, {**replays, **calls})
+
+    def rescore(self, calls: Calls) -> Tree:
+        """What such a pass is scored on: the ends' units if there are probes, else `rerun`."""
+        with self.problem.ends.noting() as units:
+            predictions = self.rerun(calls)
+        return units or predictions
+
+    def predict_from(self, units: list[Tensor]) -> Tree:
+        """The predictions if the ends had these units. A compiled step runs only what follows."""
+        with self.problem.ends.replacing(units):
+            return self.rerun({})
 
     def scores(self, candidates: Candidates) -> Scores:
         def along(direction: Direction) -> Tensor:
@@ -174,7 +194,7 @@ class BatchPass:
             elif record.has_statistics or record in seen:
                 calls |= record.rerun(z=products.get(record.info.layer), seen=seen.get(record))
         with self.scope(dict(enumerate(weights))) as scope:
-            yield scope, self.rerun(calls)
+            yield scope, self.rescore(calls)
 
     def variable_sizes(self) -> list[Tensor]:
         """How large each variable's noise should be, where nothing better is known."""
@@ -208,24 +228,23 @@ class ExampleScores:
         of: The clean pass.
         clean_parts: Its scores, as `parts` gives them.
         clean: Their sum for each example.
-        harm: Of the noise that has found the examples' shares in a score of the whole batch.
+        probed: What the probes have shown, where the score is probed.
     """
 
-    def __init__(self, clean: BatchPass, narrowing: Tensor) -> None:
-        """A score of the whole batch is probed `narrowing` times as widely as usual."""
+    def __init__(self, clean: BatchPass, sigma: Tensor) -> None:
+        self.of = clean
         self.by_token = any(record.info.reach is not Reach.ALL for record in clean.records)
+        self.objective = clean.problem.objective
+        self.batch = clean.batch
+        self.probed: Probed | None = None
         with clean.scope():
-            self.objective, self.batch, self.harm, state = clean.problem.objective.around(
-                clean.batch,
-                clean.predictions,
-                clean.key,
-                narrowing,
-                clean.state.extras.get("probes"),
-            )
-            clean.learnt |= {"probes": state} if state else {}
-            self.clean_parts = self.parts(clean.predictions)
-        self.of, self.clean = clean, ops.sum(self.clean_parts, 0)
-        self.has_slopes = self.objective.has_slopes(self.batch)
+            if probes := clean.problem.probes:
+                outputs = Outputs(clean.predictions, clean.scored, clean.predict_from, clean.scope)
+                self.probed = probes.run(clean.batch, outputs, clean.key, sigma)
+                self.objective = LinearObjective()
+                self.batch = Batch(clean.batch.x, self.probed.slopes)
+            self.clean_parts = self.parts(clean.scored)
+        self.clean = ops.sum(self.clean_parts, 0)
 
     def parts(self, predictions: Tree) -> Tensor:
         """As (parts, examples): the scores of an example's tokens, or else of its outputs."""
@@ -239,7 +258,7 @@ class ExampleScores:
     def under(self, calls: Calls, weights: Mapping[int, Tensor] = {}) -> Tensor:
         """The `parts` of a pass with these changes."""
         with self.of.scope(weights):
-            return self.parts(self.of.rerun(calls))
+            return self.parts(self.of.rescore(calls))
 
 
 class _Candidate:

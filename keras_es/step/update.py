@@ -83,8 +83,9 @@ class Step:
         refusals.check_compiled(compiled, request)
         kind = SimulatorSource if request.simulates else DataSource
         self.source = source = kind(compiled, request, choices, batch)
-        if given is None and choices.per_example is None and isinstance(source, DataSource):
-            source.choices = source.choices._replace(per_example=source.can_score_examples())
+        if given is None and choices.per_example is not False and isinstance(source, DataSource):
+            per_example = source.should_credit_examples(choices.per_example)
+            source.choices = source.choices._replace(per_example=per_example)
         settings, pure = chosen(given, request, source.choices), source.pure
         self._optimizer = optimizer = compiled.optimizer
         refusals.check_precision(optimizer)
@@ -187,6 +188,7 @@ class Step:
             ops.logical_and(estimate.informed, is_finite),
             np.uint32(estimate.scores.shape[0]) if estimate.passes is None else estimate.passes,
             harm=estimate.harm,
+            latest=estimate.logs,
             has_slopes=estimate.has_slopes,
             score=clean.clean.score,
         )

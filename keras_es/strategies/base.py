@@ -35,7 +35,7 @@ from keras_es.sampling.candidates import Candidates, Chunk, Direction, Layout, N
 from keras_es.sampling.shaping import mirrored_gains
 from keras_es.sources import Request, Source, refusals
 from keras_es.sources.data import DataSource
-from keras_es.sources.passes import BatchPass
+from keras_es.sources.passes import BatchPass, ExampleScores
 from keras_es.sources.planning import Footprint
 
 Sigma: TypeAlias = float | LearningRateSchedule
@@ -72,10 +72,6 @@ class BaseStrategy(Settings, abc.ABC):
         sigma = self._sigma
         value = sigma(ops.cast(step, "int")) if callable(sigma) else float(sigma)
         return ops.cast(value, keras.config.floatx())
-
-    def _narrowing(self, sigma: Tensor) -> Tensor:
-        """How far a step's sigma has fallen below the default, if the user gave none."""
-        return ops.minimum(sigma / self._sigma_at(0), 1.0) if self._has_default_sigma else 1.0
 
     @property
     def _has_default_sigma(self) -> bool:
@@ -118,6 +114,7 @@ class Estimate(NamedTuple):
     inputs: Sequence[LayerInputs] = ()  # of the layers whose estimate is to be decorrelated
     harm: Harm = Harm()
     has_slopes: Tensor = True  # False where no sigma would have told the candidates apart
+    logs: Mapping[str, Tensor] = NOTHING
     # Stands in for the gradients, and needs no copy of them: (weights, c) -> weights + c * those.
     add_to: Callable[[list[Tensor], Tensor], list[Tensor]] | None = None
 
@@ -211,13 +208,9 @@ class SlopeEstimator(Estimator):
         if backend.rounds_products() and not strategy._has_default_sigma:  # it is for units near 1
             refusals.check_sigma(float(strategy._sigma_at(0)), [ops.ones((1,))], is_rounded=True)
 
-    def init(self, state: State, restore: Restore, is_new: bool) -> State:
-        first = self.source.problem.objective.first_state()
-        return state.with_extras(probes=restore("probes", first)) if first else state
-
     def check_objective(self, objective: Objective, scorer: Scorer | None) -> None:
         try:
-            self.source.per_example(objective, scorer)
+            self.source.plan_scoring(objective, scorer)
         except NotPerExample as reason:
             raise ValueError(
                 f"`{type(self._strategy).__name__}` needs a score for each example, and cannot "
@@ -239,6 +232,22 @@ class SlopeEstimator(Estimator):
         layers = [rule.indices for rule in rules if rule.has_one_matrix]
         self.undecorrelated = {i: obstacle(i) if self._decorrelate else unwanted for i in layers}
         self.decorrelated = {i: reaches[i[0]] for i in layers if not self.undecorrelated[i]}
+
+
+def with_probes(estimate: Estimate, examples: ExampleScores) -> Estimate:
+    """Adds what probes of the score have shown. The estimate's scores are then only changes."""
+    probes = examples.of.problem.probes
+    if not (probes and examples.probed):
+        return estimate
+    is_level = ops.all(estimate.scores == 0)
+    has_slopes = ops.any(ops.stack([ops.any(s != 0) for s in examples.probed.slopes.slopes]))
+    score = ops.cast(examples.of.score, estimate.scores.dtype)
+    return estimate._replace(
+        scores=score + estimate.scores,
+        harm=estimate.harm.joined(examples.probed.harm),
+        has_slopes=ops.logical_and(is_level, ops.logical_or(has_slopes, probes.widens_when_flat)),
+        logs={"probe_noise": examples.probed.noise},
+    )
 
 
 class Gradients:

@@ -39,6 +39,7 @@ from keras_es.strategies.base import (
     Sigma,
     SlopeEstimator,
     needing_examples,
+    with_probes,
 )
 from keras_es.strategies.stages import Stage, noise_shape, plan_stages, resample
 
@@ -148,7 +149,7 @@ class _Layerwise(SlopeEstimator):
         )
 
     def estimate(self, clean: BatchPass, key: Key, sigma: Tensor) -> Estimate:
-        examples = ExampleScores(clean, self._strategy._narrowing(sigma))
+        examples = ExampleScores(clean, sigma)
         gradients = ProbedGradients(clean, key, sigma, self._spec, self.layout)
         trials, harms, stand_ins, statistics = [], [ops.zeros((3,))], {}, dict[int, Tensor]()
         probed, shares, probes = examples, ops.ones(()), noise.fold_in(key, _PROBE_STREAM)
@@ -189,15 +190,15 @@ class _Layerwise(SlopeEstimator):
             if r.indices in self.decorrelated
             for own in [stand_ins.get(r.indices, ())]
         ]
-        return Estimate(
+        estimate = Estimate(
             gradients.parts,
             ops.concatenate([ops.mean(scores, 1) for scores in trials]),
             ops.any(ops.stack([ops.any(ops.isfinite(scores)) for scores in trials])),
             passes=ops.cast(sum(map(ops.size, trials)) // ops.size(examples.clean), "uint32"),
             inputs=inputs,
-            harm=judge_harm(ops.stack(harms)).joined(examples.harm),
-            has_slopes=examples.has_slopes,
+            harm=judge_harm(ops.stack(harms)),
         )
+        return with_probes(estimate, examples)
 
     def describe(self, layer: keras.Layer, indices: set[int]) -> str:
         for number, stage in enumerate(self.stages, 1):
@@ -365,13 +366,14 @@ def _on_rows(examples: ExampleScores, rows: Tensor) -> tuple[ExampleScores, Tens
     """The scores of these examples alone; and what restores their scale."""
     whole, layers = examples.of, [record.info for record in examples.of.records]
     problem, batch = (
-        whole.problem._replace(objective=examples.objective),
+        whole.problem._replace(objective=examples.objective, probes=None),
         trees.take(examples.batch, rows),
     )
     chosen = ExampleScores(BatchPass(problem, whole.state, batch, whole.key, layers), 1.0)
     # A mean under a mask or under weights divides by a sum that differs between the batches.
-    predictions, mask = trees.take([whole.predictions, get_keras_mask(whole.predictions)], rows)
-    set_keras_mask(predictions, mask)
+    predictions = trees.take(whole.scored, rows)
+    if not examples.probed:
+        set_keras_mask(predictions, trees.take(get_keras_mask(whole.scored), rows))
     with whole.scope():
         both = ops.take(examples.clean, rows), ops.sum(chosen.parts(predictions), 0)
     before, after = (ops.sum(ops.abs(finite_part(scores))) for scores in both)

@@ -36,6 +36,7 @@ from keras_es.strategies.base import (
     Sigma,
     SlopeEstimator,
     needing_examples,
+    with_probes,
 )
 from keras_es.strategies.credits import (
     Credit,
@@ -195,15 +196,15 @@ class _PerExample(SlopeEstimator):
         candidates = Candidates(clean.state.weights, step.sigmas, key, self.population, self.layout)
         scores, sums = candidates.scan(functools.partial(step.chunk_sums, candidates), step.blank())
         gradients, inputs, extras = step.gradients(sums)
-        return Estimate(
+        estimate = Estimate(
             gradients,
             ops.ravel(scores),
             sums.finite > 0,
             extras,
             inputs=inputs,
-            harm=judge_harm(sums.harm).joined(step.examples.harm),
-            has_slopes=step.examples.has_slopes,
+            harm=judge_harm(sums.harm),
         )
+        return with_probes(estimate, step.examples)
 
     def unbiased(self) -> Estimator:
         other = copy.copy(self)
@@ -242,7 +243,7 @@ class _Step:
     def __init__(
         self, built: _PerExample, plan: CreditPlan, clean: BatchPass, key: Key, sigma: Tensor
     ) -> None:
-        self.examples = ExampleScores(clean, built._strategy._narrowing(sigma))
+        self.examples = ExampleScores(clean, sigma)
         self._built, self._clean, self._key, self._sigma = built, clean, key, sigma
         self._maps = Maps(built._maps, clean) if built._maps else None
         credits, self._pairs = plan.credits(clean.records), built.population.directions
