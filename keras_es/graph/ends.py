@@ -161,9 +161,9 @@ class EndFinder:
         weights, buffers = backend.read((pure.weights, pure.buffers))
 
         def predict(weights: list[Tensor]) -> list[Tensor]:
-            with pure.scope(list(weights), buffers, self._trials.random_state):
-                with ends.replacing(units):
-                    return keras.tree.flatten(pure.run(self._batch.x, {}))
+            scope = pure.scope(list(weights), buffers, self._trials.random_state)
+            with scope, ends.replacing(units):
+                return keras.tree.flatten(pure.run(self._batch.x, {}))
 
         sources = backend.trace(predict, weights).dependencies()
         return {id(pure.weights[index]) for found in sources for index in found}

@@ -42,6 +42,11 @@ class Trials:
         values = {id(v): v.value + scrambled * e for v, e in self._noise} if scrambled else {}
         return Scope(lambda v: values[id(v)] if id(v) in values else self.random_state(v))
 
+    def scope_of_random_weights(self) -> Scope:
+        """For a trial that must come out the same when a run is resumed."""
+        values = {id(v): ops.convert_to_tensor(e) for v, e in self._noise}
+        return Scope(lambda v: values[id(v)] if id(v) in values else self.random_state(v))
+
     def run(self, calls: Calls, scrambled: float = 0.0) -> Tree:
         with self.scope(scrambled):
             return self._pure.run(self._x, calls)

@@ -12,6 +12,7 @@ from keras import ops
 from keras_es.core import Calls, Tensor, Tree, compat
 from keras_es.core.compat import Scope
 from keras_es.core.trees import is_dense
+from keras_es.graph.agreement import Agreement
 from keras_es.graph.analysis import Analysis
 from keras_es.graph.blocks import probe_width, step_width
 from keras_es.graph.network import PureNetwork, merged
@@ -57,10 +58,23 @@ class MapPlan(NamedTuple):
         return self.mapped[info.layer].share if info.layer in self.mapped else 1.0
 
 
-def plan_maps(
+class MapChoice(NamedTuple):
+    plan: MapPlan | None  # None where no layer needs a map, or none can have one
+    reasons: dict[keras.Layer, str]  # why each of the other layers has none
+    misled: frozenset[keras.Layer] = frozenset()  # those that would have one, if a mean served
+
+
+def choose_maps(
     analysis: Analysis, credits: CreditPlan, reaches: Sequence[tuple[int, ...]], pairs: int
-) -> MapPlan | None:
-    """None where no layer needs a map, or none can have one. `reaches` is by weight."""
+) -> MapChoice:
+    """A layer gets a map if the pairs cannot resolve it, and it is seen to act alike on examples.
+
+    `reaches` has the outputs that each weight can change.
+    """
+
+    def without_any(reason: str) -> MapChoice:
+        return MapChoice(None, dict.fromkeys((info.layer for info in analysis.layers), reason))
+
     planned = {info.layer: info for info in credits.layers}
     every = [analysis.record(planned.get(info.layer, info)) for info in analysis.layers]
     held = [record for record in every if record.has_statistics]
@@ -76,25 +90,38 @@ def plan_maps(
     sizes = {record: _directions(record, record in credited) for record in free}
     inner = [record for record in kernels if record in sizes]
     grids = {end.info.layer: _grid(end, _MOST_UNITS) for end in ends}
-    if (
-        max(map(sizes.__getitem__, inner), default=0) <= max(_RESOLVED * pairs, _SMALL)
-        or not 0 < sum(grid.units for grid in grids.values()) <= _MOST_UNITS
-        or any(end.info.is_repeated for end in ends)
-        or not ([*grids] == [credits.last] or _are_ends(analysis, ends, held, inner))
-    ):
-        return None
+    if max(map(sizes.__getitem__, inner), default=0) <= max(_RESOLVED * pairs, _SMALL):
+        return without_any("no hidden layer is too wide for the candidates")
+    if not 0 < sum(grid.units for grid in grids.values()) <= _MOST_UNITS:
+        return without_any(f"the last layers have over {_MOST_UNITS:,} units")
+    if any(end.info.is_repeated for end in ends):
+        return without_any("the last layer is called many times")
+    if not ([*grids] == [credits.last] or _are_ends(analysis, ends, held, inner)):
+        return without_any("the outputs depend on more than each example's last units")
 
     # The variance of a step's own estimate grows with the layer, and with the others' noise.
     shares = {r: min(_RESOLVED * pairs / max(n * len(kernels), 1), 1.0) for r, n in sizes.items()}
     latest = max((analysis.start_of(record.rule) for record in held), default=-math.inf)
+    # Under held statistics, an estimate for the whole batch would be wrong.
+    helpless = {r for r in shares if r not in credited and analysis.start_of(r.rule) < latest}
     for record, share in shares.items():
-        # Under held statistics, an estimate for the whole batch would be wrong.
-        is_wrong = record not in credited and analysis.start_of(record.rule) < latest
-        shares[record] = 0.0 if is_wrong or share < _LEAST_SHARE else share
+        shares[record] = 0.0 if record in helpless or share < _LEAST_SHARE else share
     followers = analysis.followers(r.info.rule for r in sizes if not r.info.is_repeated)
     for layer in followers.keys() & credits.kinds.keys():  # its credit is on all of its units
         followers[layer] = followers[layer]._replace(pool=None)
     blocks = [b for b in _blocks(analysis, sizes, followers) if min(map(shares.__getitem__, b)) < 1]
+    reasons = {info.layer: "the candidates resolve it" for info in analysis.layers}
+    agreement, misled = Agreement(analysis, tuple(grids)), set[keras.Layer]()
+    for block in list(blocks):
+        if obstacle := agreement.obstacle(block[-1].info.layer):
+            if not helpless.isdisjoint(block):
+                name = block[-1].info.layer.name
+                return without_any(f"a map would mislead {name}, where {obstacle}")
+            blocks.remove(block)
+            misled.update(record.info.layer for record in block)
+            reasons |= {record.info.layer: obstacle for record in block}
+    if not blocks:
+        return MapChoice(None, reasons, frozenset(misled))
     # The layers that learn from their own noise alone drown each other, so they share the units.
     units = _MOST_UNITS // max(sum(not is_watched(block[-1]) for block in blocks), 1)
     mapped, bare = {}, []
@@ -115,13 +142,14 @@ def plan_maps(
         mapped[layer] = mapped[layer]._replace(width=width, reader=reader)
     for record in (*ends, *held):
         planned.setdefault(record.info.layer, record.info._replace(shared_input=False))
-    return MapPlan(
+    plan = MapPlan(
         [planned[info.layer] for info in analysis.layers if info.layer in planned],
         mapped,
         [tuple(record.info.layer for record in block) for block in blocks],
         [end.info.layer for end in ends],
         grids,
     )
+    return MapChoice(plan, reasons, frozenset(misled))
 
 
 def is_norm(record: LayerRecord) -> bool:

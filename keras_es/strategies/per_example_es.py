@@ -51,7 +51,7 @@ from keras_es.strategies.credits import (
     regression_sums,
     with_own_statistics,
 )
-from keras_es.strategies.map_plan import MapPlan, plan_maps
+from keras_es.strategies.map_plan import MapChoice, choose_maps
 from keras_es.strategies.maps import Maps, map_changes
 
 # Each layer's noise blurs the estimates of all the others, so most get only a share of sigma. A
@@ -163,14 +163,15 @@ class _PerExample(SlopeEstimator):
         self._reaches = source.score_examples()
         self._plan = plan = plan_credits(analysis, source.tokens)
         self._unbiased = with_own_statistics(plan, analysis)
-        maps_for = functools.cache(functools.partial(plan_maps, analysis, plan, self._reaches))
+        maps_for = functools.cache(functools.partial(choose_maps, analysis, plan, self._reaches))
         size, rank = int(strategy.population_size), strategy.noise_rank and int(strategy.noise_rank)
         if strategy._has_default_population and source.choices.population_size is None:
             size = self._default_population(maps_for)
             source.choices = source.choices._replace(population_size=size)
             size = source.request.for_each_walker(size)
         self.population = spec = NoiseSpec(size, True, strategy.distribution, rank)
-        self._maps = maps = maps_for(spec.directions)
+        self._choice = maps_for(spec.directions)
+        self._maps = maps = self._choice.plan
         self.layers = (maps or plan).layers
         footprint = source.footprint(
             spec, strategy.decorrelate, None, maps.first_maps() if maps else ()
@@ -185,7 +186,6 @@ class _PerExample(SlopeEstimator):
             reason = "it comes before a BatchNorm and is not decorrelated"
             self._plan, self.layers = self._unbiased, self._unbiased.layers
             self.obstacles = {rule.layer: reason for rule in lost} | self.obstacles
-        self.obstacles = {info.layer: "it has no map" for info in analysis.layers} | self.obstacles
 
     def init(self, state: State, restore: Restore, is_new: bool) -> State:
         maps = {"maps": restore("maps", self._maps.first_maps())} if self._maps else {}
@@ -211,7 +211,7 @@ class _PerExample(SlopeEstimator):
         other._plan, other._maps, other.layers = self._unbiased, None, self._unbiased.layers
         return other
 
-    def _default_population(self, maps_for: Callable[[int], MapPlan | None]) -> int:
+    def _default_population(self, maps_for: Callable[[int], MapChoice]) -> int:
         """Where maps serve the whole network, a processor's time is better spent on more steps."""
         source, network = self.source, self.source.pure.network
         usual = planning.population_size(network, source.predictions)
@@ -221,20 +221,27 @@ class _PerExample(SlopeEstimator):
             return usual
         # The map of a layer on a sequence has only that layer's own noise to learn from.
         if planning.runs_singly(network) and WhitenedCredit not in self._plan.kinds.values():
-            return 2 if maps_for(1) else usual
-        return min(usual, _WITH_MAPS) if maps_for(usual // 2) else usual
+            pairs, fewer = 1, 2
+        else:
+            pairs, fewer = usual // 2, min(usual, _WITH_MAPS)
+        choice = maps_for(pairs)
+        return fewer if choice.plan and not choice.misled else usual
 
     def _credit_of(self, layer: keras.Layer) -> str:
         if self._maps and (mapped := self._maps.mapped.get(layer)):
             own = f", and for {mapped.share:.0%} by the step's own scores" if mapped.share else ""
-            return f"by a map{own}"
+            return f"by a map{own}, since it is wide and acts alike on all examples"
         if self._maps and layer in self._maps.ends and layer not in self._plan.kinds:
             return "per example"
+        no_map = f"it has no map, since {self._choice.reasons.get(layer)}"
         if layer not in self._plan.kinds:
+            if layer in self._choice.reasons and layer not in self.obstacles:
+                return f"per batch; {no_map}"
             return f"per batch, since {self.obstacles.get(layer, NO_RULE)}"
         info = next(info for info in self._plan.layers if info.layer is layer)
         held = "" if layer in self._unbiased.kinds else ", with the batch's statistics held"
-        return f"per {info.reach.value}{held}"
+        credit = f"per {info.reach.value}{held}"
+        return f"{credit}; {no_map}" if layer in self._choice.misled else credit
 
 
 class _Step:
