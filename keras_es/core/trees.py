@@ -25,6 +25,11 @@ def all_finite(tree: Tree) -> Tensor:
     return _all(ops.all(ops.isfinite(leaf)) for leaf in floats)
 
 
+def has_equal_rows(tree: Tree) -> Tensor:
+    leaves = (leaf for leaf in keras.tree.flatten(tree) if is_dense(leaf) and len(leaf.shape))
+    return _all(ops.all(leaf == leaf[:1]) for leaf in leaves)
+
+
 def finite_part(x: Tensor) -> Tensor:
     """`x`, with zero for NaN and infinity, so that one bad example does not spoil the rest."""
     if not _is_float(x):

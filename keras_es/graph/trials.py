@@ -28,6 +28,7 @@ _MOST_AMPLIFIED = 6.0
 _SIZES = (0.125, 0.25, 0.5, 1.0)
 _TINY = 0.003  # any smooth layer is linear over this
 _TOLERANCE = 0.3
+_MOST_STEEPENING = 3.0  # of a smooth layer, from the tiny noise to the largest
 
 
 class Trials:
@@ -218,7 +219,13 @@ def step_size(call: Call, variable: keras.Variable, own: list[keras.Variable]) -
         half, whole = outputs(size / 2) - outputs(0), outputs(size) - outputs(0)
         return bool(np.linalg.norm(whole - 2 * half) < _TOLERANCE * np.linalg.norm(whole))
 
-    if not np.isfinite(outputs(0)).all() or is_linear(_TINY) or is_linear(_SIZES[0]):
+    def slope(size: float) -> float:
+        return float(np.linalg.norm(outputs(size) - outputs(0))) / size
+
+    if not np.isfinite(outputs(0)).all():
+        return None
+    # Tiny noise may cross no step, and still move a scale that is taken from the weights.
+    if is_linear(_TINY) and slope(_SIZES[-1]) < _MOST_STEEPENING * slope(_TINY):
         return None
     if np.array_equal(outputs(4 * _SIZES[-1]), outputs(0)):  # the layer does not use it
         return None

@@ -77,10 +77,17 @@ SHAPERS: dict[str | None, Shaper] = {
 }
 
 
-def mirrored_gains(scores: Tensor, clean: Tensor) -> Tensor:
-    """Half the difference within each pair, from scores of (pairs, 2, examples)."""
-    scores = beside_clean(scores, clean)
-    return (scores[:, 0] - scores[:, 1]) / 2
+def mirrored_gains(scores: Tensor, clean: Tensor, seeks_change: Tensor | None = None) -> Tensor:
+    """Half the difference within each pair, from scores of (pairs, 2, examples).
+
+    If `seeks_change` holds, a side that alone changes a score counts as the better one.
+    """
+    plus, minus, own = ops.unstack(beside_clean(scores, clean), 3, 1)
+    gains = (plus - minus) / 2
+    if seeks_change is None:
+        return gains
+    lowers_alone = ops.logical_and(ops.maximum(plus, minus) == own, seeks_change)
+    return ops.where(lowers_alone, -gains, gains)
 
 
 def beside_clean(scores: Tensor, clean: Tensor) -> Tensor:

@@ -196,6 +196,11 @@ class BatchPass:
         with self.scope(dict(enumerate(weights))) as scope:
             yield scope, self.rescore(calls)
 
+    def is_silent(self) -> Tensor:
+        """Whether all examples have the very same prediction, although their labels differ."""
+        labels_differ = ops.logical_not(trees.has_equal_rows(self.batch.y))
+        return ops.logical_and(labels_differ, trees.has_equal_rows(self.predictions))
+
     def variable_sizes(self) -> list[Tensor]:
         """How large each variable's noise should be, where nothing better is known."""
         spreads: dict[int, tuple[Tensor, Tensor]] = {}

@@ -22,7 +22,9 @@ from keras_es.sampling.candidates import Candidates, Chunk, Direction
 _MOST_ROWS = 512  # that an example may feed a layer: the cost grows with their cube
 _USUAL_ROWS = 16  # are assumed where a trace does not know their number
 _ROUNDING = 1e-5  # of the rows' energy: below this, float32 cannot tell a direction from none
-_DAMPING = 0.1  # a direction that holds this share of it is halved
+# A direction that holds this share of it is halved. Each example has directions of its own, so this
+# is a bias: with 0.1, a policy for an inventory ends at a cost of 7.2, and not 6.8.
+_DAMPING = 0.01
 _MOST_UNITS = 48  # beyond this, the sums cost more than the candidates' passes
 _MOST_UNITS_PER_PAIR = 0.75
 _LEAST_PAIRS = 16  # fewer could not tell a good fit from a lucky one

@@ -252,6 +252,11 @@ class _Step:
     ) -> None:
         self.examples = ExampleScores(clean, sigma)
         self._built, self._clean, self._key, self._sigma = built, clean, key, sigma
+        # Random spikes only harm a silent network, so the scores would drive it further from its
+        # thresholds. Where sigma has had to grow, it moves towards them instead.
+        self._is_silent = None
+        if built._strategy._has_default_sigma and not self.examples.probed:
+            self._is_silent = ops.logical_and(sigma > float(_SIGMA), clean.is_silent())
         self._maps = Maps(built._maps, clean) if built._maps else None
         credits, self._pairs = plan.credits(clean.records), built.population.directions
         self._size = ops.shape(self.examples.clean_parts)[1]
@@ -299,7 +304,8 @@ class _Step:
             functools.partial(self._pair, candidates)
         )
         reaches, live = self._built._reaches, chunk.live[:, None, None]
-        by_part = ops.where(live, mirrored_gains(parts, self.examples.clean_parts), 0.0)
+        gains = mirrored_gains(parts, self.examples.clean_parts, self._is_silent)
+        by_part = ops.where(live, gains, 0.0)
         by_output = ops.sum(by_part, 1, keepdims=True) if self.examples.by_token else by_part
         # A weight is credited with the outputs that it reaches: the others would only add noise.
         gain = {
