@@ -222,7 +222,7 @@ def step_size(call: Call, variable: keras.Variable, own: list[keras.Variable]) -
     def slope(size: float) -> float:
         return float(np.linalg.norm(outputs(size) - outputs(0))) / size
 
-    if not np.isfinite(outputs(0)).all():
+    if not np.isfinite(outputs(0)).all() or is_linear(_SIZES[0]):
         return None
     # Tiny noise may cross no step, and still move a scale that is taken from the weights.
     if is_linear(_TINY) and slope(_SIZES[-1]) < _MOST_STEEPENING * slope(_TINY):

@@ -140,7 +140,7 @@ class ExampleProbes(Probes):
             ops.einsum("pe,pe...->e...", gains, direction) / (pairs * size)
             for direction, size in zip(directions, sizes, strict=True)
         ]
-        harm = judge_harm(harm_sums(scores, values[0]))
+        harm = judge_harm(harm_sums(scores, values[0]), float(os.environ.get("TOL", 1)))
         return Probed(Slopes(slopes, outputs.units), harm, _distance(predictions, outputs))
 
     def _draw(self, units: list[Tensor], key: Key) -> list[Tensor]:
