@@ -1,5 +1,7 @@
 """Reads the table of texts that finetune.py trains on."""
 
+import csv
+import io
 import math
 import re
 from pathlib import Path
@@ -8,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+SEPARATORS = "\t,;|"
+MOST_NOTES = 100  # lines above the header
 HELD_OUT = ("dev", "validation", "valid", "val", "test")
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 NO_VALUE = re.compile(r"(#?n/a|nan|null|#.*[!?])$")  # as spreadsheets and exports write one
@@ -19,16 +23,45 @@ class Table(NamedTuple):
     splits: np.ndarray | None
 
 
+class Header(NamedTuple):
+    line: int  # counted from 0
+    separator: str
+
+
+def find_header(lines: list[str]) -> Header:
+    """The first line that names the most of the known columns. Notes may stand above it."""
+    found = {}
+    for number, line in enumerate(lines[:MOST_NOTES]):
+        for separator in SEPARATORS:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            names = {cell.strip().lower() for cell in cells}
+            if "text" in names:
+                found[Header(number, separator)] = len(names & {"text", "label", "split"})
+    if not found:
+        raise ValueError(
+            f"One of its first {MOST_NOTES} lines must name the columns `text` and `label`, parted "
+            "by tabs, commas or semicolons."
+        )
+    return max(found, key=found.__getitem__)
+
+
 def read_table(path: Path) -> Table:
-    options = {"dtype": str, "na_filter": False, "encoding": "utf-8-sig"}
-    cells = pd.read_csv(path, sep=None, engine="python", header=None, **options)
-    cells = cells.fillna("").map(str.strip).to_numpy()
-    names, cells = [name.lower() for name in cells[0]], cells[1:][(cells[1:] != "").any(axis=1)]
+    lines = path.read_text("utf-8-sig").split("\n")
+    header = find_header(lines)
+    # The notes become empty lines, so that pandas's errors count lines as the file does.
+    table = io.StringIO("\n" * header.line + "\n".join(lines[header.line :]))
+    frame = pd.read_csv(
+        table, sep=header.separator, engine="python", header=None, dtype=str, na_filter=False
+    )
+    cells = frame.fillna("").map(str.strip).to_numpy()
+    names = [name.lower() for name in cells[0]]
     if names.count("text") != 1:
-        raise ValueError(f"Its first line must name the columns `text` and `label`, not {names}.")
-    columns = dict(zip(names, cells.T, strict=True))
-    if len(empty := np.flatnonzero(columns["text"] == "")):
-        raise ValueError(f"Row {empty[0] + 2} has an empty `text`. Fill it in, or remove the row.")
+        raise ValueError(f"It must have one column `text`, but its columns are {names}.")
+    filled = 1 + np.flatnonzero((cells[1:] != "").any(axis=1))
+    columns = dict(zip(names, cells[filled].T, strict=True))
+    if len(empty := filled[columns["text"] == ""]):
+        row = header.line + empty[0] + 1
+        raise ValueError(f"Row {row} has an empty `text`. Fill it in, or remove the row.")
     labels, splits = (
         np.char.lower(columns[name].astype(str)) if name in columns else None
         for name in ("label", "split")

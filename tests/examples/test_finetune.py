@@ -28,6 +28,8 @@ def read(tmp_path, text):
         "9,test,café,pos\n",
         '"split"\t"label"\t"text"\n"train"\t1\t"a ""good, fine"" film"\n"train"\t0\t"dull"\n'
         '"dev"\t1\t"café"\n',
+        'Reviews\n"Exported, in part\nText, and its rating\n\n;;\nsplit;label;text\n'
+        'train;1;"a ""good, fine"" film"\ntrain;0;dull\ndev;1;café\n',
     ],
 )
 def test_a_table_reads_alike_however_it_is_written(tmp_path, text):
@@ -45,6 +47,8 @@ def test_a_tenth_is_held_out_where_the_file_names_no_split():
         ("", "delimiter|columns"),
         ("sentence,label\na,1\n", "the columns `text` and `label`"),
         ("text,label\na, b,1\n", "2 fields in line 2, saw 3"),
+        ("Notes\n\ntext,label\na, b,1\n", "2 fields in line 4, saw 3"),
+        ("Notes\ntext,label\n,\n ,0\n", "Row 4 has an empty `text`"),
         ("text,label\n", "at least two rows"),
         ("text,split\na,train\nb,train\nc,dev\n", "needs a column `label`"),
         ("text,label\na,1\nb,\nc,0\n", "empty `label`"),
