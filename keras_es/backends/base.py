@@ -5,14 +5,17 @@ import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
 
 from keras_es.core import Devices, Logs, State, Tensor, Tree, compat
+from keras_es.core.closures import Watch
+from keras_es.core.compat import StepFunction
 
 _PATIENCE = 20.0  # seconds
+_TOLERATED_CHANGES = 3  # of a traced objective, before the user is told what they cost
 _SMALLER = "A smaller `population_size`, fewer `probes` or a smaller batch make a step quicker."
 
 
@@ -52,6 +55,11 @@ class Backend(Protocol):
 
     def map_rows(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
         """The stacked results of `function` on each row in turn. It is traced once."""
+
+    def loop(
+        self, start: int, stop: int, body: Callable[[Tensor, Tree], Tree], first: Tree
+    ) -> Tree:
+        """As `keras.ops.fori_loop`, but no turn begins before the last has freed its memory."""
 
     def vectorized_map(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
         """The same with all rows side by side, unless `function` does what only a loop can."""
@@ -113,10 +121,78 @@ class Backend(Protocol):
         """Whether XLA compiles `function`, and once for any values of the arguments."""
 
 
+class Changes:
+    """Keeps a model's compiled functions up to date with what its objective reads.
+
+    A callback may change a number in a closure, which a trace has frozen and a worker has copied.
+
+    Attributes:
+        period: Counts the epochs, evaluations and single batches. Each begins with one check.
+    """
+
+    def __init__(self, traced: Callable[[], Sequence[object]], refresh: Callable[[], None]) -> None:
+        """`traced` lists the user's code within a trace, and `refresh` updates all other code."""
+        self._watch = Watch(traced, reads_variables=False)
+        self._refresh = refresh
+        self._version = 0  # counts the changes that were found
+        self.period = 0
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """Those that the traced code may read."""
+        return self._watch.latest.variables
+
+    def following(self, make: Callable[[], StepFunction]) -> StepFunction:
+        """The function that `make` gives. It is made anew, and so traced anew, after a change."""
+        function = make()
+        checked_period: int | None = None
+        traced_version: int | None = None
+
+        def call(*args: Tree) -> Tree:
+            nonlocal function, checked_period, traced_version
+            if checked_period != self.period:
+                self._check()
+                checked_period = self.period
+            if traced_version == self._version:
+                return function(*args)
+            if traced_version is not None:
+                function = make()
+            traced_version = self._version
+            with self._watch.calling():
+                return function(*args)
+
+        return call
+
+    def _check(self) -> None:
+        self._refresh()
+        if not self._watch.has_changed():
+            return
+        self._version += 1
+        if self._version == _TOLERATED_CHANGES:
+            logging.getLogger("keras_es").warning(
+                "keras_es: a Python value that the fitness, the loss or a metric reads keeps "
+                "changing, and each change has the step traced again. To save that time, keep "
+                "the value in a `keras.Variable`, and change it with `assign`."
+            )
+
+
 class BaseTrainer(compat.Model):
     """What `ESModel` and a backend's trainer ask of each other."""
 
     train_function: Callable[..., Tree] | None
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._changes = Changes(self._traced_code, self._refresh_untraced_code)
+
+    def _expect_changes(self) -> None:
+        self._changes.period += 1
+
+    def _following_changes(self, make: Callable[[], StepFunction]) -> StepFunction:
+        return self._changes.following(make)
+
+    def _compile_following_changes(self, function: StepFunction) -> StepFunction:
+        return self._changes.following(lambda: self._compile_function(function))
 
     # From the model.
 
@@ -126,6 +202,8 @@ class BaseTrainer(compat.Model):
     _settle_xla: Callable[[], None]  # sets `jit_compile`, once a run has proved long
     _play: Callable[[Tree], Tensor]  # a simulator's return, for each row of a blank batch
     _count: Callable[[Tensor], Logs]  # counts those returns in the metrics
+    _traced_code: Callable[[], list[object]]  # the user's fitness, loss and metrics, if traced
+    _refresh_untraced_code: Callable[[], None]  # brings workers and environments up to date
 
     @property
     def _calls_host(self) -> bool:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 import itertools
 import math
 import signal
@@ -27,7 +29,13 @@ WITHOUT_TF32 = "jax.config.update('jax_default_matmul_precision', 'highest')"
 
 
 def _jit(function: StepFunction, donate_argnums: object = (), **options: Any) -> StepFunction:
-    return jax.jit(function, **options)
+    """It is called only while an outer function is traced, and keeps no trace of its own."""
+
+    @functools.wraps(function)
+    def call(*args: Tree) -> Tree:
+        return jax.jit(functools.partial(function), **options)(*args)
+
+    return call
 
 
 @jax.tree_util.register_static
@@ -37,23 +45,30 @@ class _Unchanged:
 
 
 def _jit_without_copies(
-    step: StepFunction, keep: Callable[[Tree], None] | None, **options: Any
+    step: StepFunction,
+    keep: Callable[[Tree], None] | None,
+    outside: Callable[[], list[keras.Variable]],
+    **options: Any,
 ) -> StepFunction:
     """Keras's step returns all variables, and a compiled one would copy those that are frozen.
 
     With `keep`, the new trainable weights take the old ones' memory, and it is given the new state.
+    `outside` lists the variables that the step may read from outside its state.
     """
 
-    def changes(first: Tree, rest: Tree, data: Tree) -> Tree:
+    def changes(first: Tree, rest: Tree, data: Tree, outside_values: list[Tensor]) -> Tree:
         state = (first, *rest)
         places = {id(leaf): _Unchanged(place) for place, leaf in enumerate(jax.tree.leaves(state))}
-        return jax.tree.map(lambda leaf: places.get(id(leaf), leaf), step(state, data))
+        with _storing(outside(), outside_values):
+            result = step(state, data)
+        return jax.tree.map(lambda leaf: places.get(id(leaf), leaf), result)
 
     changes.__name__ = getattr(step, "__name__", "step")  # for JAX's logs and profiles
     compiled = jax.jit(changes, donate_argnums=(0,) if keep else (), **options)
 
     def whole(state: Tree, data: Tree) -> Tree:
-        given, changed = jax.tree.leaves(state), compiled(state[0], state[1:], data)
+        given = jax.tree.leaves(state)
+        changed = compiled(state[0], state[1:], data, read(outside()))
         leaves, form = jax.tree.flatten(changed, lambda leaf: type(leaf) is _Unchanged)
         return form.unflatten(given[x.place] if type(x) is _Unchanged else x for x in leaves)
 
@@ -110,8 +125,6 @@ class Trainer(BaseTrainer):
     Keras hands its steps the only copy of the weights, so an error or Ctrl-C can lose them.
     """
 
-    _donates = False  # while the step of a large network is being made
-
     fit = _taking_any_batch()(keras.Model.fit)
     evaluate = _taking_any_batch()(keras.Model.evaluate)
     predict = _taking_any_batch()(keras.Model.predict)
@@ -166,8 +179,7 @@ class Trainer(BaseTrainer):
             first = compat.first_jax_batch(data, self.steps_per_execution)
             with announcing_wait(self, not self._has_data, HAS_GRAPH_MODE):
                 self._prepare(_whole_batch(first) if self._has_data else first)
-                donates = self._saves_memory and not self._calls_host
-                with compat.compiling_jax_steps_with(_jit), overriding(self, _donates=donates):
+                with compat.compiling_jax_steps_with(_jit):
                     super(Trainer, self).make_train_function(force=True)
                 # Preparing may have made or set variables, so `state` is out of date.
                 state = compat.jax_state(self)
@@ -191,8 +203,16 @@ class Trainer(BaseTrainer):
         if self.run_eagerly or not (self._has_data or options.get("concatenate_outputs")):
             step = jax.disable_jit()(step)  # else the loop over chunks would still be traced
         elif self.jit_compile:
-            keep = self._keep if self._donates else None
-            step = _jit_without_copies(step, keep, out_shardings=options.get("out_shardings"))
+            is_training = inspect.unwrap(step) == self.train_step
+            donates = is_training and self._saves_memory and not self._calls_host
+            # Keras's test step hides the network's weights from a metric, and so from a fitness.
+            outside = self._outside_variables if is_training else lambda: self._changes.variables
+            step = _jit_without_copies(
+                step,
+                self._keep if donates else None,
+                functools.cache(outside),
+                out_shardings=options.get("out_shardings"),
+            )
 
         def finished_step(*args: Tree) -> Tree:
             # An error in a Python fitness must surface before its step's results replace the state.
@@ -206,14 +226,22 @@ class Trainer(BaseTrainer):
             return jax.disable_jit()(function)
         if not self.jit_compile:
             return function
-        variables = self.variables + self.metrics_variables
+
+        @functools.cache
+        def variables() -> list[keras.Variable]:
+            return self.variables + self.metrics_variables + self._outside_variables()
 
         @jax.jit
         def pure(values: list[Tensor], *args: Tree) -> Tree:
-            with _holding(variables, values):
+            with _holding(variables(), values):
                 return function(*args)
 
-        return lambda *args: pure(read(variables), *args)
+        return lambda *args: pure(read(variables()), *args)
+
+    def _outside_variables(self) -> list[keras.Variable]:
+        """Those that the objective reads and the model lacks. A trace would freeze their values."""
+        own = set(map(id, self.variables + self.metrics_variables))
+        return [variable for variable in self._changes.variables if id(variable) not in own]
 
 
 def read(variables: Tree) -> Tree:
@@ -239,10 +267,28 @@ def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
     return jax.lax.map(function, stack)
 
 
+def loop(start: int, stop: int, body: Callable[[Tensor, Tree], Tree], first: Tree) -> Tree:
+    return jax.lax.fori_loop(start, stop, body, first)
+
+
 def vectorized_map(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
-    with contextlib.suppress(Exception):  # an error that is the user's own comes again
+    # An error that is the user's own comes again in the loop.
+    with contextlib.suppress(Exception), _without_flash_attention():
         return jax.vmap(function)(stack)
     return map_rows(function, stack)
+
+
+def _without_flash_attention() -> compat.Context:
+    """Meanwhile, XLA computes attention, and cuDNN does not.
+
+    cuDNN needs a GPU. Under `vmap` it also gets a mask that the rows share in the wrong shape.
+    """
+    stock = jax.nn.dot_product_attention
+
+    def attend(*args: Tensor, **options: Any) -> Tensor:
+        return stock(*args, **options | {"implementation": "xla"})
+
+    return overriding(jax.nn, dot_product_attention=attend)
 
 
 def look_up(table: np.ndarray, places: Tensor) -> Tensor:
@@ -266,7 +312,11 @@ def compile_pure(function: Callable[..., Tree]) -> Callable[..., Tree]:
 def compile_policy(
     function: Callable[[Tree, Tree], Tree], jit_compile: bool | None
 ) -> Callable[[Tree], Callable[[Tree], Tree]]:
-    compiled = function if jit_compile is False else compile_pure(function)
+    def on_cpu(constants: Tree, x: Tree) -> Tree:
+        with _without_flash_attention():
+            return function(constants, x)
+
+    compiled = on_cpu if jit_compile is False else compile_pure(on_cpu)
 
     def bind(constants: Tree) -> Callable[[Tree], Tree]:
         constants = jax.device_put(constants, jax.devices("cpu")[0])
@@ -308,9 +358,15 @@ def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def rounds_products() -> bool:
-    is_recent = all(float(getattr(one, "compute_capability", 8)) >= 8 for one in jax.devices())
     is_exact = jax.config.jax_default_matmul_precision in ("highest", "float32", "F32_F32_F32")
-    return on_accelerator() and is_recent and not is_exact
+    return on_accelerator() and all(map(_has_tf32, jax.devices())) and not is_exact
+
+
+def _has_tf32(device: Any) -> bool:
+    """NVIDIA's GPUs have it from "8.0" on, and AMD's in the family "gfx94". A TPU rounds more."""
+    capability = str(getattr(device, "compute_capability", "8.0"))
+    major = capability.partition(".")[0]
+    return int(major) >= 8 if major.isdigit() else capability.startswith("gfx94")
 
 
 def correlate(x: Tensor, maps: Tensor, layer: keras.Layer) -> Tensor | None:
@@ -341,6 +397,15 @@ def can_use_xla(function: Callable[[Tree], Tree], arguments: Tree) -> bool:
 def _holding(variables: Tree, values: Tree) -> keras.StatelessScope:
     pairs = zip(keras.tree.flatten(variables), keras.tree.flatten(values), strict=True)
     return keras.StatelessScope(list(pairs))
+
+
+@contextlib.contextmanager
+def _storing(variables: list[keras.Variable], values: list[Tensor]) -> Iterator[None]:
+    """Unlike a scope, this holds within Keras's own scopes too, which inherit nothing."""
+    with contextlib.ExitStack() as stack:
+        for variable, value in zip(variables, values, strict=True):
+            stack.enter_context(compat.storing(variable, value))
+        yield
 
 
 # Several devices. Under `keras.distribution`, the step is one program on the global batch, and XLA

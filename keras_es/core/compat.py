@@ -7,6 +7,7 @@ this is the file to read against its source.
 import contextlib
 import functools
 import importlib
+import pickle
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ import numpy as np
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.callbacks import monitor_callback
+from keras.src.saving import saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers import trainer
 from keras.src.trainers.compile_utils import (
@@ -115,6 +117,14 @@ class Model(keras.Model):
         """The function that runs `step` on an iterator's next batches, as `stock(step)` would."""
         raise NotImplementedError
 
+    def _expect_changes(self) -> None:
+        """The user's code has had its turn: an epoch, an evaluation or a single batch begins."""
+        raise NotImplementedError
+
+    def _following_changes(self, make: Callable[[], StepFunction]) -> StepFunction:
+        """The function that `make` gives, made anew when the objective has changed."""
+        raise NotImplementedError
+
     def _finish_logs(self, logs: Logs) -> Logs:
         """The one call that Keras makes between an epoch's last step and its validation."""
         raise NotImplementedError
@@ -139,13 +149,25 @@ class Model(keras.Model):
 
     def _assert_compile_called(self, method_name: str | None = None) -> None:
         self._check_compiled(method_name)
+        self._expect_changes()
+
+    def reset_metrics(self) -> None:
+        """As `keras.Model.reset_metrics`. Keras calls it as each epoch begins."""
+        super().reset_metrics()
+        self._expect_changes()
 
     def _resolve_auto_jit_compile(self) -> bool:
         return supports_xla(self) and self._prefers_xla()
 
     def _make_function(self, step: StepFunction, **options: Any) -> StepFunction:
         stock = functools.partial(super()._make_function, **options)
-        return self._make_loop(step, stock, **options)
+        jit_compile = self.jit_compile
+
+        def make() -> StepFunction:
+            with with_jit_compile(self, jit_compile):
+                return self._make_loop(step, stock, **options)
+
+        return self._following_changes(make)
 
     def _get_metrics_result_or_logs(self, logs: Logs) -> Logs:
         return super()._get_metrics_result_or_logs(self._finish_logs(logs))
@@ -178,6 +200,12 @@ def compiled_loss(model: keras.Model) -> keras.Loss | None:
 
 def has_compiled_metrics(model: keras.Model) -> bool:
     return model._compile_metrics is not None
+
+
+def compiled_metrics(model: keras.Model) -> Tree:
+    """As they were given to `compile`."""
+    metrics = model._compile_metrics
+    return [] if metrics is None else [metrics._user_metrics, metrics._user_weighted_metrics]
 
 
 def loss_tracker(model: keras.Model) -> keras.Metric:
@@ -319,11 +347,12 @@ def sharing_tf_constants() -> Context:
             value if type(value) in (list, tuple) else [value],
         )
         is_small = shape is None and all(
-            isinstance(part, int | float | np.generic) for part in parts
+            type(part) in (bool, int, float) or isinstance(part, np.generic) for part in parts
         )
         if not is_small or graph._control_dependencies_stack or graph._device_function_stack:
             return create(value, dtype, shape, *rest, **flags)
-        if (key := (graph, repr(value), dtype)) not in made:
+        # Unlike `==`, the bytes tell 1 from 1.0 and from `np.uint32(1)`, and 0.0 from -0.0.
+        if (key := (graph, pickle.dumps(value), dtype)) not in made:
             made[key] = create(value, dtype, shape, *rest, **flags)
         return made[key]
 
@@ -542,6 +571,15 @@ def noting_moments(layer: keras.layers.BatchNormalization, noted: list[Tensor]) 
     return overriding(layer, _moments=moments)
 
 
+def computed_dtypes(network: keras.Model) -> dict[int, str]:
+    """By each variable's `id`, the dtype in which its layer reads it. A mixed policy narrows it."""
+    return {
+        id(variable): layer.compute_dtype if variable._autocast else variable.dtype
+        for layer in layers_of(network)
+        for variable in own_variables(layer)
+    }
+
+
 def stored_value(variable: keras.Variable) -> Tensor:
     """Whatever a scope says."""
     return variable._value
@@ -556,6 +594,15 @@ class Saveable(KerasSaveable):
 
     def _obj_type(self) -> str:
         return "Operation"
+
+
+def wrap_saving(around_model: Callable[..., Any], around_weights: Callable[..., Any]) -> None:
+    """From now on, Keras writes a model's file, or a file of weights, by way of these.
+
+    Each is given Keras's own function, and then its arguments, of which the first is the model.
+    """
+    saving_lib.save_model = functools.partial(around_model, saving_lib.save_model)
+    saving_lib.save_weights_only = functools.partial(around_weights, saving_lib.save_weights_only)
 
 
 # Optimizers.

@@ -197,7 +197,7 @@ class Candidates:
         if self.spec.directions == 1:
             return [add(index, 0, weight) for index, weight in enumerate(weights)]
         return [
-            ops.fori_loop(0, self.spec.directions, functools.partial(add, index), weight)
+            backend.loop(0, self.spec.directions, functools.partial(add, index), weight)
             for index, weight in enumerate(weights)
         ]
 
@@ -220,12 +220,13 @@ class Candidates:
     def _fold(self, visit: Callable[[Chunk, Tree], Tree], zeros: Tree) -> Tree:
         """`visit` only adds to what it is handed, so the devices' results can be summed."""
 
+        def visit_position(position: Tensor, held: Tree) -> Tree:
+            return visit(self._chunk(position), held)
+
         def through(part: range) -> Tree:
             if len(part) == 1:
                 return visit(self._chunk(part.start), zeros)
-            return ops.fori_loop(
-                part.start, part.stop, lambda i, s: visit(self._chunk(i), s), zeros
-            )
+            return backend.loop(part.start, part.stop, visit_position, zeros)
 
         add = functools.partial(keras.tree.map_structure, operator.add)
         return functools.reduce(add, self.layout.devices.deal(self.chunks, through))

@@ -76,6 +76,8 @@ class Outcome(NamedTuple):
     behaviors: np.ndarray | None  # (candidates, size)
     steps: int = 0
     observations: Sums | None = None
+    # For each candidate, the mean of its `add_loss` terms and activity regularisers.
+    penalties: np.ndarray | float = 0.0
 
 
 def stack_behaviors(behaviors: list[np.ndarray | None]) -> np.ndarray | None:
@@ -104,6 +106,9 @@ class Player(Protocol):
 
     def warm_up(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> None:
         """Compile what can be compiled, so that a time limit does not count it."""
+
+    def replace(self, simulator: Any) -> None:
+        """Play this simulator from now on. It must have the same spaces."""
 
     def close(self) -> None: ...
 

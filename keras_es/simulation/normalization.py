@@ -141,14 +141,23 @@ class FirstLayer(NamedTuple):
 
     def fold(self, moments: Moments) -> Fold:
         """The positions of a channel share a kernel's row, so they share their statistics."""
+        pooled = self._pool(moments)
+        deviation = np.maximum(pooled.deviation, _ROUNDINGS * self.rounding * np.abs(pooled.mean))
+        return Fold(self.kernel, self.bias, pooled.mean, deviation)
+
+    def idle_channels(self, moments: Moments, known: np.ndarray) -> np.ndarray:
+        """Which have always been zero once normalised. `known` is as in `Moments.including`."""
+        is_measured = np.append(np.isnan(known).ravel(), False)[self.sources].all(0)
+        return is_measured & (moments.size > 0) & (self._pool(moments).variance <= _LEAST_VARIANCE)
+
+    def _pool(self, moments: Moments) -> Moments:
+        """Those of each input channel. Without a bias, they are taken about zero."""
         means, variances = (
             np.append(np.ravel(part), 0).astype("float64")[self.sources]
             for part in (moments.mean, moments.variance)
         )
         mean = means.mean(0) * (self.bias is not None)
-        pooled = Moments(moments.size, mean, np.mean(variances + (means - mean) ** 2, 0))
-        deviation = np.maximum(pooled.deviation, _ROUNDINGS * self.rounding * np.abs(mean))
-        return Fold(self.kernel, self.bias, mean, deviation)
+        return Moments(moments.size, mean, np.mean(variances + (means - mean) ** 2, 0))
 
 
 def folded(folds: Sequence[Fold], weights: Sequence[Tensor], stacked: bool = False) -> list[Tensor]:
@@ -283,6 +292,11 @@ class Normalization:
 
     def folds(self, state: State) -> list[Fold]:
         return [layer.fold(trees.to_numpy(state.extras["observations"])) for layer in self.layers]
+
+    def idle_inputs(self, state: State) -> dict[int, np.ndarray]:
+        """By the place of each first layer's kernel, its `idle_channels`."""
+        moments = trees.to_numpy(state.extras["observations"])
+        return {layer.kernel: layer.idle_channels(moments, self._known) for layer in self.layers}
 
     def with_statistics(self, state: State, restore: Restore) -> State:
         return state.with_extras(observations=restore("observations", trees.to_tensors(self.first)))

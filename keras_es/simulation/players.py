@@ -18,7 +18,7 @@ from keras_es.fitness import BlackBox, Gym
 from keras_es.sampling.candidates import Candidates, Layout, NoiseSpec
 from keras_es.simulation.messages import Job, Outcome, Player, Task, stack_behaviors
 from keras_es.simulation.normalization import Moments, Tally, folded
-from keras_es.simulation.policy import Compiling, Policies, Recurrence
+from keras_es.simulation.policy import Action, Compiling, Policies, Recurrence
 from keras_es.simulation.spaces import Environments, Spaces
 
 _Row = Callable[[Any], np.ndarray]
@@ -30,6 +30,7 @@ class _Episode:
     def __init__(self, environment: Any, seed: int, path_row: _Row | None) -> None:
         self.observation, _ = environment.reset(seed=seed)
         self.rewards: list[float] = []
+        self.penalties: list[float] = []  # of each action, if the network adds losses
         self.path = [(np.array(path_row(self.observation)), None)] if path_row else []
         self._step, self._path_row = environment.step, path_row
 
@@ -74,6 +75,7 @@ class GymPlayer:
         slots = [(candidate * task.width + number, seed) for candidate, (number, seed) in pairs]
         path_row = self.inputs.row if callable(self._gym.behavior) else None
         tally, returns, behaviors, steps = Tally(self.inputs.shape), list[float](), [], 0
+        penalties = []
         while waiting := slots[len(returns) :][: task.at_once]:
             start = functools.partial(_Episode, path_row=path_row)
             started = self._environments.started([seed for _, seed in waiting], start)
@@ -81,10 +83,17 @@ class GymPlayer:
             self._run(*self._policy(job, task, stacks), episodes, job, task, tally)
             returns += [np.sum(episode.rewards, dtype="float64") for episode in started]
             behaviors += list(map(self._behavior, started))
+            penalties += [_mean_penalty(episode.penalties) for episode in started]
             steps += sum(len(episode.rewards) for episode in started)
         shape, stacked = (task.candidates, len(task.seeds)), stack_behaviors(behaviors)
         means = None if stacked is None else stacked.reshape(*shape, -1).mean(1)
-        return Outcome(np.reshape(returns, shape), means, steps, tally.total()._replace(size=steps))
+        return Outcome(
+            scores=np.reshape(returns, shape),
+            behaviors=means,
+            steps=steps,
+            observations=tally.total()._replace(size=steps),
+            penalties=np.reshape(penalties, shape).mean(1),
+        )
 
     def warm_up(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> None:
         with contextlib.suppress(Exception):  # it comes again in `play`, which knows what to do
@@ -92,28 +101,34 @@ class GymPlayer:
         policy, observations = self._policy(job, task, stacks)
         policy(observations)
 
+    def replace(self, simulator: Gym) -> None:
+        self.close()
+        self._gym = simulator
+        self._environments = Environments(simulator)
+
     def close(self) -> None:
         self._environments.close()
 
     def _policy(
         self, job: Job, task: Task, stacks: dict[int, np.ndarray]
-    ) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
+    ) -> tuple[Callable[[np.ndarray], Action], np.ndarray]:
         """A function from a row for each episode to a row of outputs; and a blank table of rows."""
         stacked = self._policies.stacked(job.weights, stacks, task.seeds[0], task.width)
         shape, count = self.inputs.shape, len(next(iter(stacks.values()))) if stacks else 1
 
-        def policy(rows: np.ndarray) -> np.ndarray:
+        def policy(rows: np.ndarray) -> Action:
             rows = rows if job.observations is None else job.observations.normalize(rows)
-            outputs = stacked(rows.reshape(count, task.width, *shape))
+            outputs, penalties = stacked(rows.reshape(count, task.width, *shape))
             if isinstance(outputs, np.ndarray):
-                return outputs.reshape(len(rows), -1)
-            return np.hstack([x.reshape(len(rows), -1) for x in self._spaces.in_order(outputs)])
+                return Action(outputs.reshape(len(rows), -1), penalties)
+            parts = [x.reshape(len(rows), -1) for x in self._spaces.in_order(outputs)]
+            return Action(np.hstack(parts), penalties)
 
         return policy, np.zeros((count * task.width, *shape), self.inputs.dtype)
 
     def _run(
         self,
-        policy: Callable[[np.ndarray], np.ndarray],
+        policy: Callable[[np.ndarray], Action],
         observations: np.ndarray,
         episodes: dict[int, _Episode],
         job: Job,
@@ -135,7 +150,10 @@ class GymPlayer:
             observations[rows] = seen = seen.reshape(len(rows), *inputs.shape)
             if gathers:
                 tally.add(seen)
-            outputs = policy(observations)
+            outputs, penalties = policy(observations)
+            if penalties is not None:
+                for row, episode in live:
+                    episode.penalties.append(float(penalties.flat[row]))
             if noise:
                 jitter = rng.normal(0, noise, (task.width, outputs.shape[1]))
                 outputs = outputs + np.tile(jitter, (len(outputs) // task.width, 1))
@@ -167,6 +185,10 @@ class GymPlayer:
         return np.array(vector, "float32").ravel()
 
 
+def _mean_penalty(penalties: list[float]) -> float:
+    return sum(penalties) / max(len(penalties), 1)
+
+
 def _without_broken(
     live: list[tuple[int, _Episode]], outputs: np.ndarray
 ) -> list[tuple[int, _Episode]]:
@@ -182,11 +204,18 @@ class Policy:
     """One candidate: a function from a batch of NumPy inputs to NumPy outputs."""
 
     def __init__(
-        self, policies: Policies, weights: list[np.ndarray], observations: Moments | None, seed: int
+        self,
+        policies: Policies,
+        weights: list[np.ndarray],
+        observations: Moments | None,
+        seed: int,
+        penalties: list[float],
     ) -> None:
+        """Each call appends the sum of the network's `add_loss` terms to `penalties`."""
         self.weights = [np.array(weight) for weight in weights]  # the user's own, to keep or change
         self._bind = functools.partial(policies.single, weights, seed)
         self._observations = observations
+        self._penalties = penalties
 
     def __call__(self, x: Tree) -> Tree:
         if isinstance(x, dict):
@@ -195,10 +224,15 @@ class Policy:
             x = list(map(_standard, x))  # several inputs
         else:
             x = _standard(x)
-        return self._run(x if self._observations is None else self._observations.normalize(x))
+        if self._observations is not None:
+            x = self._observations.normalize(x)
+        outputs, penalty = self._run(x)
+        if penalty is not None:
+            self._penalties.append(float(penalty))
+        return outputs
 
     @functools.cached_property
-    def _run(self) -> Callable[[Tree], Tree]:
+    def _run(self) -> Callable[[Tree], Action]:
         return self._bind()
 
 
@@ -218,21 +252,28 @@ class BlackBoxPlayer:
 
     def play(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> Outcome:
         results = []
+        penalties = []
         for row in range(task.candidates):
             weights = [stacks[i][row] if i in stacks else w for i, w in enumerate(job.weights)]
             for seed in task.seeds:
-                policy = Policy(self._policies, weights, job.observations, seed)
+                of_calls: list[float] = []
+                policy = Policy(self._policies, weights, job.observations, seed, of_calls)
                 results.append(_parsed(self._function(policy, seed)))
+                penalties.append(_mean_penalty(of_calls))
         scores, behaviors = zip(*results, strict=True)
         shape = (task.candidates, len(task.seeds))
         stacked = stack_behaviors(list(behaviors))
         return Outcome(
             np.reshape(scores, shape),
             None if stacked is None else stacked.reshape(*shape, -1).mean(1),
+            penalties=np.reshape(penalties, shape).mean(1),
         )
 
     def warm_up(self, job: Job, task: Task, stacks: dict[int, np.ndarray]) -> None:
         """Only the function knows the shape of its inputs."""
+
+    def replace(self, simulator: BlackBox) -> None:
+        self._function = simulator.fn
 
     def close(self) -> None:
         pass

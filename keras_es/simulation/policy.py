@@ -28,27 +28,42 @@ def check_kinds(network: keras.Model, has_episodes: bool) -> None:
             raise _assigns_weights(layer)
 
 
-def check_assignments(network: keras.Model, run: Callable[[bool], Tree]) -> list[int]:
-    """Refuse any other, by a `run` of the network, which is told whether it is training.
+class Effects(NamedTuple):
+    """What a pass of the network does besides giving outputs."""
 
-    Returns the ids of the variables besides weights that a pass assigns: the seeds that it uses.
+    assigned: list[int]  # the ids of variables
+    losses: int  # the number of `add_loss` terms, with those of activity regularisers
+
+
+def check_effects(network: keras.Model, run: Callable[[bool], Tree]) -> Effects:
+    """Refuse layers that keep state, or that act only in training, which a simulator never does.
+
+    `run` calls the network, and is told whether it is training. The result is that of a pass in
+    inference, whose assigned variables are then the seeds that it uses.
     """
-    acting, training = _assigned(run, training=False), []
+    acting = _effects_of(run, training=False)
+    training = acting
     with contextlib.suppress(Exception):  # a policy need not have a training mode that works
-        training = _assigned(run, training=True)
+        training = _effects_of(run, training=True)
+    if training.losses > acting.losses:
+        raise ValueError(
+            "A simulator runs the network in inference mode, so it would drop the terms that this "
+            "network passes to `add_loss` only in training. Add them whatever `training` is, or "
+            f"remove them. Received: network={network.name!r}"
+        )
     for layer in compat.layers_of(network):
         for variable in compat.own_variables(layer):
-            if id(variable) in acting:
+            if id(variable) in acting.assigned:
                 raise _keeps_state(layer)
-            if id(variable) in training and variable.trainable:
+            if id(variable) in training.assigned and variable.trainable:
                 raise _assigns_weights(layer)
     return acting
 
 
-def _assigned(run: Callable[[bool], Tree], training: bool) -> list[int]:
+def _effects_of(run: Callable[[bool], Tree], training: bool) -> Effects:
     with Scope() as scope:
         run(training)
-    return list(scope.state_mapping)
+    return Effects(list(scope.state_mapping), len(scope.losses))
 
 
 def _keeps_state(layer: keras.Layer) -> ValueError:
@@ -160,6 +175,8 @@ class Perceptron(NamedTuple):
         for layer in network.layers:
             if layer.dtype_policy.name != "float32" or keras.config.floatx() != "float32":
                 return None
+            if layer.activity_regularizer is not None:
+                return None
             if type(layer) is layers.Flatten and layer.data_format == "channels_last":
                 continue
             is_dense = type(layer) is layers.Dense and len(layer.input.shape) == 2
@@ -202,6 +219,13 @@ class Compiling(NamedTuple):
     jit_compile: bool | None
 
 
+class Action(NamedTuple):
+    """What one call of a policy gives."""
+
+    outputs: Tree
+    penalties: np.ndarray | None = None  # the sum of the network's `add_loss` terms, if it has any
+
+
 class Policies:
     def __init__(
         self,
@@ -211,27 +235,37 @@ class Policies:
     ) -> None:
         """`prepare` turns what a policy is given into the network's inputs."""
         self._network, self._prepare, self._recurrence = network, prepare, Recurrence(network)
-        self._seeds: list[int] | None = None  # as `check_assignments` gives them
+        self._effects: Effects | None = None  # known after the first call
         compiler: Callable[..., Tree] = _eagerly
         if not compiling.run_eagerly:
             compiler = functools.partial(backend.compile_policy, jit_compile=compiling.jit_compile)
-        self._single, self._stacked = compiler(self._run), compiler(self._run_stacked)
+        self._single = compiler(self._run)
+        self._episodes = compiler(self._run_episodes)
+        self._stacked = compiler(self._run_stacked)
         self._needs_backend = compiling.run_eagerly
 
-    def single(self, weights: list[np.ndarray], seed: int) -> Callable[[Tree], Tree]:
-        """From a batch of inputs to outputs. `seed` is for layers that are random in inference."""
-        policy, calls = self._single(weights), itertools.count()
-        return lambda x: policy((x, self._draw(x, seed, next(calls)), []))[0]
+    def single(self, weights: list[np.ndarray], seed: int) -> Callable[[Tree], Action]:
+        """A function of a batch of inputs. `seed` is for layers that are random in inference."""
+        policy = self._single(weights)
+        calls = itertools.count()
+
+        def call(x: Tree) -> Action:
+            outputs, _, penalty = policy((x, self._draw(x, seed, next(calls)), []))
+            return Action(outputs, *penalty)
+
+        return call
 
     def stacked(
         self, weights: list[np.ndarray], stacks: dict[int, np.ndarray], seed: int, width: int
-    ) -> Callable[[np.ndarray], Tree]:
+    ) -> Callable[[np.ndarray], Action]:
         """From `width` inputs for each candidate to their outputs, in one call.
 
-        Each is an episode's, and recurrent layers carry their state from call to call.
+        Each is an episode's, and has a penalty of its own. Recurrent layers carry their state from
+        call to call.
         """
         if self._perceptron:
-            return self._perceptron.bound([stacks.get(i, w) for i, w in enumerate(weights)])
+            bound = self._perceptron.bound([stacks.get(i, w) for i, w in enumerate(weights)])
+            return lambda x: Action(bound(x))
         states, calls = self._recurrence.first_states(width), itertools.count()
         if stacks:
             count = len(next(iter(stacks.values())))
@@ -239,13 +273,13 @@ class Policies:
             shared = {index: weight for index, weight in enumerate(weights) if index not in stacks}
             policy = self._stacked((shared, stacks))
         else:
-            policy = self._single(weights)
+            policy = self._episodes(weights)
 
-        def call(x: np.ndarray) -> Tree:
+        def call(x: np.ndarray) -> Action:
             nonlocal states
             seeds = self._draw(x[0], seed, next(calls))
-            outputs, states = policy((x if stacks else x[0], seeds, states))
-            return outputs
+            outputs, states, penalties = policy((x if stacks else x[0], seeds, states))
+            return Action(outputs, *penalties)
 
         return call
 
@@ -268,35 +302,52 @@ class Policies:
 
     def _draw(self, x: Tree, seed: int, call: int) -> list[np.ndarray]:
         """A state for each seed that the network uses. The first call checks its layers."""
-        if self._seeds is None:
+        if self._effects is None:
             inputs = self._prepare(trees.to_tensors(x))
             states = self._recurrence.first_states(len(x)) if self._recurrence.layers else []
             run = functools.partial(self._recurrence.call, inputs, states)
-            self._seeds = check_assignments(self._network, run)
-        if not self._seeds:
+            self._effects = check_effects(self._network, run)
+        if not self._effects.assigned:
             return []
         rng = np.random.default_rng([seed, call])
-        return list(rng.integers(2**30, size=(len(self._seeds), 2), dtype="int32"))
+        return list(rng.integers(2**30, size=(len(self._effects.assigned), 2), dtype="int32"))
 
     def _run(self, weights: list[Tensor], inputs: Tree) -> Tree:
+        """The outputs, the next states, and a list of the penalty, which is empty without one."""
         values = dict(zip(map(id, self._network.weights), weights, strict=True))
         x, drawn, states = inputs
-        seeds = dict(zip(self._seeds or (), drawn, strict=True))
+        seeds = dict(zip(self._effects.assigned if self._effects else (), drawn, strict=True))
 
         def lookup(variable: keras.Variable) -> Tensor | None:
             if id(variable) in seeds:
                 return ops.cast(seeds[id(variable)], variable.dtype)
             return values.get(id(variable))
 
-        with Scope(lookup):
-            return self._recurrence.call(self._prepare(x), states)
+        with Scope(lookup) as scope:
+            outputs, states = self._recurrence.call(self._prepare(x), states)
+        terms = [ops.cast(ops.sum(term), keras.config.floatx()) for term in scope.losses]
+        return outputs, states, [sum(terms)] if terms else []
+
+    def _run_episodes(self, weights: list[Tensor], inputs: Tree) -> Tree:
+        """As `_run`, with a penalty for each row, since some rows belong to no live episode."""
+        outputs, next_states, penalty = self._run(weights, inputs)
+        if not penalty:
+            return outputs, next_states, []
+        x, seeds, states = inputs
+
+        def penalty_of(episode: Tree) -> Tensor:
+            row, row_states = keras.tree.map_structure(lambda part: part[None], episode)
+            return self._run(weights, (row, seeds, row_states))[2][0]
+
+        return outputs, next_states, [ops.vectorized_map(penalty_of, (x, states))]
 
     def _run_stacked(self, weights: Tree, inputs: Tree) -> Tree:
         (shared, stacks), (x, seeds, states) = weights, inputs
 
         def one(row: Tree) -> Tree:
             merged = {**shared, **row[0]}
-            return self._run([merged[index] for index in sorted(merged)], (row[1], seeds, row[2]))
+            own = [merged[index] for index in sorted(merged)]
+            return self._run_episodes(own, (row[1], seeds, row[2]))
 
         return ops.vectorized_map(one, (stacks, x, states))
 

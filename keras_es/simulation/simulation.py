@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import Clean, Key, State, Tensor, trees
+from keras_es.core.closures import Watch
 from keras_es.core.compat import Scope
 from keras_es.fitness import BlackBox, Gym
 from keras_es.graph.network import PureNetwork, constrained
@@ -18,6 +19,7 @@ from keras_es.simulation.messages import Job, Noise, Outcome, Passing, Task, sta
 from keras_es.simulation.normalization import Moments, Normalization, Sums, first_layers, folded
 from keras_es.simulation.players import GymPlayer, Runner
 from keras_es.simulation.policy import Compiling, Recurrence, check_kinds
+from keras_es.simulation.spaces import code_of
 from keras_es.simulation.workers import Pool, Setup, pool_for
 
 
@@ -37,6 +39,16 @@ class Simulation:
         self.at_once: int | None = None  # as in `Task`
         self._pool: Pool | None = None
         self._in_session = False
+        self._watch = Watch(functools.partial(code_of, simulator), reads_variables=True)
+        if isinstance(simulator, Gym):
+            self._watch.has_changed()  # its first look, before any environment stays open
+        self._may_be_stale = False  # the open environments, since `refresh`
+
+    def refresh(self) -> None:
+        """Have workers and environments take over what has changed in the user's code."""
+        if self._pool is not None:
+            self._pool.refresh()
+        self._may_be_stale = isinstance(self._simulator, Gym)
 
     def normalization(self, in_front: bool) -> Normalization | None:
         """The statistics of the observations, if they are wanted and the network can hold them."""
@@ -58,7 +70,7 @@ class Simulation:
     def run(self, job: Job, tasks: list[Task]) -> list[Outcome]:
         try:
             if self._pool is None:
-                outcomes = [self._runner.run(job, task) for task in tasks]
+                outcomes = self._run_here(job, tasks)
             else:
                 outcomes = self._pool.run(job, tasks)
         except Exception as error:
@@ -67,6 +79,15 @@ class Simulation:
             raise
         self.steps += sum(outcome.steps for outcome in outcomes)
         return outcomes
+
+    def _run_here(self, job: Job, tasks: list[Task]) -> list[Outcome]:
+        if not self._may_be_stale:
+            return [self._runner.run(job, task) for task in tasks]
+        self._may_be_stale = False
+        if self._watch.has_changed():
+            self.player.close()  # the next episodes open new environments
+        with self._watch.calling():
+            return [self._runner.run(job, task) for task in tasks]
 
     def returns(self, job: Job, seeds: list[int]) -> np.ndarray:
         """The unperturbed network's score in an episode from each seed."""
@@ -181,7 +202,7 @@ class SimulatorPass:
             metrics = self._update_metrics(rounded(mean))
         behavior = [] if outcome.behaviors is None else rounded(outcome.behaviors[0])
         penalty = float(self._penalty(self.state.weights.__getitem__))
-        score = self._simulation.sign * mean[0] - penalty
+        score = _penalized(outcome, self._simulation.sign)[0] - penalty
         return Clean(rounded(score), behavior, metrics, remainder(score))
 
     def scores(self, candidates: Candidates) -> Scores:
@@ -199,7 +220,8 @@ class SimulatorPass:
         self._outcomes = self._simulation.run(job._replace(noise=drawn), tasks)
         behaviors = stack_behaviors([outcome.behaviors for outcome in self._outcomes])
         means = np.concatenate([_mean_returns(outcome) for outcome in self._outcomes])
-        scores = self._simulation.sign * means.reshape(spec.directions, -1)
+        penalized = [_penalized(outcome, self._simulation.sign) for outcome in self._outcomes]
+        scores: np.ndarray = np.concatenate(penalized).reshape(spec.directions, -1)
         if any(variable.regularizer for variable in self._pure.weights):
             penalties = candidates.map(functools.partial(self._penalties, candidates))
             scores = scores - ops.convert_to_numpy(penalties)
@@ -262,6 +284,12 @@ class SimulatorPass:
             for index, variable in enumerate(self._pure.weights)
             if variable.regularizer
         )
+
+
+def _penalized(outcome: Outcome, sign: float) -> np.ndarray:
+    """Each candidate's mean return, turned so that higher is better, less its `add_loss` terms."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return sign * _mean_returns(outcome) - outcome.penalties
 
 
 def _mean_returns(outcome: Outcome) -> np.ndarray:

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -17,7 +18,7 @@ from keras import ops
 
 from keras_es.core import Tensor, Tree, compat
 from keras_es.core.compat import Scope
-from keras_es.fitness import Gym
+from keras_es.fitness import BlackBox, Gym
 from keras_es.objectives.shares import IDENTITY, link_of, under_random_weights
 from keras_es.simulation.policy import Recurrence
 
@@ -35,6 +36,22 @@ def import_gymnasium() -> Any:
 
 def make_environment(gym: Gym) -> Any:
     return import_gymnasium().make(gym.env_id) if isinstance(gym.env_id, str) else gym.env_id()
+
+
+def code_of(simulator: BlackBox | Gym) -> list[object]:
+    """The user's functions and classes that it runs, and the arguments that are registered."""
+    if isinstance(simulator, BlackBox):
+        return [simulator.fn]
+    if not isinstance(simulator.env_id, str):
+        return [simulator.behavior, simulator.env_id]
+    spec = import_gymnasium().registry.get(simulator.env_id.rpartition(":")[2])
+    if spec is None:  # Gymnasium completes an id that lacks its version
+        return [simulator.behavior]
+    entry_point = spec.entry_point
+    if isinstance(entry_point, str):
+        module, _, name = entry_point.partition(":")
+        entry_point = getattr(sys.modules.get(module), name, None)
+    return [simulator.behavior, entry_point, spec.kwargs]
 
 
 class Environments:
@@ -94,14 +111,17 @@ class Actions(Protocol):
 
 class Discrete:
     def __init__(self, space: Any) -> None:
-        self.units, self._start = int(space.n), int(space.start)
+        self.units = int(space.n)
+        self._start = int(space.start)
+        self._action_dtype = _integer_dtype(space)
 
     def chosen(self, outputs: np.ndarray) -> list[int]:
         places = outputs.argmax(1)
         return (places + self._start if self._start else places).tolist()
 
     def symbolic(self, outputs: Tensor) -> Tensor:
-        return ops.argmax(ops.reshape(outputs, (-1, self.units)), -1) + self._start
+        places = ops.argmax(ops.reshape(outputs, (-1, self.units)), -1)
+        return ops.cast(places + self._start, self._action_dtype)
 
 
 class MultiDiscrete:
@@ -121,7 +141,12 @@ class MultiDiscrete:
         outputs, space = ops.reshape(outputs, (-1, self.units)), self._space
         places = ops.stack([ops.argmax(outputs[:, a:b], 1) for a, b in self._groups], 1)
         actions = ops.reshape(places, (-1, *space.shape)) + space.start.astype("int32")
-        return ops.cast(actions, "int32" if space.dtype == "int64" else space.dtype.name)
+        return ops.cast(actions, _integer_dtype(space))
+
+
+def _integer_dtype(space: Any) -> str:
+    """The space's own, in at most 32 bits, as JAX has by default. The space takes those too."""
+    return str(space.dtype.name).replace("64", "32")
 
 
 class MultiBinary:

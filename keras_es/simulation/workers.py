@@ -3,12 +3,12 @@
 import collections
 import concurrent.futures
 import contextlib
+import copy
 import functools
 import importlib
 import math
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import threading
@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from types import ModuleType
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import keras
 import numpy as np
@@ -29,70 +29,12 @@ from keras_es.graph.network import NetworkConfig
 from keras_es.simulation.messages import Failure, Job, Outcome, Solve, Task
 from keras_es.simulation.players import Runner
 from keras_es.simulation.policy import Compiling
-
-_KERAS_SETTINGS = ("floatx", "epsilon", "image_data_format", "dtype_policy")
-
-
-class Caller(NamedTuple):
-    """It loads without the user's modules, since it says where they are."""
-
-    host: str
-    directory: str
-    path: list[str]
-    keras_settings: dict[str, Any]
-    numpy_errors: Any
-    environments: dict[str, bytes]  # Gymnasium's registry, each entry pickled by itself
-
-    @classmethod
-    def here(cls, cloudpickle: ModuleType) -> "Caller":
-        registry = sys.modules["gymnasium"].registry if "gymnasium" in sys.modules else {}
-        return cls(
-            socket.gethostname(),
-            os.getcwd(),
-            [os.path.abspath(entry) for entry in sys.path],
-            {name: getattr(keras.config, name)() for name in _KERAS_SETTINGS},
-            np.geterr(),
-            {name: _pickled(spec, cloudpickle) for name, spec in registry.items()},
-        )
-
-    def imitate(self) -> None:
-        # Another machine has files of its own.
-        if socket.gethostname() == self.host and os.path.isdir(self.directory):
-            os.chdir(self.directory)
-            sys.path[:] = dict.fromkeys([*self.path, *sys.path])
-        for name, value in self.keras_settings.items():
-            getattr(keras.config, f"set_{name}")(value)
-        np.seterr(**self.numpy_errors)
-        for name, pickled in self.environments.items():
-            with contextlib.suppress(Exception):  # a machine need not have what it does not use
-                spec, classes = pickle.loads(pickled)
-                sys.modules["gymnasium"].registry[name] = spec
-                vars(sys.modules["__main__"]).update(classes)
-
-
-def _pickled(spec: Any, cloudpickle: ModuleType) -> bytes:
-    """An entry, with the classes that it names in the script, which a worker does not run.
-
-    One that cannot be sent says so only when it is made, since few of them are.
-    """
-    points = [str(part.entry_point) for part in (spec, *spec.additional_wrappers)]
-    names = [point.partition(":")[2] for point in points if point.startswith("__main__:")]
-    try:
-        return cloudpickle.dumps((spec, {n: getattr(sys.modules["__main__"], n) for n in names}))
-    except Exception as error:
-        refusal = functools.partial(_refuse, spec.id, str(error))
-        return pickle.dumps((type(spec)(spec.id, refusal), {}))
-
-
-def _refuse(name: str, reason: str, **options: Any) -> NoReturn:
-    raise ValueError(
-        f"The registration of {name!r} cannot be sent to a worker: {reason}. Create that object "
-        "in the environment's `__init__`, or use `workers=1`."
-    )
+from keras_es.simulation.shipping import Shipment, Shipper
+from keras_es.simulation.spaces import code_of
 
 
 class Setup(NamedTuple):
-    """What a worker is sent once in its life."""
+    """What a worker is sent at its start, and again whenever it has changed."""
 
     config: NetworkConfig
     simulator: BlackBox | Gym
@@ -109,7 +51,16 @@ class Setup(NamedTuple):
         }
         return cls(NetworkConfig.of(network), simulator, compiling, constraints)
 
-    def runner(self) -> Runner:
+    def code(self) -> list[object]:
+        return [*code_of(self.simulator), *self.config.custom_objects.values()]
+
+    def runner(self, earlier: "Setup | None", earlier_runner: Runner) -> Runner:
+        """A network of Keras's own layers is kept if it is the same, and so is not traced again."""
+        if earlier and not self.config.custom_objects and self.config == earlier.config:
+            earlier_runner.player.replace(self.simulator)
+            return earlier_runner
+        if earlier:
+            earlier_runner.player.close()
         network = self.config.build()
         for index, weight in enumerate(network.weights):
             if index in self.constraints:
@@ -122,11 +73,15 @@ class SolverSetup(NamedTuple):
 
     function: Callable[[Any], Any]
 
-    def runner(self) -> "SolverSetup":
+    def code(self) -> list[object]:
+        return [self.function]
+
+    def runner(self, earlier: object, earlier_runner: object) -> "SolverSetup":
         return self
 
     def run(self, job: Job, task: Solve) -> tuple[Any]:
-        return (self.function(task.arguments),)
+        # Ray hands out arrays that cannot be written to.
+        return (self.function(copy.deepcopy(task.arguments)),)
 
     def warm_up(self, job: Job, task: Solve) -> None:
         pass
@@ -143,29 +98,36 @@ def _environment() -> dict[str, str]:
 
 
 class TaskServer:
-    _runner: Any
-    _job: Job
-
-    def __init__(self, caller: Caller, cloudpickle: str) -> None:
+    def __init__(self, cloudpickle: str) -> None:
         """`cloudpickle` names the module with which the engine sends the user's code."""
-        caller.imitate()
         self._cloudpickle = importlib.import_module(cloudpickle)
+        self._setup: Any = None
+        self._runner: Any = None
+        self._job: Job | None = None
         self._warm: set[tuple[bool, int]] = set()
 
-    def load(self, setup: AnySetup | None, job: Job, example: AnyTask) -> Failure | None:
-        """The first call brings the setup. A later job lacks the weights that are unchanged."""
-        return self._attempt(self._load, setup, job, example)
+    def load(self, shipment: Shipment | None, job: Job, example: AnyTask) -> Failure | None:
+        """After the first call, an unchanged shipment and unchanged weights are None."""
+        return self._attempt(self._load, shipment, job, example)
 
     def run(self, task: AnyTask) -> Outcome | Failure:
         return self._attempt(self._runner.run, self._job, task)
 
-    def _load(self, setup: AnySetup | None, job: Job, example: AnyTask) -> None:
-        if setup is not None:
-            self._runner = setup.runner()
-        self._job = job if setup else job.completed(self._job.weights)
+    def _load(self, shipment: Shipment | None, job: Job, example: AnyTask) -> None:
+        self._job = job if self._job is None else job.completed(self._job.weights)
+        if shipment is not None:
+            self._unpack(shipment)
         if (form := (job.noise is None, example.width)) not in self._warm:
             self._runner.warm_up(self._job, example)
             self._warm.add(form)
+
+    def _unpack(self, shipment: Shipment) -> None:
+        shipment.caller.imitate()
+        setup = pickle.loads(shipment.setup)
+        self._runner = setup.runner(self._setup, self._runner)
+        self._setup = setup
+        shipment.assign_globals()  # only now, since making an environment may import its module
+        self._warm.clear()
 
     def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -198,8 +160,23 @@ class _Call(NamedTuple):
 
 
 class Pool:
-    def __init__(self, start: Callable[[], Worker], size: int, timeout: float | None) -> None:
-        self._start, self._size, self._timeout = start, size, timeout or math.inf
+    """Workers that start when they are first needed, and are replaced if they die.
+
+    Attributes:
+        refresh: Has them take over, with their next job, what has changed in the user's code.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[], Worker],
+        size: int,
+        timeout: float | None,
+        refresh: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._start = start
+        self._size = size
+        self._timeout = timeout or math.inf
+        self.refresh = refresh
         self._workers: dict[int, Worker] = {}
         self._weights: dict[Worker, list[np.ndarray]] = {}  # that each holds
 
@@ -273,15 +250,36 @@ class Pool:
 @contextlib.contextmanager
 def pool_for(settings: OnWorkers, setup: Callable[[], AnySetup]) -> Iterator[Pool | None]:
     """None where the work is for this process."""
-    with contextlib.ExitStack() as stack:
-        pool = None
-        if settings.engine == "ray" or settings.workers > 1 or settings.timeout:
-            start: Callable[[], Worker] = functools.partial(Process, made := setup())
-            if settings.engine == "ray":
-                start = stack.enter_context(ray_actors(settings, made))
-            pool = Pool(start, int(settings.workers), settings.timeout)
-            stack.callback(pool.close)
-        yield pool
+    if settings.engine != "ray" and settings.workers == 1 and not settings.timeout:
+        yield None
+        return
+    engine = ray_actors if settings.engine == "ray" else processes
+    with engine(settings) as (start, cloudpickle):
+        shipper = Shipper(setup, cloudpickle)
+        start_worker = functools.partial(start, shipper)
+        pool = Pool(start_worker, int(settings.workers), settings.timeout, shipper.refresh)
+        with contextlib.closing(pool):
+            yield pool
+
+
+class Engine(NamedTuple):
+    start: Callable[[Shipper], Worker]
+    cloudpickle: ModuleType  # the module with which it sends the user's code
+
+
+class _Delivery:
+    """Remembers which shipment one worker has."""
+
+    def __init__(self, shipper: Shipper) -> None:
+        self._shipper = shipper
+        self._sent: Shipment | None = None
+
+    def take(self) -> Shipment | None:
+        """The latest, unless it has been taken before."""
+        if self._shipper.latest is self._sent:
+            return None
+        self._sent = self._shipper.latest
+        return self._sent
 
 
 class _Solvers(NamedTuple):
@@ -313,6 +311,12 @@ def solving(host: Host, settings: OnWorkers) -> Iterator[None]:
         yield
 
 
+def refresh_solvers(host: Host) -> None:
+    """Have the host's workers, if it has any, take over what has changed in its function."""
+    if isinstance(host.workers, _Solvers):
+        host.workers.pool.refresh()
+
+
 def _submitted(worker: Worker, submit: Callable[..., Future[Any]], *arguments: Any) -> Future[Any]:
     try:
         return submit(*arguments)
@@ -334,27 +338,33 @@ def _next_to_end(calls: dict[Future[Any], _Call]) -> tuple[Future[Any], _Call]:
 _server: TaskServer  # a worker's one and only
 
 
+@contextlib.contextmanager
+def processes(settings: OnWorkers) -> Iterator[Engine]:
+    try:
+        import cloudpickle
+        import loky  # noqa: F401
+    except ImportError as error:
+        message = "`workers` and `timeout` need loky. Run: pip install loky"
+        raise ImportError(message) from error
+    yield Engine(Process, cloudpickle)
+
+
 class Process:
     """A `Worker`. loky starts it afresh, and sends it lambdas and closures by value."""
 
-    def __init__(self, setup: AnySetup) -> None:
-        try:
-            import cloudpickle
-            import loky
-        except ImportError as error:
-            message = "`workers` and `timeout` need loky. Run: pip install loky"
-            raise ImportError(message) from error
+    def __init__(self, shipper: Shipper) -> None:
+        import loky
+
         self.deaths: tuple[type[Exception], ...] = (loky.BrokenProcessPool,)
         # loky would quietly restart a worker that grows by 300 MB, without its network and job.
         variables = _environment() | {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
         self._executor = loky.ProcessPoolExecutor(
-            1, initializer=_start, initargs=(os.getpid(), Caller.here(cloudpickle)), env=variables
+            1, initializer=_start, initargs=(os.getpid(),), env=variables
         )
-        self._setup: AnySetup | None = setup
+        self._delivery = _Delivery(shipper)
 
     def load(self, job: Job, example: AnyTask) -> Future[Any]:
-        setup, self._setup = self._setup, None
-        return self._executor.submit(_call, TaskServer.load, setup, job, example)
+        return self._executor.submit(_call, TaskServer.load, self._delivery.take(), job, example)
 
     def run(self, task: AnyTask) -> Future[Any]:
         return self._executor.submit(_call, TaskServer.run, task)
@@ -363,10 +373,10 @@ class Process:
         self._executor.shutdown(wait=True, kill_workers=True)
 
 
-def _start(parent: int, caller: Caller) -> None:
+def _start(parent: int) -> None:
     global _server
     _watch(parent)
-    _server = TaskServer(caller, "cloudpickle")
+    _server = TaskServer("cloudpickle")
 
 
 def _watch(parent: int) -> None:
@@ -389,8 +399,8 @@ _PLACE_SECONDS = 300  # long enough for an autoscaler to start machines
 
 
 @contextlib.contextmanager
-def ray_actors(settings: OnWorkers, setup: AnySetup) -> Iterator[Callable[[], "Actor"]]:
-    """A function that starts a worker. Only a Ray that was started or joined here is left after."""
+def ray_actors(settings: OnWorkers) -> Iterator[Engine]:
+    """Afterwards, this process leaves Ray only if it has started or joined it here."""
     try:
         import ray
     except ImportError as error:
@@ -425,8 +435,7 @@ def ray_actors(settings: OnWorkers, setup: AnySetup) -> Iterator[Callable[[], "A
                 places
             ),
         )
-        store, caller = _Store(ray), Caller.here(ray.cloudpickle)
-        yield lambda: Actor(ray, kind.remote(caller, "ray.cloudpickle"), store, setup)
+        yield Engine(functools.partial(Actor, ray, kind, _Store(ray)), ray.cloudpickle)
 
 
 def _require_answer(address: str) -> None:
@@ -461,15 +470,17 @@ class _Store:
 class Actor:
     """A `Worker`."""
 
-    def __init__(self, ray: Any, handle: Any, store: _Store, setup: AnySetup) -> None:
+    def __init__(self, ray: Any, kind: Any, store: _Store, shipper: Shipper) -> None:
         errors = ray.exceptions
         self.deaths: tuple[type[Exception], ...] = (errors.RayActorError, errors.OutOfMemoryError)
-        self._ray, self._handle, self._store = ray, handle, store
-        self._setup: AnySetup | None = setup
+        self._ray = ray
+        self._handle = kind.remote("ray.cloudpickle")
+        self._store = store
+        self._delivery = _Delivery(shipper)
 
     def load(self, job: Job, example: AnyTask) -> Future[Any]:
-        setup, self._setup = self._setup, None
-        return self._handle.load.remote(setup, self._store.reference(job), example).future()
+        shipment = self._delivery.take()
+        return self._handle.load.remote(shipment, self._store.reference(job), example).future()
 
     def run(self, task: AnyTask) -> Future[Any]:
         return self._handle.run.remote(task).future()

@@ -7,14 +7,15 @@ import sys
 
 import gymnasium
 import keras
+import numpy as np
 import pytest
 import ray
 from gymnasium.envs.registration import EnvSpec
 
 from keras_es import saving
-from keras_es.fitness import BlackBox, Gym
+from keras_es.fitness import BlackBox, Gym, NumPy
 from keras_es.step.run import LOST
-from tests.helpers import assert_identical
+from tests.helpers import assert_identical, compiled, regression_data
 from tests.simulation.toys import Drift, JointError, simulated
 
 
@@ -116,3 +117,20 @@ def test_what_is_missing_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ImportError, match="pip install ray"):
         weights_after(Gym(Drift, engine="ray"))
+
+
+@pytest.mark.slow
+def test_a_fitness_may_write_to_its_arrays_and_follows_a_callback():
+    goal = np.zeros(1)
+    scratch = np.zeros(1000)
+
+    def score(y_true, y_pred):
+        y_pred *= 0
+        y_true *= 0
+        scratch[:] = goal
+        return y_pred.sum(1) + scratch[0]
+
+    model = compiled(loss=None, fitness=NumPy(score, engine="ray"))
+    move = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: goal.fill(epoch))
+    history = model.fit(*regression_data(), epochs=2, callbacks=[move], verbose=0)
+    assert history.history["fitness"] == [0, 1]

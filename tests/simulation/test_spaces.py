@@ -169,3 +169,10 @@ def test_what_does_not_fit_is_refused_before_any_episode(observations, actions, 
     with pytest.raises(ValueError, match=message):
         simulated(Gym(recording(observations, actions, log)), make()).fit(verbose=0)
     assert not log
+
+
+def test_an_exported_choice_has_the_dtype_of_its_space():
+    actions = spaces.Discrete(3, start=-1, dtype=np.int8)
+    gym = Gym(recording(spaces.Box(-1, 1, (2,)), actions, []))
+    policy = simulated(gym, linear(2, 3)).export_policy()
+    assert actions.contains(np.asarray(policy(np.zeros((1, 2), "float32")))[0])

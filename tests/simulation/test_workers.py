@@ -21,7 +21,8 @@ from keras import layers, ops
 
 from keras_es.fitness import BlackBox, Gym
 from keras_es.simulation.messages import Failure, Job, Task
-from keras_es.simulation.workers import Caller, Pool
+from keras_es.simulation.shipping import Caller
+from keras_es.simulation.workers import Pool
 from tests.helpers import assert_identical
 from tests.simulation.toys import Drift, JointError, simulated
 

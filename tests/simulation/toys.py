@@ -78,3 +78,11 @@ def simulated(fitness, network=None, strategy=None, optimizer="sgd", **features)
     model = keras_es.ESModel(network or linear(), strategy, fitness=fitness, seed=1, **features)
     model.compile(optimizer, jit_compile=BACKEND == "jax")
     return model
+
+
+BONUS = 0.0
+
+
+def bonus():
+    """A worker imports it, so it does not travel with a closure."""
+    return BONUS
