@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, MutableMapping
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import keras
@@ -119,29 +121,58 @@ def _assign(variables: dict[str, keras.Variable], values: dict[str, np.ndarray])
         variables[name].assign(value)
 
 
-def guard_save(network: keras.Model) -> None:
-    """From now on, `network.save` writes layers with LoRA over integers as layers of floats.
+_GUARDED = weakref.WeakSet[keras.Layer]()
 
-    Keras would add the factors to each kernel and round the sum to integers again, which loses
+
+def guard_save(network: keras.Model) -> None:
+    """From now on, Keras writes the network's layers with LoRA over integers as layers of floats.
+
+    It would add the factors to each kernel and round the sum to integers again, which loses
     every change that is smaller than their spacing.
     """
-    if _rounded_again(network):
-        vars(network)["save"] = functools.partial(_save, network)
+    for layer in filter(compat.is_quantized, compat.layers_of(network)):
+        if getattr(layer, "lora_enabled", False):
+            _wrap_saving()
+            _GUARDED.add(layer)
 
 
-def _rounded_again(network: keras.Model) -> list[keras.Layer]:
-    quantized = filter(compat.is_quantized, compat.layers_of(network))
-    return [layer for layer in quantized if getattr(layer, "lora_enabled", False)]
+@functools.cache
+def _wrap_saving() -> None:
+    """Once in a process. `keras.saving.save_model` calls no method that a model could override."""
+    compat.wrap_saving(_save_as_floats, _warn_and_save_weights)
 
 
-def _save(network: keras.Model, *args: Any, **kwargs: Any) -> Any:
-    merged = {layer: _float_weights(layer) for layer in _rounded_again(network)}
+def _rounded_layers(model: object) -> list[keras.Layer]:
+    """The guarded layers in it. An `ESModel` has none to round, since it saves their factors."""
+    if not isinstance(model, keras.Layer):
+        return []
+    if any(isinstance(part, Unmerged) for part in vars(model).values()):
+        return []
+    return [layer for layer in compat.layers_of(model) if layer in _GUARDED]
+
+
+def _save_as_floats(save: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    merged = {layer: _float_weights(layer) for layer in _rounded_layers(model)}
     with contextlib.ExitStack() as stack:
         for layer, weights in merged.items():
             write = functools.partial(_write, weights)
-            stack.enter_context(compat.unquantized(layer, network))
+            stack.enter_context(compat.unquantized(layer, model))
             stack.enter_context(overriding(layer, lora_rank=None, save_own_variables=write))
-        return type(network).save(network, *args, **kwargs)
+        return save(model, *args, **kwargs)
+
+
+def _warn_and_save_weights(
+    save: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any
+) -> Any:
+    """A file of weights must fit the quantised layers again, so it cannot hold floats."""
+    if rounded := _rounded_layers(model):
+        warnings.warn(
+            f"`save_weights` rounds the LoRA factors of layers such as {rounded[0].name!r} into "
+            "their integer kernels, which may lose all that they have learnt. To keep it, call "
+            "`network.save`, or the `ESModel`'s own `save` or `save_weights`.",
+            stacklevel=2,
+        )
+    return save(model, *args, **kwargs)
 
 
 def _write(weights: list[np.ndarray], store: MutableMapping[str, Any]) -> None:
