@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import keras
 import numpy as np
@@ -19,7 +20,8 @@ class Sparsity(Settings):
     """Keeps a fraction of the trainable kernel weights at zero: the smallest, over the whole model.
 
     Between two cuts the weights are dense, so one that was cut can grow back. At the end of each
-    epoch `model.network` is cut too, without changing the course of training.
+    epoch `model.network` is cut too, without changing the course of training. In a `Gym`, weights
+    count by their size on normalised observations, and those of a constant one are cut first.
 
     ```python
     model = keras_es.ESModel(network, sparsity=keras_es.Sparsity(0.9))
@@ -51,11 +53,20 @@ class Cut:
         self._every = np.uint32(sparsity.every)
         self._count = round(sparsity.fraction * sum(self._sizes.values()))
 
-    def __call__(self, weights: list[Tensor]) -> list[Tensor]:
+    def __call__(self, weights: list[Tensor], idle: Mapping[int, np.ndarray]) -> list[Tensor]:
+        """`idle` marks, by a kernel's place, the input channels that are always zero.
+
+        No score holds their weights back, so these may drift to any size. They are cut first.
+        """
         if not self._count:
             return weights
-        parts = [ops.cast(ops.ravel(weights[index]), "float32") for index in self._sizes]
-        sizes = ops.abs(ops.concatenate(parts))
+        parts = []
+        for index in self._sizes:
+            size = ops.abs(ops.cast(weights[index], "float32"))
+            if index in idle:
+                size = ops.where(idle[index][:, None], -1.0, size)
+            parts.append(ops.ravel(size))
+        sizes = ops.concatenate(parts)
         threshold = ops.sort(sizes)[self._count - 1]
         below, tied = sizes < threshold, sizes == threshold
         spare = self._count - ops.sum(ops.cast(below, "int"))
@@ -66,11 +77,13 @@ class Cut:
             weights[index], start = ops.where(mask, 0.0, weights[index]), start + size
         return weights
 
-    def after_step(self, state: State, step: Tensor, applied: Tensor) -> State:
+    def after_step(
+        self, state: State, step: Tensor, applied: Tensor, idle: Mapping[int, np.ndarray]
+    ) -> State:
         """Cuts after every so many steps."""
         every = ops.cast(self._every, "int")
         due = ops.logical_and(ops.cast(step, "int") % every == every - 1, applied)
-        weights = ops.cond(due, lambda: tuple(self(state.weights)), lambda: (*state.weights,))
+        weights = ops.cond(due, lambda: tuple(self(state.weights, idle)), lambda: (*state.weights,))
         return state._replace(weights=list(weights))
 
 

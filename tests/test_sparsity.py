@@ -1,9 +1,11 @@
+import gymnasium
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
 from keras_es import Sparsity, Swarm
+from keras_es.fitness import Gym
 from keras_es.strategies import OpenES
 from tests.helpers import (
     assert_close,
@@ -13,6 +15,7 @@ from tests.helpers import (
     regression_data,
     small_network,
 )
+from tests.simulation.toys import linear, recording, simulated
 
 X, Y = regression_data(8)
 TINY = OpenES(population_size=4, sigma=0.5, distribution="gaussian")
@@ -72,3 +75,15 @@ def test_what_could_not_end_sparse_is_refused():
         averaged.fit(X, Y, verbose=0)
     with pytest.raises(ValueError, match="`Sparsity` cuts kernels"):
         compiled(keras.Sequential([layers.PReLU()]), sparsity=Sparsity(0.5)).fit(X, X, verbose=0)
+
+
+def test_a_gym_loses_the_weight_of_a_constant_observation_first():
+    space = gymnasium.spaces.Box(np.float32([-1, 5, -1]), np.float32([1, 5, 1]))
+    gym = Gym(recording(space, gymnasium.spaces.Box(-9, 9, (1,)), []))
+    network = linear(3, 1)
+    network.set_weights([np.float32([[0.1], [1.0], [0.5]]), np.zeros(1)])
+    options = {"sparsity": Sparsity(0.66, every=1), "swarm": Swarm(walkers=2)}
+    model = simulated(gym, network, optimizer=keras.optimizers.SGD(0.0), **options)
+    model.fit(verbose=0)
+    for kept in (network, model.export_walker(0)):
+        assert np.flatnonzero(kept.get_weights()[0]).tolist() == [2]

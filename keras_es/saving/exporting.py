@@ -33,9 +33,10 @@ def walker(run: Run, index: int) -> keras.Model:
         else [stack[index] for stack in extras.arrays(f"swarm.walkers.{kind}")]
         for kind in ("weights", "buffers")
     )
+    moving = None if index == elite else index
     if request.sparsity:
-        weights = Cut(request.sparsity, pure.weights)(weights)
-    weights = folded(policy_folds(run, None if index == elite else index), weights)
+        weights = Cut(request.sparsity, pure.weights)(weights, _idle_inputs(run, moving))
+    weights = folded(policy_folds(run, moving), weights)
     if request.simulates:
         weights = pure.constrain(trees.to_tensors(weights))
     held = pure.buffers if len(buffers) == len(pure.buffers) else pure.untrained
@@ -88,6 +89,18 @@ def policy_folds(run: Run, walker: int | None = None) -> list[Fold]:
     own = policy_moments(run, walker)
     layers = first_layers(run.network, inputs_of(run, own.mean.shape), own.mean.shape)
     return [layer.fold(own) for layer in layers]
+
+
+def _idle_inputs(run: Run, walker: int | None) -> dict[int, np.ndarray]:
+    """As `Normalization.idle_inputs`. Without the `Gym`, none is known."""
+    if "normalized.is_trained" not in run.extras.variables or not run.request.simulates:
+        return {}
+    if not isinstance(player := player_of(run), GymPlayer):
+        return {}
+    moments = policy_moments(run, walker)
+    known = player.inputs.known_variances
+    layers = first_layers(run.network, player.inputs.of_rows, player.inputs.shape)
+    return {layer.kernel: layer.idle_channels(moments, known) for layer in layers}
 
 
 def inputs_of(run: Run, shape: tuple[int, ...]) -> Callable[[Tensor], Tree]:
