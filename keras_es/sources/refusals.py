@@ -13,13 +13,18 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import Tensor, Tree, compat
+from keras_es.core import Tree, compat
 from keras_es.core.compat import updaters
 from keras_es.graph.analysis import Analysis
 from keras_es.graph.network import PureNetwork
 from keras_es.sources import Compiled, Request
 
 _SAMPLED_WEIGHTS = 100_000
+_NUMPY_LOSS = (
+    "A loss or a metric must be written in `keras.ops`, since a compiled step has no numbers to "
+    "give to NumPy. To train on a loss in NumPy, leave it out of `compile`, and pass "
+    "`fitness=keras_es.fitness.Minimize(keras_es.fitness.NumPy(loss))` to `ESModel`."
+)
 
 
 def check_request(request: Request, of_strategy: Iterator[str]) -> None:
@@ -67,12 +72,26 @@ def check_compiled(compiled: Compiled, request: Request) -> None:
             "`Sparsity` cannot go with `use_ema=True`: `fit` would end by putting the dense "
             "average into the network. Leave one of them out."
         )
-    if type(compiled.network).train_step is not keras.Model.train_step:
-        warnings.warn(
-            f"{type(compiled.network).__name__}.train_step is not used: `ESModel` replaces it. Put "
-            "the objective in the compiled loss, `add_loss`, `compute_loss` or `fitness=`.",
-            stacklevel=2,
-        )
+    _check_train_step(compiled.network, request)
+
+
+def _check_train_step(network: keras.Model, request: Request) -> None:
+    """A `train_step` of the user's may hold the objective, or a part of it, and is never run.
+
+    It is let pass where a fitness or the network's own `compute_loss` states the objective.
+    """
+    module = getattr(network.train_step, "__module__", None) or ""
+    if module.partition(".")[0] in ("keras", "keras_hub"):
+        return
+    cause = f"{type(network).__name__}.train_step is not used: `ESModel` replaces it"
+    if request.scorer or type(network).compute_loss is not keras.Model.compute_loss:
+        warnings.warn(f"{cause}. The fitness or `compute_loss` is the objective.", stacklevel=2)
+        return
+    raise ValueError(
+        f"{cause}, so whatever that method adds to the loss would be lost. Move its objective "
+        "into the network's `compute_loss`, or pass it as `fitness=`. If the compiled loss is the "
+        "whole objective, remove the method, or wrap the network: `keras.Sequential([network])`."
+    )
 
 
 def check_preprocessed(network: keras.Model, x: Tree) -> None:
@@ -89,23 +108,35 @@ def check_preprocessed(network: keras.Model, x: Tree) -> None:
 
 @contextlib.contextmanager
 def naming_untraceable_layers(network: keras.Model) -> Iterator[None]:
-    """A layer in plain NumPy fails as the step is traced, before any weight has moved."""
+    """A layer or a loss in plain NumPy fails as the step is traced, before any weight has moved."""
     try:
         yield
     except Exception as error:
         chain: list[BaseException] = [error]
         while (earlier := chain[-1].__context__) and earlier not in chain:
             chain.append(earlier)
-        traces = (one.__traceback__ for one in chain if backend.lacks_values(one))
+        traces = [one.__traceback__ for one in chain if _wants_numpy(one)]
         owners = [f.f_locals.get("self") for one in traces for f, _ in traceback.walk_tb(one)]
         within = set(map(id, compat.layers_of(network)))
-        if (layer := next((one for one in owners[::-1] if id(one) in within), None)) is None:
+        layer = next((one for one in owners[::-1] if id(one) in within), None)
+        if layer is None:
+            notes = getattr(error, "__notes__", ())
+            if traces and not any("fitness.NumPy" in note for note in notes):
+                error.add_note(_NUMPY_LOSS)
             raise
         raise ValueError(
             f"The layer {layer.name!r} ({type(layer).__name__}) needs plain numbers, as NumPy "
             "does, but a compiled step has none to give. Write it in `keras.ops`, or put the NumPy "
             "code in a `keras_es.layers.NumPy`."
         ) from error
+
+
+def _wants_numpy(error: BaseException) -> bool:
+    """Whether code has treated a tensor as a NumPy array: read its numbers, or called a method."""
+    if isinstance(error, AttributeError) and ops.is_tensor(error.obj):
+        return hasattr(np.ndarray, error.name or "")
+    assigns_item = re.search("'\\S*Tensor' object does not support item|JAX arrays are", str(error))
+    return backend.lacks_values(error) or bool(assigns_item)
 
 
 def check_trainable(pure: PureNetwork) -> None:
@@ -140,13 +171,20 @@ def check_trainable(pure: PureNetwork) -> None:
             )
 
 
-def check_sigma(sigma: float, weights: list[Tensor], is_rounded: bool) -> None:
-    """Refuse a noise that rounding would take off most of the weights.
+def check_sigma(sigma: float, pure: PureNetwork, is_rounded: bool, on_units: bool = False) -> None:
+    """Refuse a noise that rounding would take off most of the weights, as their layers read them.
 
     `is_rounded` says whether the device's products keep only 10 of a float32's 23 bits.
+    With `on_units`, sigma is that of the layers' units, whose values are near 1.
     """
-    stride = 1 + sum(math.prod(weight.shape) for weight in weights) // _SAMPLED_WEIGHTS
-    samples = [ops.convert_to_numpy(ops.ravel(weight)[::stride]) for weight in weights]
+    stride = 1 + sum(math.prod(weight.shape) for weight in pure.weights) // _SAMPLED_WEIGHTS
+    computed_dtypes = compat.computed_dtypes(pure.network)
+    samples = []
+    for weight in pure.weights:
+        sample = ops.convert_to_numpy(ops.ravel(weight)[::stride])
+        if on_units:
+            sample = np.ones_like(sample)
+        samples.append(sample.astype(computed_dtypes.get(id(weight), weight.dtype)))
     is_rounded = is_rounded and any(sample.dtype == "float32" for sample in samples)
     gaps = [
         np.spacing(np.abs(sample)).astype("float64")
@@ -155,13 +193,14 @@ def check_sigma(sigma: float, weights: list[Tensor], is_rounded: bool) -> None:
     ]
     # Half a gap is where rounding starts to keep the noise.
     if sigma <= (half := float(np.median(np.hstack(gaps))) / 2):
-        dtypes = sorted({keras.backend.standardize_dtype(weight.dtype) for weight in weights})
-        cause, way_out = f"weights of dtype {' and '.join(dtypes)}", ""
-        if is_rounded:
-            cause, way_out = (
-                "this device, which multiplies weights in TF32",
-                f" Or call `{backend.WITHOUT_TF32}`.",
-            )
+        dtypes = sorted({sample.dtype.name for sample in samples})
+        cause = f"weights that their layers read as {' and '.join(dtypes)}"
+        way_out = ""
+        if is_rounded and dtypes == ["float32"]:
+            cause = "this device, which multiplies weights in TF32"
+            way_out = f" Or call `{backend.WITHOUT_TF32}`."
+        elif {"float16", "bfloat16"}.intersection(dtypes):
+            way_out = " Or give the layers the dtype policy 'float32'."
         raise ValueError(
             f"`sigma` is too small for {cause}: rounding would undo the noise on most of them. The "
             f"smallest that works is {1.01 * half:.3g}.{way_out} Received: sigma={sigma:.3g}"

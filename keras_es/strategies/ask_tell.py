@@ -115,7 +115,7 @@ class _AskTell(Estimator):
         spec, scales = self._asked(state, weights)
         if scales is None and not strategy._has_default_sigma:
             is_rounded = backend.rounds_products() and not source.request.simulates
-            refusals.check_sigma(float(sigma), weights, is_rounded)
+            refusals.check_sigma(float(sigma), source.pure, is_rounded)
         self.layout, self.layers = source.plan(spec, strategy.chunk_size)
         self.population, self._bonus = spec, None
         if isinstance(source, SimulatorSource):  # on data, tracing checks `tell` before it runs
