@@ -152,7 +152,7 @@ class Model(keras.Model):
         self._expect_changes()
 
     def reset_metrics(self) -> None:
-        """As `keras.Model.reset_metrics`. Keras calls it as each epoch begins."""
+        # Keras calls this as each epoch begins.
         super().reset_metrics()
         self._expect_changes()
 
