@@ -28,6 +28,7 @@ from keras_es.simulation.novelty import Novelty
 from keras_es.sources import Choices, Compiled, Request, planning, refusals
 from keras_es.sources.simulator import blank_batch, evaluate_arguments, fit_arguments, refuse_data
 from keras_es.sparsity import Sparsity
+from keras_es.step.changes import refresh_untraced_code, traced_code
 from keras_es.step.logs import ProgressBar, without_training_logs
 from keras_es.step.run import LOST, Run
 from keras_es.step.validation import GatheringTestFunction, TrainingData, accumulates
@@ -149,6 +150,11 @@ class ESModel(Trainer):
         self._configure(swarm=swarm)
 
     def _configure(self, **changes: Any) -> None:
+        if self._run.data is not None:
+            raise ValueError(
+                f"`{next(iter(changes))}` cannot be replaced during `fit`. Set it between two "
+                "calls, or let the callback change a value that the function reads."
+            )
         self._run.configure(**changes)
         self._upgrade()
         self.train_function = self.test_function = None
@@ -508,7 +514,7 @@ class ESModel(Trainer):
             jit_compile=None if self._jit_is_automatic else bool(self.jit_compile),
             supports_xla=compat.supports_xla(self),
             devices=self._devices,
-            compile_function=self._compile_function,
+            compile_function=self._compile_following_changes,
         )
 
     def _update_metrics(self, batch: Batch, predictions: Tree) -> list[Tensor]:
@@ -516,6 +522,19 @@ class ESModel(Trainer):
         compat.loss_tracker(self).update_state(loss, sample_weight=batch.size)
         self.compute_metrics(batch.x, batch.y, predictions, batch.sample_weight)
         return backend.read(self.metrics_variables)
+
+    def _traced_code(self) -> list[object]:
+        if self.run_eagerly or not self._has_data:
+            return []
+        code = [*traced_code(self._run), self.loss, *compat.compiled_metrics(self)]
+        if _has_own_loss(self.network):
+            code.append(self.network.compute_loss)
+        if type(self).compute_loss is not ESModel.compute_loss:
+            code.append(self.compute_loss)
+        return code
+
+    def _refresh_untraced_code(self) -> None:
+        refresh_untraced_code(self._run)
 
     def _play(self, data: Tree) -> Tensor:
         return self._run.play(len(keras.tree.flatten(data)[0]))

@@ -188,6 +188,15 @@ def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
     return tf.map_fn(body, indices, parallel_iterations=1, fn_output_signature=signature)
 
 
+def loop(start: int, stop: int, body: Callable[[Tensor, Tree], Tree], first: Tree) -> Tree:
+    return tf.while_loop(
+        lambda turn, _: turn < stop,
+        lambda turn, held: (turn + 1, body(turn, held)),
+        (start, first),
+        parallel_iterations=1,
+    )[1]
+
+
 def vectorized_map(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
     # It is a function of its own, so that an attempt that fails leaves nothing in the step. An
     # error that is the user's own comes again in the loop.

@@ -68,7 +68,7 @@ class Step:
             estimate = strategy.estimate(clean, noise.fold_in(info.key, NOISE_STREAM), info.sigma)
             state, report = self._descended(strategy, clean, estimate, info)
         if self._cut:
-            state = self._cut.after_step(state, info.step, report.applied)
+            state = self._cut.after_step(state, info.step, report.applied, self._idle(state))
         return state, report
 
     def __init__(
@@ -127,7 +127,8 @@ class Step:
     def published(self, state: State) -> State:
         """The state as the user should see it. The next step goes on as if from `state`."""
         state = self._searched(state)
-        return self._shown(state, self._cut(state.weights) if self._cut else state.weights)
+        weights = self._cut(state.weights, self._idle(state)) if self._cut else state.weights
+        return self._shown(state, weights)
 
     def estimate_gradient(
         self, estimator: Estimator, state: State, batch: Batch, info: StepInfo
@@ -206,6 +207,10 @@ class Step:
         after = trees.select(applied, moved.with_extras(**estimate.extras), state)
         weights = estimate.add_to(after.weights, ops.where(applied, -rate, 0.0))
         return after._replace(weights=weights), is_finite
+
+    def _idle(self, state: State) -> dict[int, np.ndarray]:
+        """By a kernel's place, its input channels that normalising leaves at zero."""
+        return self.source.normalization.idle_inputs(state) if self.source.normalization else {}
 
     def _searched(self, state: State) -> State:
         """With the weights that training works on: dense, and for normalised observations."""

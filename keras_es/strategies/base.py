@@ -208,8 +208,9 @@ class SlopeEstimator(Estimator):
         self.obstacles = source.analysis.obstacles  # to crediting a layer's examples apart
         self.undecorrelated: dict[tuple[int, ...], str | None] = {}  # why, as in `decorrelated`
         self.check_objective(source.problem.objective, source.request.scorer)
-        if backend.rounds_products() and not strategy._has_default_sigma:  # it is for units near 1
-            refusals.check_sigma(float(strategy._sigma_at(0)), [ops.ones((1,))], is_rounded=True)
+        if not strategy._has_default_sigma:
+            sigma = float(strategy._sigma_at(0))
+            refusals.check_sigma(sigma, source.pure, backend.rounds_products(), on_units=True)
 
     def init(self, state: State, restore: Restore, is_new: bool) -> State:
         first = self.source.problem.objective.first_state()

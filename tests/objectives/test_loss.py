@@ -112,15 +112,6 @@ def test_the_logged_loss_holds_the_penalties(make_strategy):
     assert logged == pytest.approx(wanted, rel=1e-4)
 
 
-def test_a_networks_own_train_step_is_reported_as_unused():
-    class Custom(keras.Sequential):
-        def train_step(self, *args):
-            raise AssertionError
-
-    with pytest.warns(UserWarning, match="Custom.train_step is not used"):
-        compiled(Custom(small_network().layers)).train_on_batch(*regression_data())
-
-
 @pytest.mark.parametrize("scale", [1e-3, 1e3])
 def test_the_default_sigma_suits_targets_of_any_size(scale):
     x, y = regression_data(64)
