@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +28,7 @@ from keras_es.simulation.novelty import Novelty
 from keras_es.sources import Choices, Compiled, Request, planning, refusals
 from keras_es.sources.simulator import blank_batch, evaluate_arguments, fit_arguments, refuse_data
 from keras_es.sparsity import Sparsity
+from keras_es.step import labels
 from keras_es.step.logs import ProgressBar, without_training_logs
 from keras_es.step.run import LOST, Run
 from keras_es.step.validation import GatheringTestFunction, TrainingData, accumulates
@@ -212,8 +213,10 @@ class ESModel(Trainer):
         if given.get("verbose", "auto") and listed is None and not has_bar:
             given["callbacks"] = [*callbacks, ProgressBar()]
         with self._own_errors(), replacing_backups(callbacks), ExitStack() as stack:
+            stack.enter_context(self._carrying_labels())
             if not self._has_data:
                 given = fit_arguments(given)
+            stack.enter_context(self._run.counting_apart())
             stack.enter_context(self._session())
             data = TrainingData(given)
             stack.enter_context(overriding(self._run, data=data))
@@ -235,7 +238,8 @@ class ESModel(Trainer):
         with self._evaluating(one_batch=True):
             result = super().test_on_batch(*args, **kwargs)
             self._finish_gathering({})
-        return result
+            counts = self._run.count_solves()
+        return result | counts if isinstance(result, dict) else result
 
     def estimate_gradient(
         self, x: Tree = None, y: Tree = None, sample_weight: Tree = None, *, step: int | None = None
@@ -254,7 +258,8 @@ class ESModel(Trainer):
         Returns:
             A tensor for each of `network.trainable_variables`, signed for a descending optimizer.
         """
-        data = trees.to_tensors(self._one_batch("estimate_gradient", x, y, sample_weight))
+        data = self._one_batch("estimate_gradient", x, y, sample_weight)
+        data = trees.to_tensors(self._keep_labels_whole(data))
         with self._own_errors():
             self._prepare(data)
             self._settle_xla()
@@ -265,11 +270,11 @@ class ESModel(Trainer):
     ) -> Any:
         """As `keras.Model.train_on_batch`. The population's logs need `return_dict=True`."""
         data = self._one_batch("train_on_batch", x, y, sample_weight)
-        with self._own_errors():
+        with self._own_errors(), self._run.counting_apart(), self._carrying_labels():
             result = super().train_on_batch(*data, *args, **kwargs)
+            counts = self._run.count_solves()
         self._run.finish_steps()
-        failures = self._run.count_failures()
-        return result | failures if isinstance(result, dict) else result
+        return result | counts if isinstance(result, dict) else result
 
     def export_walker(self, index: int) -> keras.Model:
         """A copy of the network that holds one walker. The last, `swarm.walkers`, is the elite."""
@@ -362,11 +367,10 @@ class ESModel(Trainer):
         scorer: Any = self._run.request.scorer
         gathering = self.test_function
         check = getattr(self._run.step and self._run.step.source, "check", None)
-        if gathering is None and scorer and not accumulates(scorer, check):
-            gathering = GatheringTestFunction(scorer)
-        with self._own_errors(), ExitStack() as stack:
-            for solver in self._run.request.solvers:  # only training counts its failures
-                stack.enter_context(overriding(solver.host, failures=0))
+        with self._own_errors(), self._run.counting_apart(), ExitStack() as stack:
+            stack.enter_context(self._carrying_labels())
+            if gathering is None and scorer and not accumulates(scorer, check):
+                gathering = GatheringTestFunction(scorer)
             if isinstance(gathering, GatheringTestFunction):
                 gathering.reset(one_batch)
                 stack.enter_context(overriding(self, _gathering=gathering, steps_per_execution=1))
@@ -382,9 +386,17 @@ class ESModel(Trainer):
 
     @contextmanager
     def _own_errors(self) -> Iterator[None]:
-        hosts = [solver.host for solver in self._run.request.solvers] + hosts_of(self.network)
-        with refusals.naming_untraceable_layers(self.network), own_errors(hosts):
+        with refusals.naming_untraceable_layers(self.network), own_errors(self._run.hosts):
             yield
+
+    def _carrying_labels(self) -> compat.Context:
+        if keras.backend.backend() != "jax":
+            return nullcontext()
+        return compat.changing_jax_batches(self._keep_labels_whole)
+
+    def _keep_labels_whole(self, data: Tree) -> Tree:
+        request = self._run.request
+        return labels.keep_whole(data, request, self._has_loss or compat.has_compiled_metrics(self))
 
     # Saving.
 
@@ -477,6 +489,7 @@ class ESModel(Trainer):
         if self._is_prepared():
             return
         batch = Batch(*keras.utils.unpack_x_y_sample_weight(data))
+        labels.check_first_batch(batch, self._run.request)
         guard_save(self.network)  # LoRA may have been enabled since it was wrapped
         with self._undistributed():
             if self._has_data and not self.built:
@@ -543,8 +556,8 @@ class ESModel(Trainer):
     def _finish_logs(self, logs: Logs) -> Logs:
         if "evaluations" in logs:
             self._run.finish_steps()
-            logs = logs | self._run.count_failures()
-        return self._finish_gathering(logs)
+        logs = self._finish_gathering(logs)
+        return logs | self._run.count_solves()
 
     def _listed_logs(self, logs: Logs) -> Logs:
         return without_training_logs(logs)

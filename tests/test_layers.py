@@ -124,6 +124,58 @@ def test_a_file_names_the_function_and_holds_no_code(tmp_path):
         assert_close([loaded.predict(x, verbose=0)], [np.asarray(wanted)])
 
 
+def scaling(factor):
+    def scale(x):
+        return factor * x
+
+    return NumPy(scale, None, name=f"times_{factor}")
+
+
+def test_closures_with_one_name_are_told_apart_in_a_clone_and_in_a_file(tmp_path):
+    x, path = regression_data()[0], tmp_path / "network.keras"
+    double, triple = scaling(2), scaling(3)
+    inner = keras.Sequential([keras.Input((4,)), triple, NumPy(lambda x: x + 1, 4, name="next")])
+    network = keras.Sequential([keras.Input((4,)), double, inner])
+    assert_close([keras.models.clone_model(network)(x)], [6 * x + 1])
+    network.save(path)
+    known = {"scale": double.fn, "next": lambda x: x + 1}
+    with pytest.raises(ValueError, match="same name"):
+        keras.saving.load_model(path, known)(x)
+    assert_close([keras.saving.load_model(path, known | {"times_3": triple.fn})(x)], [6 * x + 1])
+
+
+@keras.saving.register_keras_serializable("tests")
+def sort_and_sum(x):
+    return np.sort(x, 1), x.sum(1, keepdims=True)
+
+
+@pytest.mark.slow
+def test_several_outputs_train_as_in_ops_and_are_saved(tmp_path):
+    def make(layer):
+        keras.utils.set_random_seed(0)
+        x = keras.Input((4,))
+        outputs = layers.Concatenate()(layer(layers.Dense(2)(x)))
+        strategy = OpenES(population_size=4, shaping=None)
+        return compiled(keras.Model(x, outputs), strategy, jit_compile="auto")
+
+    ours = make(NumPy(sort_and_sum, [(2,), (1,)]))
+    theirs = make(lambda z: [ops.sort(z, 1), ops.sum(z, 1, keepdims=True)])
+    x, y = regression_data()
+    assert_close(*(mean_estimate(model, x, y, steps=1) for model in (ours, theirs)), 0.01)
+    ours.network.save(tmp_path / "network.keras")
+    assert_close([keras.saving.load_model(tmp_path / "network.keras")(x)], [np.asarray(theirs(x))])
+
+
+@pytest.mark.parametrize("shape", [(None, 2), (None, None, 2), None])
+def test_a_side_of_none_is_the_inputs(shape):
+    layer = NumPy(lambda x: np.cumsum(x, 1), shape)
+    network = keras.Sequential([keras.Input((None, 2)), layer])
+    assert network.output_shape == (None, None, 2)
+    batches = [np.ones((2, length, 2), "float32") for length in (3, 4, 5)]
+    for x in batches:
+        np.testing.assert_array_equal(network.predict_on_batch(x), np.cumsum(x, 1))
+
+
 def test_a_policy_with_any_callable_trains_and_is_copied():
     x = regression_data()[0]
     fitness = keras_es.fitness.BlackBox(lambda policy, seed: -np.square(policy(x)).mean())
@@ -141,7 +193,7 @@ def test_a_policy_with_any_callable_trains_and_is_copied():
     assert_close([model.export_policy()(x)], [np.asarray(network(x))])
 
 
-@pytest.mark.parametrize(("fn", "shape"), [(3, 5), (waves, (None, 5)), (waves, 2.5)])
+@pytest.mark.parametrize(("fn", "shape"), [(3, 5), (waves, [(3,), ("a",)]), (waves, 2.5)])
 def test_a_bad_argument_is_named(fn, shape):
     with pytest.raises((TypeError, ValueError), match=r"`(fn|output_shape)`.*Received"):
         NumPy(fn, shape)

@@ -1,6 +1,9 @@
 """Calls a user's NumPy function from a compiled step: a fitness, or a layer's."""
 
 import contextlib
+import functools
+import hashlib
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +13,8 @@ import keras
 import numpy as np
 
 from keras_es.backends import backend
-from keras_es.core import Tensor, Tree
+from keras_es.backends.sameness import give_same_results
+from keras_es.core import Tensor, Tree, compat
 
 _ROUNDING = 1e-5
 # A backend may make two calls at once, which few functions expect. A lock could not be copied.
@@ -28,14 +32,16 @@ class Workers(Protocol):
 
 
 class Host:
-    """It gets a batch in many copies, one for each candidate or probe.
+    """Calls a function on a batch that comes in many copies, one for each candidate or probe.
 
     They all go to the function in one call, once it has shown that its rows do not depend on each
     other. Otherwise each copy has a call of its own.
 
     Attributes:
         error: What the function has raised, on its way through the backend.
-        failures: The rows that have given NaN or run out of time, for whoever counts them to reset.
+        solves: The rows that the function has been given, for whoever counts them to reset.
+        failures: Likewise, the rows whose result was not finite, or that ran out of time.
+        joins: Whether copies may share a call. None until a batch has told.
         workers: If set, they call the function.
     """
 
@@ -43,93 +49,168 @@ class Host:
         self,
         name: str,
         function: Callable[[Tree], Any],
-        checked: Callable[[Any, Tree], np.ndarray],
+        to_rows: Callable[[Any, Tree], np.ndarray],
     ) -> None:
-        """`checked` makes an array with a row for each example of a result and its arguments."""
-        self.function, self._subject, self._checked = function, name, checked
+        """`to_rows` checks a result against its arguments, and gives it as (examples, width)."""
+        self.function = function
         self.error: BaseException | None = None
         self.workers: Workers | None = None
+        self.solves = 0
         self.failures = 0
-        self._joins: bool | None = None
+        self.joins: bool | None = None
+        self._subject = name
+        self._to_rows = to_rows
+        self._memory: dict[bytes, np.ndarray] | None = None
 
     def replace(self, function: Callable[[Tree], Any]) -> None:
-        self.function, self._joins = function, None
+        self.function = function
+        self.joins = None
 
-    def __call__(self, stacks: Tree, shape: tuple[int, ...], dtype: str) -> Tensor:
-        """From arguments of (copies, examples, ...), those that differ first, to such results."""
-        leaves, lock = keras.tree.flatten(stacks), _LOCKS.setdefault(self, threading.RLock())
-        form, given = keras.tree.map_structure(lambda _: 0, stacks), [x is not None for x in leaves]
+    def remembering(self) -> compat.Context:
+        """Meanwhile, the same arguments get the same result, even from a random function.
+
+        That holds for each row, if the rows are independent, and otherwise for a whole batch.
+        """
+        return compat.overriding(self, _memory={})
+
+    def __call__(self, stacks: Tree, width: int | Tensor, dtype: str) -> Tensor:
+        """From arguments of (copies, examples, ...) to results of (copies, examples, width).
+
+        The argument that differs between the copies comes first.
+        """
+        leaves = keras.tree.flatten(stacks)
+        is_given = [leaf is not None for leaf in leaves]
+        form = keras.tree.map_structure(lambda _: 0, stacks)
+        lock = _LOCKS.setdefault(self, threading.RLock())
 
         def on_arrays(arrays: list[np.ndarray]) -> np.ndarray:
             waiting = iter(arrays)
-            filled = [next(waiting) if is_given else None for is_given in given]
+            filled = [next(waiting) if given else None for given in is_given]
             try:
                 with lock:
-                    return self._results(keras.tree.pack_sequence_as(form, filled), shape).astype(
-                        dtype
-                    )
+                    return self._solve(keras.tree.pack_sequence_as(form, filled)).astype(dtype)
             except BaseException as error:
                 self.error = error if self.error is None else self.error
                 raise
 
         with own_errors([self]):
-            return backend.call_on_host(
-                on_arrays, [x for x in leaves if x is not None], shape, dtype
-            )
+            return backend.call_on_host(on_arrays, _arrays(stacks), (width,), dtype)
 
-    def _results(self, stacks: Tree, shape: tuple[int, ...]) -> np.ndarray:
+    def _solve(self, stacks: Tree) -> np.ndarray:
         copies, size = _arrays(stacks)[0].shape[:2]
-        if self._joins is None and (copies > 1 or self.workers):
-            self._joins = self._has_independent_rows(_at(stacks, -1))
-        if self._joins:
+        if self.joins is None and (copies > 1 or self.workers or self._memory is not None):
+            self.joins = self._has_independent_rows(_at(stacks, -1))
+        if self.joins:
             rows = keras.tree.map_structure(lambda x: x if x is None else np.concatenate(x), stacks)
             count = self.workers.pieces(copies * size) if self.workers else 1
-            batches = [
-                _at(rows, piece) for piece in np.array_split(np.arange(copies * size), count)
-            ]
+            batches = [_at(rows, part) for part in np.array_split(np.arange(copies * size), count)]
         else:
             batches = [_at(stacks, copy) for copy in range(copies)]
+        values = np.concatenate(self._recall(batches))
+        self.failures += int(np.sum(~np.isfinite(values).all(1)))
+        return values.reshape(copies, size, values.shape[1])
 
-        def checked(result: tuple[Any] | None, batch: Tree) -> np.ndarray:
+    def _recall(self, batches: list[Tree]) -> list[np.ndarray]:
+        """Each batch's rows, with those that are remembered in place of the new ones."""
+        if self._memory is None:
+            return self._compute_rows(batches)
+        # The function may write to its arguments, so these come first.
+        digests = list(map(self._digest_rows, batches))
+        recalled = []
+        for keys, rows in zip(digests, self._compute_rows(batches), strict=True):
+            recalled.append(np.array(list(map(self._memory.setdefault, keys, rows))))
+        return recalled
+
+    def _digest_rows(self, batch: Tree) -> list[bytes]:
+        """For each row, a digest of all that its result may depend on."""
+        places = range(len(_arrays(batch)[0]))
+        if self.joins:
+            return [_digest(_at(batch, place)) for place in places]
+        whole = _digest(batch)
+        return [whole + str(place).encode() for place in places]
+
+    def _compute_rows(self, batches: list[Tree]) -> list[np.ndarray]:
+        """For each batch, its results as (examples, width)."""
+        results = attempt(self._subject, "", self._call_function, batches)
+        rows = []
+        for result, batch in zip(results, batches, strict=True):
             count = len(_arrays(batch)[0])
-            if result is None:
-                return np.full((count, *shape), np.nan)
-            was_squeezed = self._joins and count == 1 and np.size(result[0]) == 1 and not shape
-            return self._checked(np.ravel(result[0]) if was_squeezed else result[0], batch)
+            value = np.full(count, np.nan) if result is None else result[0]
+            if self.joins and self.workers and count == 1 and np.ndim(value) == 0:
+                value = np.ravel(value)  # the function has squeezed a piece of one row
+            rows.append(self._to_rows(value, batch))
+        return rows
 
-        results = attempt(self._subject, "", self._map, batches)
-        values = np.concatenate(list(map(checked, results, batches)))
-        self.failures += int(np.isnan(values).reshape(len(values), -1).any(1).sum())
-        return values.reshape(copies, size, *shape)
-
-    def _map(self, batches: list[Tree]) -> list[tuple[Any] | None]:
-        return (
-            self.workers.map(batches)
-            if self.workers
-            else [(self.function(one),) for one in batches]
-        )
+    def _call_function(self, batches: list[Tree]) -> list[tuple[Any] | None]:
+        self.solves += sum(len(_arrays(batch)[0]) for batch in batches)
+        if self.workers:
+            return self.workers.map(batches)
+        return [(self.function(batch),) for batch in batches]
 
     def _has_independent_rows(self, batch: Tree) -> bool | None:
-        """Whether its pieces give the same in a larger batch. None if this one cannot tell."""
+        """Whether the batch's pieces give the same in a larger batch. None if it cannot tell."""
         first = _arrays(batch)[0]
         if any(x.shape[:1] != first.shape[:1] for x in _arrays(batch)):
             return False
-        if np.all(first == first[0]) or not np.isfinite(first).any():
+        if np.all(first == first[:1]) or not np.isfinite(first).any():
             return None
         count = max(self.workers.pieces(len(first)) if self.workers else 1, 2)
-        pieces = np.array_split(np.arange(len(first)), count)
-        with contextlib.suppress(Exception):  # it may take one size alone; other errors come again
-            results = zip(pieces, self._map([_at(batch, piece) for piece in pieces]), strict=True)
-            done = 2 * [(rows, np.reshape(one[0], (len(rows), -1))) for rows, one in results if one]
-            if not done or not (
-                joint := self._map([_at(batch, np.hstack([rows for rows, _ in done]))])[0]
-            ):
-                return None
-            apart = np.vstack([values for _, values in done]).astype("float64")
-            least = _ROUNDING * np.abs(apart[np.isfinite(apart)]).max(initial=0)
-            return np.allclose(
-                np.reshape(joint[0], apart.shape), apart, _ROUNDING, least, equal_nan=True
-            )
+        # In order of size, the pieces are unlike the whole, so a coupling stands out from noise.
+        order = np.argsort(first.reshape(len(first), -1)[:, 0], kind="stable")
+        try:
+            return self._compare_pieces(batch, np.array_split(order, count))
+        except Exception:  # it may take one size alone; other errors come again
+            return False
+
+    def _compare_pieces(self, batch: Tree, pieces: list[np.ndarray]) -> bool | None:
+        """Whether these sets of rows give the same apart as together. None if none is in time."""
+        results = self._call_function([_at(batch, piece) for piece in pieces])
+        pieces = [piece for piece, result in zip(pieces, results, strict=True) if result]
+        if not pieces:
+            return None
+        unused = [list(filter(None, results))]
+        twice = np.hstack(2 * pieces)
+
+        def read(result: tuple[Any] | None, part: Tree) -> np.ndarray:
+            if result is None:
+                raise TimeoutError
+            count = len(_arrays(part)[0])
+            if not np.isscalar(result[0]) and getattr(result[0], "ndim", None) != 0:
+                return self._to_rows(result[0], part).astype("float64")
+            if count > 1:
+                raise ValueError("One number for several rows is a score of their batch.")
+            return self._to_rows(np.ravel(result[0]), part).astype("float64")
+
+        def solve_apart() -> np.ndarray:
+            parts = [_at(batch, piece) for piece in pieces]
+            found = unused.pop() if unused else self._call_function(parts)
+            return np.vstack(2 * list(map(read, found, parts)))
+
+        def solve_together() -> np.ndarray:
+            whole = _at(batch, twice)
+            return read(self._call_function([whole])[0], whole)
+
+        try:
+            return give_same_results(solve_apart, solve_together, _ROUNDING)
+        except TimeoutError:
+            return None
+
+
+def _digest(tree: Tree) -> bytes:
+    digest = hashlib.blake2b(digest_size=16)
+    for array in _arrays(tree):
+        digest.update(str(np.shape(array)).encode())
+        digest.update(np.asarray(array).tobytes())
+    return digest.digest()
+
+
+def takes_argument(function: Callable[..., Any], name: str) -> bool:
+    """Whether the function has a parameter of this name, which no `functools.partial` has set."""
+    if isinstance(function, functools.partial) and name in function.keywords:
+        return False
+    try:
+        return name in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # compiled functions may have no signature
         return False
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +18,7 @@ from keras_es.rules.lora import Factored
 from keras_es.sampling import noise
 
 Lookup: TypeAlias = Callable[[keras.Variable], Tensor | None]
+_TRIAL_NOISE = 0.5  # over the size of a newly initialised weight
 
 
 class PureNetwork:
@@ -92,6 +94,18 @@ class PureNetwork:
 
     def constrain(self, weights: list[Tensor]) -> list[Tensor]:
         return constrained(self.weights, weights)
+
+    def predict_perturbed(self, x: Tree) -> Tree:
+        """The predictions under fixed random noise on every weight, within its constraint."""
+        rng = np.random.default_rng(0)
+        weights = []
+        for variable in self.weights:
+            size = _TRIAL_NOISE / math.sqrt(math.prod(variable.shape[:-1]))
+            drawn = size * rng.standard_normal(variable.shape, "float32")
+            weights.append(variable.value + ops.cast(drawn, variable.dtype))
+        buffers = [variable.value for variable in self.buffers]
+        with self.scope(self.constrain(weights), buffers, self.random_state(noise.key_of(0))):
+            return self.run(x, {})
 
     def run(self, x: Tree, calls: Calls) -> Tree:
         """The predictions in training mode. Call it inside a scope."""

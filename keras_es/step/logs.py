@@ -86,6 +86,7 @@ TRAINING_LOGS = (
     "sigma",
     "evaluations",
     "environment_steps",
+    "solves",
     "failed_solves",
     *PopulationLog.KEYS,
     *MEAN_LOGS,
@@ -102,11 +103,21 @@ class ProgressBar(keras.callbacks.ProgbarLogger):
         super().on_train_batch_end(batch, without_training_logs(logs or {}))
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        super().on_epoch_end(epoch, without_training_logs(logs or {}))
+        logs = logs or {}
+        shown = without_training_logs(logs)
+        # A callback has logged the optimizer's rate, of which the walkers use multiples.
+        if "learning_rate" in logs and "swarm_learning_rate" in logs:
+            del shown["learning_rate"]
+            shown["swarm_learning_rate"] = logs["swarm_learning_rate"]
+        super().on_epoch_end(epoch, shown)
 
 
 def without_training_logs(logs: Logs) -> Logs:
-    return {name: value for name, value in logs.items() if name not in TRAINING_LOGS}
+    return {
+        name: value
+        for name, value in logs.items()
+        if name.removeprefix("val_") not in TRAINING_LOGS
+    }
 
 
 class Alarm:

@@ -13,7 +13,11 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
+from keras_es.backends.host import Host
 from keras_es.core import Batch, Logs, Report, State, StepInfo, Tensor, Tree, checks
+from keras_es.core.compat import overriding
+from keras_es.layers import hosts_of
+from keras_es.objectives.function_scorer import FunctionScorer
 from keras_es.objectives.scorers import FitnessLog, resolve
 from keras_es.sampling.adaptation import sigma_factor
 from keras_es.simulation.simulation import episode_seeds, job_for
@@ -94,6 +98,8 @@ class Run:
             swarm=swarm,
             reward=None if reward is None else resolve(reward, name="reward"),
         )
+        for solver in request.solvers:
+            solver.read_key = self.progress.row_key
         if not any(part is LOST for part in given.values()):
             strategy = chosen(self.given_strategy, request, Choices())
             refusals.check_request(request, strategy._conflicts(request))
@@ -125,12 +131,16 @@ class Run:
         """Build everything and make the automatic choices, eagerly, on a real batch."""
         is_new = not self.progress.step.numpy()
         self.forget(self.choices._replace(normalizes_in_front=self.normalizes_in_front))
-        step = Step(self.given_strategy, compiled, self.request, self.choices, batch)
-        first = step.first_state(self.extras.restore, is_new)
+        with contextlib.ExitStack() as stack:
+            for host in hosts_of(self.network):  # or the trials would take its noise for an effect
+                stack.enter_context(host.remembering())
+            for host in self.hosts:  # what fails in a trial is no failure of training
+                stack.enter_context(overriding(host, failures=0))
+            step = Step(self.given_strategy, compiled, self.request, self.choices, batch)
+            first = step.first_state(self.extras.restore, is_new)
         self._state = step.variables._replace(extras=self.extras.hold(first.extras))
         _assign(self._state.weights, first.weights)
         self.choices, self.step = step.source.choices, step
-        self.count_failures()  # those of the checks
         while self._sigma_changes:
             self.change_sigma(self._sigma_changes.pop(0))
 
@@ -155,13 +165,37 @@ class Run:
                     stack.enter_context(solving(scorer.host, scorer.settings))
             yield
 
-    def count_failures(self) -> Logs:
-        """The solves that have failed since they were last counted, if the fitness is in NumPy."""
-        hosts = [scorer.host for scorer in self.request.solvers]
-        count = sum(host.failures for host in hosts)
-        for host in hosts:
+    @property
+    def hosts(self) -> list[Host]:
+        """Those of the fitness, of the swarm's reward and of the network's layers in NumPy."""
+        return [solver.host for solver in self.request.solvers] + hosts_of(self.network)
+
+    def count_solves(self) -> Logs:
+        """The rows that NumPy has solved since they were last counted, and those that failed.
+
+        For a fitness in `keras.ops`, the failures are the examples in its log without a value.
+        """
+        logs = {}
+        scorer = self.request.scorer
+        if self.hosts and not self.request.simulates:  # whose workers have copies of the layers
+            logs["solves"] = sum(host.solves for host in self.hosts)
+        failures = [solver.host.failures for solver in self.request.solvers]
+        if isinstance(scorer, FunctionScorer) and scorer.logs_failures:
+            failures.append(int(scorer.tally.failures))
+        if failures:
+            logs["failed_solves"] = sum(failures)
+        for host in self.hosts:
+            host.solves = 0
             host.failures = 0
-        return {"failed_solves": count} if hosts else {}
+        return logs
+
+    @contextlib.contextmanager
+    def counting_apart(self) -> Iterator[None]:
+        """Meanwhile, solves are counted from zero. Afterwards the earlier count goes on."""
+        with contextlib.ExitStack() as stack:
+            for host in self.hosts:
+                stack.enter_context(overriding(host, solves=0, failures=0))
+            yield
 
     def change_sigma(self, change: Callable[[float], float]) -> None:
         """Replace sigma with `change(sigma)`, as soon as it is known which strategy's it is."""

@@ -20,7 +20,8 @@ from keras_es.core.compat import (
 )
 from keras_es.objectives import NotPerExample
 from keras_es.objectives.check import ObjectiveCheck
-from keras_es.objectives.scorers import BroadcastError, FitnessObjective, FunctionScorer, Scorer
+from keras_es.objectives.function_scorer import BroadcastError, FunctionScorer, Scorer
+from keras_es.objectives.scorers import FitnessObjective
 
 _BATCH = "_fitness_arguments"
 
@@ -54,7 +55,7 @@ class GatheringTestFunction:
     def reset(self, one_batch: bool) -> None:
         self._one_batch = one_batch
         self._batches: list[Tree] = []
-        self._total = self._weight = 0.0
+        self._tally = self._scorer.tally.restart()
 
     def arguments(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> dict[str, Tree]:
         """What the compiled step adds to its logs. Masks would not leave it by themselves."""
@@ -66,8 +67,10 @@ class GatheringTestFunction:
         logs = result[0] if isinstance(result, tuple) else result  # JAX adds its state
         batch = logs.pop(_BATCH)
         if self._one_batch or self._accumulates(*batch[:3]):
+            while self._batches:  # those that could not tell
+                self._count(self._batches.pop(0))
             self._count(batch)
-            logs["fitness"] = self._scorer.sign * self._mean()
+            logs["fitness"] = float(self._tally.mean)
         else:
             self._batches.append(batch)
             del logs["fitness"]
@@ -87,21 +90,22 @@ class GatheringTestFunction:
                 "on the batch size. Pad all batches to one shape.",
                 stacklevel=2,
             )
-        self._scorer.total.assign(self._mean())
-        self._scorer.weight.assign(1.0)
+        self._scorer.hold(self._tally)
 
     def _accumulates(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> bool:
-        is_open = self._scorer.accumulates is None
-        check = ObjectiveCheck(Batch(y_pred, y_true, sample_weight), y_pred) if is_open else None
+        check = None
+        if self._scorer.accumulates is None and _can_show_coupling(self._scorer, y_pred):
+            check = ObjectiveCheck(Batch(y_pred, y_true, sample_weight), y_pred)
         return accumulates(self._scorer, check)
 
     def _count(self, batch: Tree) -> None:
-        mean, weight = map(float, self._scorer.mean_and_weight(*_masked(*batch)))
-        self._total += mean * weight
-        self._weight += weight
+        self._tally = self._scorer.count(self._tally, *_masked(*batch))
 
-    def _mean(self) -> float:
-        return self._total / self._weight if self._weight else 0.0
+
+def _can_show_coupling(scorer: Scorer, y_pred: Tree) -> bool:
+    """A fitness in NumPy is tried on these predictions in another order, so they must differ."""
+    outputs = keras.tree.flatten(y_pred)
+    return not scorer.host or any(ops.any(output != output[:1]) for output in outputs)
 
 
 def _masked(y_true: Tree, y_pred: Tree, sample_weight: Tree, masks: list[Tensor]) -> Tree:

@@ -120,7 +120,7 @@ def _entry(name: str) -> str:
     return name.partition(".")[0]
 
 
-_TRAINING_STREAM, _DRAW_STREAM = 0, 1
+_TRAINING_STREAM, _DRAW_STREAM, _ROW_STREAM = range(3)
 
 
 class Progress:
@@ -158,6 +158,10 @@ class Progress:
     def draw_key(self, draw: Tensor) -> Key:
         """A key that no training step uses."""
         return self._key(_DRAW_STREAM, draw)
+
+    def row_key(self) -> Key:
+        """The key behind the seeds of a `fitness.NumPy`."""
+        return self._key(_ROW_STREAM, 0)
 
     def next_draw(self) -> Tensor:
         count = ops.convert_to_tensor(self.draws.value)

@@ -20,7 +20,9 @@ from keras_es.swarm.copying import (
     CopyingSwarm,
     SwarmState,
     Verdict,
+    compare_walkers,
     living_mean,
+    own_score,
     promoted,
     rated,
 )
@@ -201,7 +203,7 @@ class BlendingSwarm(CopyingSwarm):
             self._latest(elite, swarm, info),
             Harm(ops.where(excursion.is_away, 0.0, moves.excess)),
             moves.has_slopes,
-            verdict.reward,
+            own_score(verdict),
         )
         return elite.with_extras(swarm=swarm._replace(shown=elite._replace(extras={}))), report
 
@@ -225,7 +227,7 @@ class BlendingSwarm(CopyingSwarm):
         """With this batch counted in the rewards, and after the cloning if one is `due`."""
         key = noise.fold_in(info.key, SCORE)
         verdicts = backend.map_rows(lambda one: self._judge(one, batch, key)[0], swarm.walkers)
-        verdicts = trees.append(verdicts, verdict)
+        verdicts = compare_walkers(trees.append(verdicts, verdict))
         swarm = rated(swarm, verdicts, batch, self.settings.reward_batches)
 
         def cloned() -> tuple[State, SwarmState]:
@@ -250,7 +252,8 @@ class BlendingSwarm(CopyingSwarm):
         own = self._judge(centre, batch, noise.fold_in(info.key, SCORE))[0]
         # In one basin the mean does no worse than its walkers on average. Whatever luck a walker
         # has on this batch is, to first order, in both sides of that comparison.
-        leads = (own.reward - verdicts.reward) + (own.remainder - verdicts.remainder)
+        both = compare_walkers(trees.append(verdicts, own))
+        leads = (both.reward[-1] - both.reward[:-1]) + (both.remainder[-1] - both.remainder[:-1])
         members = ops.concatenate([near, ops.zeros((1,), "bool")])
         related = living_mean(leads, members) >= 0
 

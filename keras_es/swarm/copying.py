@@ -13,7 +13,20 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import Batch, Harm, Key, Report, Restore, State, StepInfo, Tensor, Tree, trees
+from keras_es.core import (
+    Batch,
+    Clean,
+    Harm,
+    Key,
+    Report,
+    Restore,
+    State,
+    StepInfo,
+    Tensor,
+    Tree,
+    trees,
+)
+from keras_es.objectives.failures import Outcomes, compare, score_alone
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import population_harm
 from keras_es.sampling.candidates import Pass
@@ -28,6 +41,27 @@ class Verdict(NamedTuple):
     reward: Tensor  # NaN if it is dead
     remainder: Tensor  # what rounding has taken from the reward
     behavior: Tree
+    is_sound: Tensor  # whether its weights and its behaviour are finite
+    outcomes: list[Outcomes]  # of the examples behind the reward; empty for a loss or a simulator
+
+
+def compare_walkers(verdicts: Verdict) -> Verdict:
+    """A stack of verdicts, with rewards in which a failed example counts alike for all of them."""
+    if not verdicts.outcomes:
+        return verdicts
+    (outcomes,) = verdicts.outcomes
+    alive = ops.isfinite(verdicts.reward)
+    living = outcomes._replace(values=ops.where(alive[:, None], outcomes.values, np.nan))
+    comparison = compare(living)
+    return verdicts._replace(
+        reward=ops.where(alive, ops.cast(comparison.scores, verdicts.reward.dtype), np.nan),
+        remainder=ops.cast(comparison.remainders, verdicts.remainder.dtype),
+    )
+
+
+def own_score(verdict: Verdict) -> Tensor:
+    """For the `Report`, where it is not finite if any example has failed even without noise."""
+    return ops.where(ops.isfinite(verdict.score), verdict.reward, np.nan)
 
 
 class SwarmState(NamedTuple):
@@ -92,7 +126,10 @@ def network_of(state: State) -> list[Tensor]:
 
 
 def rated(swarm: SwarmState, verdicts: Verdict, batch: Batch, batches: int) -> SwarmState:
-    """Count this minibatch in the running rewards by its size: an epoch's last may be tiny."""
+    """Count this minibatch in the running rewards by its size: an epoch's last may be tiny.
+
+    A batch whose examples fail for every walker says nothing of any, and kills none that is sound.
+    """
     size = ops.cast(batch.size, swarm.seen.dtype)
     largest = ops.maximum(swarm.largest_batch, size)
     seen = ops.minimum(swarm.seen + size, batches * largest)
@@ -101,12 +138,19 @@ def rated(swarm: SwarmState, verdicts: Verdict, batch: Batch, batches: int) -> S
     blended = swarm.rewards + change
     afresh = ops.logical_or(size == seen, ops.logical_not(ops.isfinite(swarm.rewards)))
     rewards = ops.where(afresh, verdicts.reward, blended)
-    return swarm._replace(
+    counted = swarm._replace(
         rewards=rewards,
         remainders=ops.where(afresh, verdicts.remainder, change - (blended - swarm.rewards)),
         seen=seen,
         largest_batch=largest,
         scored=ops.stack([verdicts.score, rewards], 1),
+    )
+    if not verdicts.outcomes:
+        return counted
+    is_unsolved = ops.logical_not(ops.any(verdicts.outcomes[0].succeeded))
+    earlier = ops.where(verdicts.is_sound, swarm.rewards, np.nan)
+    return trees.select(
+        is_unsolved, swarm._replace(rewards=earlier, scored=counted.scored), counted
     )
 
 
@@ -192,7 +236,7 @@ class CopyingSwarm:
             return walker, verdict
 
         (walkers, verdicts), moves = self._move(swarm, batch, info, judged)
-        verdicts = trees.append(verdicts, elite_verdict)
+        verdicts = compare_walkers(trees.append(verdicts, elite_verdict))
         swarm = swarm._replace(
             walkers=walkers, moves=swarm.moves + np.array([1] * count + [0], "uint32")
         )
@@ -201,7 +245,8 @@ class CopyingSwarm:
 
         alive = ops.isfinite(swarm.rewards)
         found = self._compared(elite, swarm, trees.take(verdicts.behavior, rows), alive, info)
-        rewards, leader = swarm.rewards, ops.argmax(swarm.ranking[:-1])
+        rewards = ops.where(ops.isfinite(ops.take(verdicts.reward, rows)), swarm.rewards, np.nan)
+        leader = ops.argmax(swarm.ranking[:-1])
         swarm, due = swarm._replace(sources=ops.cast(np.arange(count), "uint32")), ops.array(True)
         if every := self.clone_every:
             due, before = ops.cast(info.step, "int") % every == every - 1, swarm
@@ -210,7 +255,7 @@ class CopyingSwarm:
             )
         excess = moves.excess
         if self.clone_every and not moves.scores.shape[1]:  # the walkers are the only candidates
-            own = population_harm(verdicts.reward[:-1], elite_verdict.reward, mirrored=False)
+            own = population_harm(verdicts.reward[:-1], verdicts.reward[-1], mirrored=False)
             excess = own.excess / _LAG
         report = Report(
             metrics,
@@ -221,7 +266,7 @@ class CopyingSwarm:
             self._latest(elite, swarm, info),
             Harm(excess),
             moves.has_slopes,
-            elite_verdict.reward,
+            own_score(elite_verdict),
         )
         return elite.with_extras(swarm=swarm._replace(shown=elite._replace(extras={}))), report
 
@@ -311,14 +356,19 @@ class CopyingSwarm:
         clean = judged = (played or self.walker.source.run(walker, batch, key)).clean
         if self.settings.reward is not None:
             judged = self.walker.source.reward(walker, batch, key)
-        score, reward, remainder = (
-            ops.cast(value, keras.config.floatx())
-            for value in (clean.score, judged.score, judged.remainder)
-        )
+        reward, remainder = _score_with_failures(judged)
         # An accuracy is finite even where the predictions are not.
-        sound = trees.all_finite([score, reward, clean.behavior, walker.weights])
-        reward = ops.where(sound, reward, np.nan)
-        return Verdict(score, reward, remainder, clean.behavior), clean.metrics
+        needed = [clean.behavior, walker.weights] + ([] if clean.outcomes else [clean.score])
+        is_sound = trees.all_finite(needed)
+        verdict = Verdict(
+            score=ops.cast(clean.score, reward.dtype),
+            reward=ops.where(ops.logical_and(is_sound, ops.isfinite(reward)), reward, np.nan),
+            remainder=remainder,
+            behavior=clean.behavior,
+            is_sound=is_sound,
+            outcomes=[judged.outcomes] if judged.outcomes else [],
+        )
+        return verdict, clean.metrics
 
     def _compared(
         self, elite: State, swarm: SwarmState, behaviors: Tree, alive: Tensor, info: StepInfo
@@ -371,6 +421,15 @@ class CopyingSwarm:
         draws = noise.uniform(noise.fold_in(info.key, _PAST), (self.settings.walkers + 1,))
         picks = ops.cast(draws * self.settings.memory, "int32")
         return self.distance.between(found.features, trees.take(features, picks))
+
+
+def _score_with_failures(clean: Clean) -> tuple[Tensor, Tensor]:
+    """The score, finite if any example has succeeded, and what rounding has taken from it."""
+    dtype = keras.config.floatx()
+    if not clean.outcomes:
+        return ops.cast(clean.score, dtype), ops.cast(clean.remainder, dtype)
+    alone = score_alone(clean.outcomes)
+    return ops.cast(alone.scores[0], dtype), ops.cast(alone.remainders[0], dtype)
 
 
 def _remembering(swarm: SwarmState, everyone: State, alive: Tensor, key: Key) -> SwarmState:

@@ -9,6 +9,7 @@ from PIL import Image
 from keras_es import ESModel, Swarm
 from keras_es.callbacks import SwarmLineage
 from keras_es.fitness import Minimize, NumPy
+from keras_es.step.logs import ProgressBar
 from keras_es.strategies import SNES, OpenES, PerExampleES, RandomWalk
 from tests.helpers import (
     assert_identical,
@@ -205,3 +206,12 @@ def test_misuse_is_named():
         ESModel(small_network(), swarm=Swarm(reward=Minimize("mse"))).export_walker(0)
     with pytest.raises(ValueError, match="has a `swarm`"):
         compiled().fit(*DATA, callbacks=[SwarmLineage()])
+
+
+def test_the_bar_shows_the_walkers_rate_in_place_of_the_optimizers(capsys):
+    bar = ProgressBar()
+    bar.set_params({"verbose": 2, "epochs": 1, "steps": 1})
+    bar.on_epoch_begin(0)
+    bar.on_epoch_end(0, {"loss": 1.0, "learning_rate": 0.001, "swarm_learning_rate": 0.016})
+    shown = capsys.readouterr().out
+    assert "swarm_learning_rate: 0.0160" in shown and "0.0010" not in shown
