@@ -56,8 +56,10 @@ class NumPy(OnWorkers):
 
     Args:
         fn: A function `(y_true, y_pred)` of NumPy arrays. It returns one number for the batch, or
-            one for each example; higher is better, and NaN marks a solve that failed. If it has a
-            parameter named `sample_weight`, it is given the batch's weights.
+            one for each example; higher is better, and NaN or an infinity marks a solve that
+            failed. It may be random or inexact. If it has a parameter named `sample_weight`, it is
+            given the batch's weights. If it has one named `seed`, it is given an integer array with
+            a seed for each row, which all of an example's probes and candidates share in a step.
         probes: How often a step solves each example with noise on its outputs; even. Defaults to
             `16`.
         workers: The number of processes that share the rows during `fit` and `evaluate`, with the

@@ -67,7 +67,9 @@ class PopulationLog(MeanLog):
             std = ops.sqrt(ops.sum(ops.where(finite, ops.square(scores - mean), 0.0)) / count)
             figures = zip(self.KEYS, (sign * mean, sign * best, std), strict=True)
             super().update_state({key: (value, batch.size) for key, value in figures})
-            flat = ops.all(scores == best)
+            # A huge offset rounds these scores to one number, though the strategy tells them apart.
+            may_be_tied = ops.logical_or(report.has_slopes, ops.equal(report.harm.excess, 0))
+            flat = ops.logical_and(ops.all(scores == best), may_be_tied)
             unscored = count == 0  # though some of the examples may have had something to teach
         data = list(filter(trees.is_dense, keras.tree.flatten(batch)))
         sound = trees.all_finite(data), ops.isfinite(report.score), ops.logical_not(unscored)

@@ -48,7 +48,8 @@ class Swarm(Settings):
             to clone by reward alone. Defaults to `"auto"`: predictions on data, and behaviour or
             else weights on a simulator.
         reward: What walkers are compared by: anything that `fitness=` takes. A walker whose reward
-            is NaN or infinite is dead. Defaults to `None`: the objective of the moves.
+            is NaN or infinite on every example is dead. Defaults to `None`: the objective of the
+            moves.
         reward_batches: A reward is a running mean over about this many minibatches, at most a
             billion. Defaults to `1`.
         memory: How many past walkers are remembered, at most 100,000. A walker that is far from

@@ -257,6 +257,8 @@ class CopyingSwarm:
         if self.clone_every and not moves.scores.shape[1]:  # the walkers are the only candidates
             own = population_harm(verdicts.reward[:-1], verdicts.reward[-1], mirrored=False)
             excess = own.excess / _LAG
+            are_tied = ops.all(verdicts.remainder == verdicts.remainder[0])  # beyond their rounding
+            moves = moves._replace(has_slopes=ops.logical_and(moves.has_slopes, are_tied))
         report = Report(
             metrics,
             ops.take(moves.scores, leader, axis=0) if moves.scores.shape[1] else verdicts.reward,

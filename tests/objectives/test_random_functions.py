@@ -183,7 +183,7 @@ def test_large_integer_labels_arrive_whole_or_are_refused():
         scored(lambda y, p: p[:, 0]).fit(X, budgets, verbose=0)
     if BACKEND == "jax":
         with pytest.raises(ValueError, match="integers beyond 32 bits"):
-            compiled(fitness=NumPy(note)).fit(X, budgets, verbose=0)
+            compiled(fitness=NumPy(note)).fit(X, np.tile(budgets[:, None], 3), verbose=0)
 
 
 def test_an_offset_rounds_no_difference_away():
