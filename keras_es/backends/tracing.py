@@ -122,6 +122,11 @@ def _merged(stack: Tensor, axis: int) -> Tensor:
     return tf.reshape(keras.ops.moveaxis(stack, 0, axis) if axis else stack, sides)
 
 
+def _tiled(x: Tensor, count: int | Tensor) -> Tensor:
+    """`count` copies, end to end along the first axis. After a call of NumPy, that is a tensor."""
+    return tf.tile(x, [count] + [1] * (x.shape.rank - 1))
+
+
 def _joined(
     op: tf.Operation, inputs: list[Tensor], stacked: list[bool], count: int
 ) -> Tensor | None:
@@ -129,7 +134,7 @@ def _joined(
     if ON_COPIES not in op.name:
         return None
     pairs = zip(inputs, stacked, strict=True)
-    copies = [_merged(x, 0) if is_stack else tf.concat([x] * count, 0) for x, is_stack in pairs]
+    copies = [_merged(x, 0) if is_stack else _tiled(x, count) for x, is_stack in pairs]
     options = {name: op.get_attr(name) for name in ("token", "Tout")}
     return tf.reshape(
         tf.raw_ops.PyFuncStateless(input=copies, name=ON_COPIES, **options)[0], (count, -1)

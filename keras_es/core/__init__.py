@@ -87,6 +87,7 @@ class Clean(NamedTuple):
     behavior: Tree  # its predictions, or what it did in a simulator
     metrics: list[Tensor]  # the model's metric variables, with this batch counted
     remainder: Tensor = 0.0  # what rounding has taken from a simulator's score
+    outcomes: Tree = None  # of a fitness on data: the examples' `Outcomes`
 
 
 class Report(NamedTuple):

@@ -14,6 +14,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.callbacks import monitor_callback
@@ -247,6 +248,19 @@ def forget_jax_state(model: keras.Model) -> None:
 def compiling_jax_steps_with(jit: Callable[..., StepFunction]) -> Context:
     """Keras 3.13 compiles a step before `_make_function` sees it."""
     return overriding(importlib.import_module("keras.src.backend.jax.trainer"), jit=jit)
+
+
+def changing_jax_batches(change: Callable[[Tree], Tree]) -> Context:
+    """Meanwhile, each batch goes through `change` while it is still in NumPy."""
+    module = importlib.import_module("keras.src.backend.jax.trainer")
+    names = ("_data_to_jax_arrays_on_devices", "_distribute_data")  # by the release
+    name = next(name for name in names if hasattr(module, name))
+    stock = getattr(module, name)
+
+    def transfer(data: Tree, *args: Any, **options: Any) -> Tree:
+        return stock(change(data), *args, **options)
+
+    return overriding(module, **{name: transfer})
 
 
 def first_jax_batch(data: Tree, steps_per_execution: int) -> Tree:
@@ -549,6 +563,12 @@ def stored_value(variable: keras.Variable) -> Tensor:
 
 def storing(variable: keras.Variable, value: Tensor) -> Context:
     return overriding(variable, _value=value)
+
+
+def notes_of_this_save() -> dict[Any, Any]:
+    """A dict that lasts while Keras writes one model's config to a file; otherwise a new one."""
+    notes = global_state.get_global_attribute("shared_objects/id_to_config_map")
+    return {} if notes is None else notes.setdefault("keras_es", {})
 
 
 class Saveable(KerasSaveable):

@@ -147,7 +147,7 @@ class Candidates:
         self.chunks = math.ceil(spec.directions / self.width)
 
     def scan(
-        self, function: Callable[[Chunk], tuple[Tensor, Tree]], zeros: Tree
+        self, function: Callable[[Chunk], tuple[Tensor, Tree]], zeros: Tree, shape: Tree = ()
     ) -> tuple[Tensor, Tree]:
         """Run `function` on each chunk in turn, holding only one on each device.
 
@@ -161,13 +161,14 @@ class Candidates:
             table = ops.scatter_update(held[0], place, ops.cast(scores, held[0].dtype)[None])
             return table, keras.tree.map_structure(operator.add, held[1], part)
 
-        blank = ops.zeros((self.chunks, self.width, len(self.spec.signs)))
+        blank = ops.zeros((self.chunks, self.width, len(self.spec.signs), *shape))
         table, total = self._fold(visit, (blank, zeros))
-        return ops.reshape(table, (-1, table.shape[-1]))[: self.spec.directions], total
+        rows = ops.reshape(table, (self.chunks * self.width, len(self.spec.signs), *shape))
+        return rows[: self.spec.directions], total
 
-    def map(self, function: Callable[[Direction], Tensor]) -> Tensor:
-        """`function` gives a number for each sign; returns them all, as (directions, signs)."""
-        return self.scan(lambda chunk: (chunk.map(function), []), [])[0]
+    def map(self, function: Callable[[Direction], Tensor], shape: Tree = ()) -> Tensor:
+        """`function` gives a `shape` for each sign; returns (directions, signs, *shape)."""
+        return self.scan(lambda chunk: (chunk.map(function), []), [], shape)[0]
 
     def combine(self, coefficients: Tensor, squared: bool = False) -> list[Tensor]:
         """sum_p coefficients[p] * E_p for each weight, or the same over the squares of E_p."""

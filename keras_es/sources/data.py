@@ -53,7 +53,9 @@ class DataSource(Source):
                 request.reward.update_state(batch.y, self.predictions, batch.sample_weight)
         refusals.check_trainable(pure)
         descent.build(compiled.optimizer, pure.weights)
-        self.check = ObjectiveCheck(batch, self.predictions)
+        self.check = ObjectiveCheck(
+            batch, self.predictions, lambda: pure.predict_perturbed(batch.x)
+        )
         objective = self.objective_of(request.scorer)
         low_rank = [rule for rule in analysis.rules if isinstance(rule, DenseRule)]
         self.problem = Problem(pure, objective, compiled.update_metrics, analysis.prefix, low_rank)

@@ -18,6 +18,8 @@ from keras_es.graph.network import PureNetwork
 from keras_es.graph.records import LayerInfo, LayerRecord, Reach, Seen
 from keras_es.graph.tape import Tape
 from keras_es.objectives import Objective, joint_penalty
+from keras_es.objectives.failures import Outcomes, compare_candidates
+from keras_es.objectives.scorers import FitnessObjective
 from keras_es.rules.base import LayerRule
 from keras_es.rules.dense import DenseRule
 from keras_es.sampling import noise, scales
@@ -82,10 +84,20 @@ class BatchPass:
     @functools.cached_property
     def clean(self) -> Clean:
         score = self.score
+        outcomes = self.outcomes
         with self._resumed():
-            return Clean(
-                score, self.predictions, self.problem.update_metrics(self.batch, self.predictions)
-            )
+            metrics = self.problem.update_metrics(self.batch, self.predictions)
+        return Clean(score, self.predictions, metrics, outcomes=outcomes)
+
+    @functools.cached_property
+    def outcomes(self) -> Outcomes | None:
+        """Of each example under a fitness; None under a loss."""
+        objective = self.problem.objective
+        objective = getattr(objective, "_inner", objective)  # DROP: only for shares.py
+        if not isinstance(objective, FitnessObjective):
+            return None
+        with self._resumed():
+            return objective.outcomes(self.batch, self.predictions)
 
     def _resumed(self) -> Scope:
         # Each later pass makes the layers forget which of this one's `add_loss` terms are theirs.
@@ -122,13 +134,25 @@ class BatchPass:
 
             def side(sign: float | Tensor) -> Tensor:
                 with self.candidate(candidates, direction, sign, responses, {}) as (_, outputs):
-                    return self.problem.objective.total(self.batch, outputs)
+                    return self._measure(outputs)
 
             return ops.stack(self.sides(candidates, side))
 
         is_large = candidates.layout.regenerates
-        scores = self._singly(candidates) if is_large else ops.ravel(candidates.map(along))
-        return Scores(scores, scores, lambda: (scores, self.score))
+        own = self.outcomes
+        shape = () if own is None else ops.shape(own.pack())
+        found = self._singly(candidates) if is_large else candidates.map(along, shape)
+        if own is None:
+            scores = ops.ravel(found)
+            return Scores(scores, scores, lambda: (scores, self.score))
+        return compare_candidates(ops.reshape(found, (candidates.spec.size, *shape)), own)
+
+    def _measure(self, predictions: Tree) -> Tensor:
+        """A candidate's score under a loss, and its packed `Outcomes` under a fitness."""
+        objective = self.problem.objective
+        if isinstance(objective, FitnessObjective):
+            return objective.outcomes(self.batch, predictions).pack()
+        return objective.total(self.batch, predictions)
 
     def responses(self, candidates: Candidates, direction: Direction) -> dict[LayerRecord, Tensor]:
         """sigma x E, at the layers that all candidates feed alike. A mirrored pair shares it."""
@@ -195,7 +219,7 @@ class BatchPass:
             candidate = _Candidate(candidates, key, ops.take(ops.array(signs), number % len(signs)))
             with self.scope(dict(enumerate(candidate.weights))):
                 predictions = self.rerun(candidate.pacing(self.problem.pure))
-                return self.problem.objective.total(self.batch, predictions)
+                return self._measure(predictions)
 
         numbers = _after(self.score, ops.arange(candidates.spec.size, dtype="int32"))
         return ops.cast(backend.map_rows(score, numbers), keras.config.floatx())

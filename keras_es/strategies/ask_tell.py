@@ -143,6 +143,8 @@ class _AskTell(Estimator):
         informed, along = ops.any(ops.isfinite(scores.compared)), None
         if self._strategy._has_default_sigma:
             harm = population_harm(*scores.beside_clean(), spec.mirrored)
+        # Rounding may make the logged scores equal where these differ. Then sigma need not grow.
+        tied = ops.all(scores.compared == scores.compared[0])
         # A state might keep the sum of the noise, which then has to be formed.
         if self.layout.regenerates and not keras.tree.flatten(own):
             listener = ListeningPopulation(candidates, sigma, scores.compared, blend)
@@ -150,13 +152,15 @@ class _AskTell(Estimator):
         if along is None:
             population = ScoredPopulation(candidates, sigma, scores.compared, blend)
             gradients, extras["strategy"] = self._told(own, population, weights)
-            return Estimate(gradients, scores.logged, informed, extras, harm=harm)
+            return Estimate(gradients, scores.logged, informed, extras, harm=harm, has_slopes=tied)
 
         def add_to(weights: list[Tensor], factor: Tensor) -> list[Tensor]:
             return candidates.add_to(weights, finite_part(factor * along))
 
         informed = ops.logical_and(informed, all_finite(along))
-        return Estimate([], scores.logged, informed, extras, harm=harm, add_to=add_to)
+        return Estimate(
+            [], scores.logged, informed, extras, harm=harm, has_slopes=tied, add_to=add_to
+        )
 
     def gain(self, factor: Tensor) -> Tensor | None:
         """Ranks do not shrink with sigma either, and SGD's steps would grow as sigma fell."""
