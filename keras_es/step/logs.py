@@ -67,7 +67,9 @@ class PopulationLog(MeanLog):
             std = ops.sqrt(ops.sum(ops.where(finite, ops.square(scores - mean), 0.0)) / count)
             figures = zip(self.KEYS, (sign * mean, sign * best, std), strict=True)
             super().update_state({key: (value, batch.size) for key, value in figures})
-            flat = ops.all(scores == best)
+            # A huge offset rounds these scores to one number, though the strategy tells them apart.
+            may_be_tied = ops.logical_or(report.has_slopes, ops.equal(report.harm.excess, 0))
+            flat = ops.logical_and(ops.all(scores == best), may_be_tied)
             unscored = count == 0  # though some of the examples may have had something to teach
         data = list(filter(trees.is_dense, keras.tree.flatten(batch)))
         sound = trees.all_finite(data), ops.isfinite(report.score), ops.logical_not(unscored)
@@ -86,6 +88,7 @@ TRAINING_LOGS = (
     "sigma",
     "evaluations",
     "environment_steps",
+    "solves",
     "failed_solves",
     *PopulationLog.KEYS,
     *MEAN_LOGS,
@@ -102,11 +105,21 @@ class ProgressBar(keras.callbacks.ProgbarLogger):
         super().on_train_batch_end(batch, without_training_logs(logs or {}))
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        super().on_epoch_end(epoch, without_training_logs(logs or {}))
+        logs = logs or {}
+        shown = without_training_logs(logs)
+        # A callback has logged the optimizer's rate, of which the walkers use multiples.
+        if "learning_rate" in logs and "swarm_learning_rate" in logs:
+            del shown["learning_rate"]
+            shown["swarm_learning_rate"] = logs["swarm_learning_rate"]
+        super().on_epoch_end(epoch, shown)
 
 
 def without_training_logs(logs: Logs) -> Logs:
-    return {name: value for name, value in logs.items() if name not in TRAINING_LOGS}
+    return {
+        name: value
+        for name, value in logs.items()
+        if name.removeprefix("val_") not in TRAINING_LOGS
+    }
 
 
 class Alarm:
