@@ -100,7 +100,7 @@ class Report(NamedTuple):
     means: Mapping[str, tuple[Tensor, Tensor]] = NOTHING  # (value, weight) for an epoch's mean
     latest: Mapping[str, Tensor] = NOTHING
     harm: Harm = Harm()
-    has_slopes: Tensor = True  # False where no sigma would have told the candidates apart
+    is_flat: Tensor = False  # whether the noise has changed no score
     score: Tensor = 0.0  # the network's own, to tell why a step was skipped
 
 

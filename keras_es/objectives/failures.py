@@ -12,6 +12,7 @@ from keras import ops
 
 from keras_es.core import Tensor
 from keras_es.sampling.candidates import Scores
+from keras_es.sampling.failures import failure_value, highest, lowest
 
 
 class Outcomes(NamedTuple):
@@ -47,21 +48,6 @@ class Comparison(NamedTuple):
         return (self.base - self.scores) + self.gaps
 
 
-def failure_value(worst: Tensor, best: Tensor) -> Tensor:
-    """What a failure counts for, among successes that lie between these two."""
-    return worst - ops.where(best > worst, best - worst, ops.abs(worst) + 1.0)
-
-
-def lowest(values: Tensor, counted: Tensor) -> Tensor:
-    """The least of the `counted` values, or infinity."""
-    return ops.min(ops.where(counted, values, np.inf))
-
-
-def highest(values: Tensor, counted: Tensor, axis: int | None = None) -> Tensor:
-    """The largest of the `counted` values, or minus infinity."""
-    return ops.max(ops.where(counted, values, -np.inf), axis)
-
-
 def compare(stack: Outcomes) -> Comparison:
     """From the outcomes of several networks on one batch, stacked along a first axis."""
     succeeded = stack.succeeded
@@ -72,7 +58,7 @@ def compare(stack: Outcomes) -> Comparison:
     floor = ops.where(ops.any(succeeded), floor, 0.0)
 
     # Each example is measured from its best value. One that fails for all adds only to the base.
-    references = ops.where(is_solvable, highest(stack.values, succeeded, 0), top + floor)
+    references = ops.where(is_solvable, highest(stack.values, succeeded, 0)[0], top + floor)
     failed_gaps = ops.where(is_solvable, (top - references) + floor, 0.0)
     gaps = ops.where(succeeded, (stack.values - references) + stack.remainders, failed_gaps)
     mean_gaps = ops.mean(gaps * stack.weights, 1) - stack.penalty

@@ -14,7 +14,7 @@ from keras_es.core import Batch, Key, Tensor, Tree
 from keras_es.core.wide_integers import join_wide_integers
 from keras_es.fitness import NumPy
 from keras_es.objectives import NotPerExample
-from keras_es.objectives.failures import Outcomes, Tally, failure_value, highest, lowest
+from keras_es.objectives.failures import Outcomes, Tally
 from keras_es.objectives.function_scorer import FITNESS, FunctionScorer
 from keras_es.sampling import noise
 from keras_es.sampling.seeds import draw_row_seeds, key_of_state
@@ -70,14 +70,10 @@ class HostScorer(FunctionScorer):
         values, remainders = map(ops.convert_to_numpy, self._solve(y_true, y_pred, sample_weight))
         return values.astype("float64") + remainders
 
-    def probed(self, batch: Batch, predictions: Tree, probes: Tree) -> tuple[Tensor, ...]:
+    def solve_probes(self, batch: Batch, predictions: Tree, probes: Tree) -> Outcomes:
         """Solves the predictions and the stacked `probes` in one call.
 
-        Returns:
-            The values, as (1 + probes, examples), with those of the predictions first. They are
-            NaN where a solve has failed, and each example's are shifted so that its best is 0.
-            Then the predictions' values without that shift, as (examples,), where a failure counts
-            as worse than any success of this call, if there is one. Then the examples' weights.
+        The values are (1 + probes, examples), with those of the predictions first.
         """
         stacks = keras.tree.map_structure(
             lambda own, rest: ops.concatenate([own[None], rest]), predictions, probes
@@ -85,15 +81,8 @@ class HostScorer(FunctionScorer):
         values, remainders = self._solve_copies(batch.y, stacks, batch.sample_weight)
         own = Solved(values[0], remainders[0])
         self._latest.keep((batch.y, predictions, batch.sample_weight), own)
-
-        succeeded = ops.isfinite(values)
-        scores = self.sign * values
-        best = self.sign * highest(scores, succeeded, 0)
-        shifted = (values - best) + remainders
-        floor = failure_value(lowest(scores, succeeded), highest(scores, succeeded))
-        logged = ops.where(succeeded[0], own.values, self.sign * floor)
-        weights = self._weigh(ops.ones_like(logged), predictions, batch.sample_weight)[0]
-        return ops.where(succeeded, shifted, np.nan), logged, weights
+        outcomes, _ = self._weigh_solved(own, predictions, batch.sample_weight)
+        return outcomes._replace(values=self.sign * values, remainders=self.sign * remainders)
 
     def _values(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
         return self._solve_once(y_true, y_pred, sample_weight).values

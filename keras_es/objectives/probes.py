@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -20,10 +20,12 @@ from keras_es.backends import backend
 from keras_es.core import Batch, Harm, Key, Tensor, Tree
 from keras_es.core.trees import finite_part
 from keras_es.objectives import Objective
-from keras_es.objectives.scorers import HostScorer
+from keras_es.objectives.failures import Outcomes, compare
+from keras_es.objectives.host_scorer import HostScorer
+from keras_es.objectives.scorers import FitnessObjective
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import OF_EXAMPLES, harm_sums, judge_harm
-from keras_es.sampling.failures import demote_failures
+from keras_es.sampling.failures import demote, find_successes, highest
 from keras_es.sampling.shaping import orthogonal_signs, probe
 
 _NEAR_STREAM, _FAR_STREAM = 2**20, 2**21
@@ -31,6 +33,10 @@ _MOST_PAIRS, _MOST_HOST_PAIRS = 256, 64  # for a score of the whole batch
 _MOST_NUMBERS = 2**22  # in the probes that are scored side by side
 _FAR_SHARE = 1 / 4  # of the examples have a unit moved far. More would change what each is worth.
 _FAR_WEIGHT = 0.5  # of a gain far away, against one nearby
+
+
+# From other predictions to the change in the batch's score, which is NaN where they fail.
+_ChangeOf: TypeAlias = Callable[[Tree], Tensor]
 
 
 class Outputs(NamedTuple):
@@ -132,8 +138,7 @@ class ExampleProbes(Probes):
                 return outputs.predict(units)
 
         predictions = self._map(predict, moved)
-        values, _, weights = self._scorer.probed(batch, outputs.predictions, predictions)
-        values = demote_failures(self._scorer.sign * values, (0, 1)) * weights
+        values = _differences(self._scorer.solve_probes(batch, outputs.predictions, predictions))
         scores = ops.stack([values[1 : pairs + 1], values[pairs + 1 :]], 1)
         gains = (scores[:, 0] - scores[:, 1]) / 2
         slopes = [
@@ -150,6 +155,14 @@ class ExampleProbes(Probes):
         if os.environ.get("D") == "l":
             return [ops.moveaxis(ops.log(u) - ops.log1p(-u), 1, 0) / 1.81 for u in drawn]
         return [math.sqrt(3) * ops.moveaxis(2 * u - 1, 1, 0) for u in drawn]
+
+
+def _differences(solved: Outcomes) -> Tensor:
+    """The weighted values, less each example's first. That keeps their digits beside an offset."""
+    succeeded = find_successes(solved.values)
+    below_best = (solved.values - highest(solved.values, succeeded)) + solved.remainders
+    values = demote(below_best, succeeded)
+    return (values - values[0]) * solved.weights
 
 
 class _Moves(NamedTuple):
@@ -186,25 +199,40 @@ class BatchProbes(Probes):
             self._map = backend.vectorized_map
 
     def run(self, batch: Batch, outputs: Outputs, key: Key, sigma: Tensor) -> Probed:
-        score = self._objective.of_outputs(batch, outputs.predictions)
+        change_of = self._comparer(batch, outputs.predictions)
         sizes = [float(os.environ.get("W", 1)) * sigma * spread(z) for z in outputs.units]
         near = _near(outputs.units, sizes, key)
-        gains, scores = self._gains(batch, outputs, near, score)
+        gains, scores = self._gains(change_of, outputs, near)
         slopes = [
             gain * ops.sign(moves.step) / size
             for gain, moves, size in zip(gains, near, sizes, strict=True)
         ]
         if self._has_steps:
-            far = self._far_slopes(batch, outputs, key, score)
+            far = self._far_slopes(change_of, outputs, key)
             slopes = list(map(ops.add, slopes, far))
         # The examples' differences add up at random, and their harms add up in full.
-        tolerated = OF_EXAMPLES * ops.sqrt(ops.cast(batch.size, score.dtype))
-        harm = judge_harm(harm_sums(scores, score), tolerated)._replace(in_steps=self._has_steps)
+        tolerated = OF_EXAMPLES * ops.sqrt(ops.cast(batch.size, scores.dtype))
+        harm = judge_harm(harm_sums(scores, 0.0), tolerated)._replace(in_steps=self._has_steps)
         with outputs.scope():
             probed = outputs.predict([moves.centre + moves.step for moves in near])
         return Probed(Slopes(slopes, outputs.units), harm, _distance(probed, outputs))
 
-    def _far_slopes(self, batch: Batch, outputs: Outputs, key: Key, score: Tensor) -> list[Tensor]:
+    def _comparer(self, batch: Batch, predictions: Tree) -> _ChangeOf:
+        objective = self._objective
+        if not isinstance(objective, FitnessObjective):
+            own_score = finite_part(objective.of_outputs(batch, predictions))
+            return lambda other: objective.of_outputs(batch, other) - own_score
+        objective = FitnessObjective(objective.scorer)  # without the penalties
+        own = objective.outcomes(batch, predictions)
+
+        def change_of(other: Tree) -> Tensor:
+            both = keras.tree.map_structure(_stack, own, objective.outcomes(batch, other))
+            gaps = compare(both).gaps
+            return gaps[1] - finite_part(gaps[0])
+
+        return change_of
+
+    def _far_slopes(self, change_of: _ChangeOf, outputs: Outputs, key: Key) -> list[Tensor]:
         """A few units either stay, or move up or down by more than twice their own size."""
         far, weights = [], []
         for z, u in zip(outputs.units, _uniform_like(outputs.units, key, _FAR_STREAM), strict=True):
@@ -214,13 +242,13 @@ class BatchProbes(Probes):
             step = signs * (ops.abs(finite_part(z)) + size / 2)
             far.append(_Moves(z + step, step))
             weights.append(_FAR_WEIGHT * signs / (share * size))
-        gains = self._gains(batch, outputs, far, score)[0]
+        gains = self._gains(change_of, outputs, far)[0]
         return [weight * ops.relu(gain) for weight, gain in zip(weights, gains, strict=True)]
 
     def _gains(
-        self, batch: Batch, outputs: Outputs, moves: list[_Moves], clean: Tensor = np.nan
+        self, change_of: _ChangeOf, outputs: Outputs, moves: list[_Moves]
     ) -> tuple[list[Tensor], Tensor]:
-        """What the batch gains by each unit's step, and the scores as (pairs, 2, 1)."""
+        """What the batch gains by each unit's step, and the changes in its score as (pairs, 2, 1)."""
         # Each unit takes its signs from one of as many columns as there are pairs, in turn.
         starts = itertools.accumulate((ops.cast(ops.size(m.step), "int") for m in moves), initial=0)
         columns = [
@@ -234,12 +262,12 @@ class BatchProbes(Probes):
                 for one, column in zip(moves, columns, strict=True)
             ]
             with outputs.scope():
-                return self._objective.of_outputs(batch, outputs.predict(units))
+                return change_of(outputs.predict(units))
 
         dtype = moves[0].step.dtype
         signs = orthogonal_signs(self._pairs, np.arange(self._pairs), dtype)
-        gains, scores = probe(functools.partial(self._map, score), signs, clean)
-        examples = ops.cast(batch.size, dtype)
+        gains, scores = probe(functools.partial(self._map, score), signs, 0.0)
+        examples = ops.cast(ops.shape(moves[0].step)[0], dtype)
         return [ops.take(gains[0], column) * examples for column in columns], scores
 
     def _changes_in_steps(self, batch: Batch, outputs: Outputs) -> bool:
@@ -249,7 +277,9 @@ class BatchProbes(Probes):
         """
         near = _near(outputs.units, list(map(spread, outputs.units)), noise.key_of(0))
         tiny = [_Moves(z + step, 1e-3 * ops.flip(step, 0)) for z, step in near]
-        scores = ops.convert_to_numpy(self._gains(batch, outputs, tiny)[1])
+        with outputs.scope():
+            change_of = self._comparer(batch, outputs.predictions)
+        scores = ops.convert_to_numpy(self._gains(change_of, outputs, tiny)[1])
         return bool(np.any(scores[:, 0] == scores[:, 1]))
 
 
@@ -268,6 +298,10 @@ def _distance(probed: Tree, outputs: Outputs) -> Tensor:
     pairs = zip(keras.tree.flatten(probed), keras.tree.flatten(outputs.predictions), strict=True)
     changes = [ops.ravel(ops.cast(new, dtype) - ops.cast(old, dtype)) for new, old in pairs]
     return ops.sqrt(ops.mean(ops.square(finite_part(ops.concatenate(changes)))))
+
+
+def _stack(*parts: Tensor) -> Tensor:
+    return ops.stack(parts)
 
 
 def _places(z: Tensor) -> Tensor:

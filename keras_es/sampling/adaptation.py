@@ -86,11 +86,9 @@ def adapted(held: Tree, info: StepInfo, report: Report) -> Tree:
     harm than is tolerated. Otherwise the factor returns to 1.
     """
     old, tolerance = held["factor"], _tolerance(held)
-    scores, harm = report.scores, ops.cast(report.harm.excess, old.dtype)
-    grows, is_far = ops.array(False), harm > _FAR * tolerance
-    if scores.shape[0] > 1:
-        flat = ops.all(ops.logical_and(scores == scores[0], ops.isfinite(scores)))
-        grows = ops.all(ops.stack([flat, report.has_slopes, harm <= tolerance]))
+    harm = ops.cast(report.harm.excess, old.dtype)
+    is_far = harm > _FAR * tolerance
+    grows = ops.logical_and(report.is_flat, harm <= tolerance)
     new = ops.clip(ops.ones_like(old), old * _DECLINE, old / _DECLINE)
     new = ops.where(harm > tolerance, old * _DECLINE, ops.where(grows, old * _GROWTH, new))
     new = ops.where(harm > info.most_excess, old * ops.maximum(tolerance / harm, _STEEPEST), new)

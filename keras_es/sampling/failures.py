@@ -1,41 +1,53 @@
-"""Gives each failed score a value below all successes, so that the edge of failure is a cliff."""
+"""Gives each failed score a value below all successes, so that the edge of failure is a cliff.
 
+A failure is NaN, an infinity or a huge penalty. A cliff of the penalty's own height would hide all
+other differences, and Adam would remember its size for thousands of steps.
+"""
+
+from typing import TypeAlias
+
+import numpy as np
 from keras import ops
 
 from keras_es.core import Tensor
 
-_PENALTY = 100.0  # times the size of every other score
+Axes: TypeAlias = int | tuple[int, ...] | None  # along which scores are compared; None is all
+
+_HUGE = 100.0  # a penalty is beyond this, and this many times the size of every other score
 
 
-def demote_failures(scores: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Put each failure below the worst success along `axes`, by the successes' range.
+def failure_value(worst: Tensor, best: Tensor) -> Tensor:
+    """What a failure counts for, among successes that lie between these two."""
+    return worst - ops.where(best > worst, best - worst, ops.abs(worst) + 1.0)
 
-    A failure is NaN, an infinity or a huge penalty. A cliff of the penalty's own height would
-    hide all other differences, and Adam would remember its size for thousands of steps.
+
+def demote(scores: Tensor, succeeded: Tensor, axes: Axes = None) -> Tensor:
+    """The scores, with `failure_value` for the others; or with 0 where none has succeeded."""
+    worst = lowest(scores, succeeded, axes)
+    floor = failure_value(worst, highest(scores, succeeded, axes))
+    return ops.where(succeeded, scores, ops.where(ops.isfinite(worst), floor, 0.0))
+
+
+def find_successes(scores: Tensor, axes: Axes = None) -> Tensor:
+    """False for NaN, infinities and a penalty: one huge number, give or take an ordinary score.
+
+    A large error is no penalty, since the noise changes it by much.
     """
     is_finite = ops.isfinite(scores)
-    succeeded = ops.logical_and(is_finite, ops.logical_not(_is_penalty(scores, is_finite, axes)))
-    worst = _lowest(scores, succeeded, axes)
-    best = -_lowest(-scores, succeeded, axes)
-    depth = ops.where(best > worst, best - worst, ops.abs(worst) + 1.0)
-    return ops.where(succeeded, scores, ops.where(ops.isfinite(worst), worst - depth, 0.0))
-
-
-def _is_penalty(scores: Tensor, is_finite: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Whether a score is one huge negative number, give or take an ordinary score.
-
-    A large error is none, since the noise changes it by much.
-    """
-    lowest = _lowest(scores, is_finite, axes)
-    is_low = ops.logical_and(is_finite, scores < lowest / 2)
+    worst = lowest(scores, is_finite, axes)
+    is_low = ops.logical_and(is_finite, scores < worst / 2)
     is_ordinary = ops.logical_and(is_finite, ops.logical_not(is_low))
-    ordinary_size = -_lowest(-ops.abs(scores), is_ordinary, axes)
-    low_range = -_lowest(-scores, is_low, axes) - lowest
-    is_huge = ops.logical_and(ordinary_size > 0, lowest < -_PENALTY * ordinary_size)
-    is_one_number = low_range <= 2 * ordinary_size
-    return ops.logical_and(is_low, ops.logical_and(is_huge, is_one_number))
+    ordinary_size = highest(ops.abs(scores), is_ordinary, axes)  # -inf where all are low
+    is_huge = worst < -_HUGE * ops.maximum(ordinary_size, 1.0)
+    is_one_number = highest(scores, is_low, axes) - worst < 2 * ordinary_size
+    return ops.where(ops.logical_and(is_huge, is_one_number), is_ordinary, is_finite)
 
 
-def _lowest(scores: Tensor, chosen: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Of the chosen scores; infinity where there are none."""
-    return ops.min(ops.where(chosen, scores, float("inf")), axes, keepdims=True)
+def lowest(values: Tensor, counted: Tensor, axes: Axes = None) -> Tensor:
+    """The least of the `counted` values, or infinity. It keeps any `axes` that are given."""
+    return ops.min(ops.where(counted, values, np.inf), axes, keepdims=axes is not None)
+
+
+def highest(values: Tensor, counted: Tensor, axes: Axes = None) -> Tensor:
+    """The largest of the `counted` values, or minus infinity. It keeps `axes` as `lowest` does."""
+    return ops.max(ops.where(counted, values, -np.inf), axes, keepdims=axes is not None)

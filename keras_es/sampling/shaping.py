@@ -11,7 +11,7 @@ from keras import ops
 from scipy.linalg import hadamard
 
 from keras_es.core import Tensor
-from keras_es.sampling.failures import demote_failures
+from keras_es.sampling.failures import demote, find_successes
 
 Shaper: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -96,16 +96,19 @@ def beside_clean(scores: Tensor, clean: Tensor) -> Tensor:
     What a failure counts for depends on one pair alone, so that chunks do not change it.
     """
     clean = ops.zeros_like(scores[:, :1]) + ops.cast(clean, scores.dtype)
-    return demote_failures(ops.concatenate([scores, clean], 1), (1, ops.ndim(scores) - 1))
+    scores = ops.concatenate([scores, clean], 1)
+    axes = (1, ops.ndim(scores) - 1)
+    return demote(scores, find_successes(scores, axes), axes)
 
 
 def demote_non_finite(scores: Tensor, axis: int = 0) -> Tensor:
     """Put each NaN or infinity below the worst finite score along `axis`, by the scores' range."""
-    finite = ops.isfinite(scores)
-    worst = ops.min(ops.where(finite, scores, float("inf")), axis, keepdims=True)
-    best = ops.max(ops.where(finite, scores, -float("inf")), axis, keepdims=True)
-    below = worst - ops.where(best > worst, best - worst, ops.abs(worst) + 1.0)
-    return ops.where(finite, scores, ops.where(ops.isfinite(worst), below, 0.0))
+    return demote(scores, ops.isfinite(scores), axis)
+
+
+def are_flat(scores: Tensor) -> Tensor:
+    """Whether a vector of scores has one finite value throughout."""
+    return ops.all(ops.logical_and(scores == scores[0], ops.isfinite(scores)))
 
 
 def orthogonal_signs(count: int, places: Tensor, dtype: str) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
+import numpy as np
 from keras import ops
 from keras.backend import is_float_dtype
 
@@ -26,6 +27,7 @@ from keras_es.rules.base import LayerRule
 from keras_es.rules.dense import DenseRule
 from keras_es.sampling import noise, scales
 from keras_es.sampling.candidates import Candidates, Direction, Full, LowRank, Scores
+from keras_es.sampling.failures import demote
 from keras_es.sources import UpdateMetrics
 
 
@@ -282,6 +284,17 @@ class ExampleScores:
         return ops.stack(
             [ops.cast(part, dtype) for part in objective.per_output(self.batch, predictions)]
         )
+
+    def means(self, scores: Tensor) -> Tensor:
+        """For the logs: from scores of (pairs, 2, examples) to those of (pairs, 2).
+
+        Under a fitness, an example that fails counts as worse than the others.
+        """
+        if self.probed or not isinstance(self.objective, FitnessObjective):
+            return ops.mean(scores, -1)
+        succeeded = ops.isfinite(scores)
+        means = ops.mean(demote(scores, succeeded, (1, 2)), -1)
+        return ops.where(ops.any(succeeded, -1), means, np.nan)
 
     def under(self, calls: Calls, weights: Mapping[int, Tensor] = {}) -> Tensor:
         """The `parts` of a pass with these changes."""

@@ -12,8 +12,9 @@ from keras_es.graph.network import PureNetwork
 from keras_es.graph.trials import Trials
 from keras_es.objectives import NotPerExample, Objective
 from keras_es.objectives.check import ObjectiveCheck
+from keras_es.objectives.function_scorer import Scorer
+from keras_es.objectives.host_scorer import HostScorer
 from keras_es.objectives.probes import BatchProbes, ExampleProbes, Outputs, Probes
-from keras_es.objectives.scorers import HostScorer, Scorer
 
 
 class Scoring(NamedTuple):

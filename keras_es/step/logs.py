@@ -57,7 +57,7 @@ class PopulationLog(MeanLog):
         self.troubles = self.add_variable((2, len(_CAUSES)), "zeros", name="troubles")
 
     def update_state(self, report: Report, sign: float, batch: Batch) -> None:  # type: ignore[override]
-        flat = unscored = False
+        unscored = False
         if report.scores.shape[0]:
             scores = ops.cast(report.scores, self.dtype)
             finite = ops.isfinite(scores)
@@ -67,9 +67,6 @@ class PopulationLog(MeanLog):
             std = ops.sqrt(ops.sum(ops.where(finite, ops.square(scores - mean), 0.0)) / count)
             figures = zip(self.KEYS, (sign * mean, sign * best, std), strict=True)
             super().update_state({key: (value, batch.size) for key, value in figures})
-            # A huge offset rounds these scores to one number, though the strategy tells them apart.
-            may_be_tied = ops.logical_or(report.has_slopes, ops.equal(report.harm.excess, 0))
-            flat = ops.logical_and(ops.all(scores == best), may_be_tied)
             unscored = count == 0  # though some of the examples may have had something to teach
         data = list(filter(trees.is_dense, keras.tree.flatten(batch)))
         sound = trees.all_finite(data), ops.isfinite(report.score), ops.logical_not(unscored)
@@ -77,7 +74,7 @@ class PopulationLog(MeanLog):
             ops.logical_not(report.applied), ops.logical_and(unscored, report.applied)
         )
         cause = ops.one_hot(ops.argmin(self._ones(*sound, False)), len(_CAUSES), dtype=self.dtype)
-        self.steps.assign_add(self._ones(True, flat))
+        self.steps.assign_add(self._ones(True, report.is_flat))
         self.troubles.assign_add(kinds[:, None] * cause)
 
     def _ones(self, *flags: Tensor) -> Tensor:
@@ -88,6 +85,7 @@ TRAINING_LOGS = (
     "sigma",
     "evaluations",
     "environment_steps",
+    "probe_noise",
     "solves",
     "failed_solves",
     *PopulationLog.KEYS,

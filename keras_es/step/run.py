@@ -215,8 +215,8 @@ class Run:
 
     def doubt_sigma(self) -> None:
         """Another objective may need quite another sigma, so it is found again as at the start."""
-        for name in {"adaptation.steps", "probes.sizes"} & self.extras.variables.keys():
-            self.extras.variables[name].assign(np.zeros(self.extras.variables[name].shape))
+        if (steps := self.extras.variables.get("adaptation.steps")) is not None:
+            steps.assign(0.0)
 
     def read(self) -> tuple[State, StepInfo]:
         """What the next step starts from: the variables' values, and its key and sigma."""

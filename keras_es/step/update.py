@@ -12,6 +12,7 @@ from keras_es.objectives.scorers import Scorer
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import adapted, first_adaptation, limited
 from keras_es.sampling.candidates import Pass
+from keras_es.sampling.shaping import are_flat
 from keras_es.simulation.normalization import raw_gradients
 from keras_es.sources import Choices, Compiled, Request, refusals
 from keras_es.sources.data import DataSource
@@ -54,7 +55,8 @@ class Step:
             state, info = state.without("adaptation"), limited(info, adaptation)
         state, report = (self.swarm.step if self.swarm else self.update)(state, batch, info)
         if adaptation:
-            state = state.with_extras(adaptation=adapted(adaptation, info, report))
+            judged = report if self.strategy.widens_when_flat else report._replace(is_flat=False)
+            state = state.with_extras(adaptation=adapted(adaptation, info, judged))
         if self.source.normalization:
             self.source.normalization.check_precision(state, info.step)
         return self._shown(state, state.weights), report
@@ -190,7 +192,7 @@ class Step:
             np.uint32(estimate.scores.shape[0]) if estimate.passes is None else estimate.passes,
             harm=estimate.harm,
             latest=estimate.logs,
-            has_slopes=estimate.has_slopes,
+            is_flat=are_flat(estimate.scores) if estimate.is_flat is None else estimate.is_flat,
             score=clean.clean.score,
         )
 

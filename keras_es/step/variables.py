@@ -12,7 +12,8 @@ from keras_es.core import Key, Tensor, Tree, checks
 from keras_es.core.trees import named_leaves
 from keras_es.sampling import noise
 
-# A run can do without these, and start them afresh. A file may lack them.
+# A run can do without these, and start them afresh. A file may lack them. Files of format 2
+# may have "probes", which no step reads.
 _OPTIONAL = frozenset({"adaptation", "momentum", "blend", "probes", "maps"})
 
 

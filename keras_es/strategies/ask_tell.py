@@ -19,6 +19,7 @@ from keras_es.core.trees import all_finite, copied, finite_part, named_leaves
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import population_harm
 from keras_es.sampling.candidates import Candidates, NoiseSpec, Pass
+from keras_es.sampling.shaping import are_flat
 from keras_es.simulation.novelty import NoveltyBonus
 from keras_es.sources import Source, refusals
 from keras_es.sources.simulator import SimulatorSource
@@ -143,8 +144,7 @@ class _AskTell(Estimator):
         informed, along = ops.any(ops.isfinite(scores.compared)), None
         if self._strategy._has_default_sigma:
             harm = population_harm(*scores.beside_clean(), spec.mirrored)
-        # Rounding may make the logged scores equal where these differ. Then sigma need not grow.
-        tied = ops.all(scores.compared == scores.compared[0])
+        is_flat = are_flat(scores.compared)
         # A state might keep the sum of the noise, which then has to be formed.
         if self.layout.regenerates and not keras.tree.flatten(own):
             listener = ListeningPopulation(candidates, sigma, scores.compared, blend)
@@ -152,14 +152,14 @@ class _AskTell(Estimator):
         if along is None:
             population = ScoredPopulation(candidates, sigma, scores.compared, blend)
             gradients, extras["strategy"] = self._told(own, population, weights)
-            return Estimate(gradients, scores.logged, informed, extras, harm=harm, has_slopes=tied)
+            return Estimate(gradients, scores.logged, informed, extras, harm=harm, is_flat=is_flat)
 
         def add_to(weights: list[Tensor], factor: Tensor) -> list[Tensor]:
             return candidates.add_to(weights, finite_part(factor * along))
 
         informed = ops.logical_and(informed, all_finite(along))
         return Estimate(
-            [], scores.logged, informed, extras, harm=harm, has_slopes=tied, add_to=add_to
+            [], scores.logged, informed, extras, harm=harm, is_flat=is_flat, add_to=add_to
         )
 
     def gain(self, factor: Tensor) -> Tensor | None:

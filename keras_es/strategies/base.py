@@ -28,11 +28,12 @@ from keras_es.core.checks import Default, DefaultCount, Settings, argument_names
 from keras_es.decorrelation import LayerInputs
 from keras_es.graph.records import LayerInfo
 from keras_es.objectives import NotPerExample, Objective, joint_penalty, separable_slope
+from keras_es.objectives.failures import score_alone
 from keras_es.objectives.scorers import Scorer
 from keras_es.rules.base import LayerRule
 from keras_es.sampling import noise
 from keras_es.sampling.candidates import Candidates, Chunk, Direction, Layout, NoiseSpec
-from keras_es.sampling.shaping import mirrored_gains
+from keras_es.sampling.shaping import are_flat, mirrored_gains
 from keras_es.sources import Request, Source, refusals
 from keras_es.sources.data import DataSource
 from keras_es.sources.passes import BatchPass, ExampleScores
@@ -113,7 +114,7 @@ class Estimate(NamedTuple):
     passes: Tensor | None = None  # how often each example was scored, if not once for each score
     inputs: Sequence[LayerInputs] = ()  # of the layers whose estimate is to be decorrelated
     harm: Harm = Harm()
-    has_slopes: Tensor = True  # False where no sigma would have told the candidates apart
+    is_flat: Tensor | None = None  # as in `Report`, if the `scores` are too rounded to tell
     logs: Mapping[str, Tensor] = NOTHING
     # Stands in for the gradients, and needs no copy of them: (weights, c) -> weights + c * those.
     add_to: Callable[[list[Tensor], Tensor], list[Tensor]] | None = None
@@ -136,6 +137,11 @@ class BuiltStrategy:
     def adopt(self, state: State) -> State:
         """`state`, with extras that suit weights which a user has set."""
         return state
+
+    @property
+    def widens_when_flat(self) -> bool:
+        """Whether a default sigma grows where the noise changes no score."""
+        return True
 
     def learnt_scale(self, state: State) -> Tensor:
         """What the strategy itself has multiplied sigma by, on average."""
@@ -209,6 +215,11 @@ class SlopeEstimator(Estimator):
             sigma = float(strategy._sigma_at(0))
             refusals.check_sigma(sigma, source.pure, backend.rounds_products(), on_units=True)
 
+    @property
+    def widens_when_flat(self) -> bool:
+        probes = self.source.problem.probes
+        return probes.widens_when_flat if probes else True
+
     def check_objective(self, objective: Objective, scorer: Scorer | None) -> None:
         try:
             self.source.plan_scoring(objective, scorer)
@@ -237,16 +248,14 @@ class SlopeEstimator(Estimator):
 
 def with_probes(estimate: Estimate, examples: ExampleScores) -> Estimate:
     """Adds what probes of the score have shown. The estimate's scores are then only changes."""
-    probes = examples.of.problem.probes
-    if not (probes and examples.probed):
+    if not examples.probed:
         return estimate
-    is_level = ops.all(estimate.scores == 0)
-    has_slopes = ops.any(ops.stack([ops.any(s != 0) for s in examples.probed.slopes.slopes]))
-    score = ops.cast(examples.of.score, estimate.scores.dtype)
+    outcomes = examples.of.outcomes
+    score = score_alone(outcomes).scores[0] if outcomes else examples.of.score
     return estimate._replace(
-        scores=score + estimate.scores,
+        scores=ops.cast(score, estimate.scores.dtype) + estimate.scores,
         harm=estimate.harm.joined(examples.probed.harm),
-        has_slopes=ops.logical_and(is_level, ops.logical_or(has_slopes, probes.widens_when_flat)),
+        is_flat=are_flat(estimate.scores),
         logs={"probe_noise": examples.probed.noise},
     )
 

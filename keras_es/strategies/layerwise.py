@@ -163,7 +163,7 @@ class _Layerwise(SlopeEstimator):
                     stand_ins[record.indices] = record.to_weights(
                         record.rule.filtered(own, record.notes)
                     )
-            trials.append(ops.reshape(scores * shares, (2 * stage.probes, -1)))
+            trials.append(scores * shares)
             harms.append(ops.mean(harm_sums(scores * shares, probed.clean * shares), 0))
             if self.resamples and probed is examples:
                 importance = ops.norm(mirrored_gains(scores, examples.clean), axis=0)
@@ -180,7 +180,7 @@ class _Layerwise(SlopeEstimator):
                 lambda w: ops.sum(examples.under(replays, w), 0),
                 examples.clean,
             )
-            trials.append(ops.reshape(means, (-1, 1)) + ops.zeros_like(examples.clean))
+            trials.append(means[..., None] + ops.zeros_like(examples.clean))
         gradients.add_penalties(_SHARED_STREAM)
         inputs = [
             LayerInputs(
@@ -192,7 +192,7 @@ class _Layerwise(SlopeEstimator):
         ]
         estimate = Estimate(
             gradients.parts,
-            ops.concatenate([ops.mean(scores, 1) for scores in trials]),
+            ops.concatenate([ops.ravel(examples.means(scores)) for scores in trials]),
             ops.any(ops.stack([ops.any(ops.isfinite(scores)) for scores in trials])),
             passes=ops.cast(sum(map(ops.size, trials)) // ops.size(examples.clean), "uint32"),
             inputs=inputs,

@@ -313,7 +313,8 @@ class _Step:
             for fed in set(reaches)
         }
         examples, shared = ops.sum(parts, 2), None
-        scores, mean_gain = ops.mean(examples, -1), {k: ops.mean(v, -1) for k, v in gain.items()}
+        scores = self.examples.means(examples)
+        mean_gain = {fed: ops.mean(own, -1) for fed, own in gain.items()}
         for terms in penalties:
             finite = demote_non_finite(terms, axis=1)
             shared = ops.where(chunk.live, (finite[:, 0] - finite[:, 1]) / 2, 0.0)

@@ -15,6 +15,7 @@ from keras.backend import is_float_dtype
 from keras_es.backends import backend
 from keras_es.core import Batch, Harm, Report, State, StepInfo, Tensor, Tree, trees
 from keras_es.sampling import noise
+from keras_es.sampling.shaping import are_flat
 from keras_es.swarm.copying import (
     SCORE,
     CopyingSwarm,
@@ -200,9 +201,9 @@ class BlendingSwarm(CopyingSwarm):
             ops.logical_or(ops.any(ops.logical_and(alive, moves.applied)), excursion.is_away),
             moves.passes + ops.cast(passes, "uint32"),
             self._means(swarm, rewards, swarm.blend[0].diversity, due, batch),
-            self._latest(elite, swarm, info),
+            self._latest(elite, swarm, info) | trees.take(moves.logs, leader),
             Harm(ops.where(excursion.is_away, 0.0, moves.excess)),
-            moves.has_slopes,
+            ops.take(moves.is_flat, leader) if moves.scores.shape[1] else are_flat(rewards),
             own_score(verdict),
         )
         return elite.with_extras(swarm=swarm._replace(shown=elite._replace(extras={}))), report

@@ -30,6 +30,7 @@ from keras_es.objectives.failures import Outcomes, compare, score_alone
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import population_harm
 from keras_es.sampling.candidates import Pass
+from keras_es.sampling.shaping import are_flat
 from keras_es.swarm import Ranges, Swarm, cloning, first_sizes, jittered
 from keras_es.swarm.cloning import Distance
 
@@ -209,7 +210,8 @@ class _Moves(NamedTuple):
     applied: Tensor
     passes: Tensor  # of all together
     excess: Tensor  # the median
-    has_slopes: Tensor
+    is_flat: Tensor  # for each walker
+    logs: dict[str, Tensor]  # likewise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -257,17 +259,18 @@ class CopyingSwarm:
         if self.clone_every and not moves.scores.shape[1]:  # the walkers are the only candidates
             own = population_harm(verdicts.reward[:-1], verdicts.reward[-1], mirrored=False)
             excess = own.excess / _LAG
-            are_tied = ops.all(verdicts.remainder == verdicts.remainder[0])  # beyond their rounding
-            moves = moves._replace(has_slopes=ops.logical_and(moves.has_slopes, are_tied))
+        is_flat = ops.take(moves.is_flat, leader)
+        if not moves.scores.shape[1]:
+            is_flat = ops.logical_and(are_flat(verdicts.reward), are_flat(verdicts.remainder))
         report = Report(
             metrics,
             ops.take(moves.scores, leader, axis=0) if moves.scores.shape[1] else verdicts.reward,
             ops.any(ops.logical_and(alive[:-1], moves.applied)),
             moves.passes + np.uint32(count + 1),
             self._means(swarm, rewards, living_mean(found.distances, alive), due, batch),
-            self._latest(elite, swarm, info),
+            self._latest(elite, swarm, info) | trees.take(moves.logs, leader),
             Harm(excess),
-            moves.has_slopes,
+            is_flat,
             own_score(elite_verdict),
         )
         return elite.with_extras(swarm=swarm._replace(shown=elite._replace(extras={}))), report
@@ -342,15 +345,21 @@ class CopyingSwarm:
                 walker=place,
             )
             walker, report = self.walker.update(walker, batch, own)
-            figures = trees.to_tensors((report.scores, report.applied, report.passes))
-            excess = ops.cast(report.harm.excess, keras.config.floatx())
-            return then(walker, report), (*figures, excess, ops.cast(report.has_slopes, "bool"))
+            figures = _Moves(
+                report.scores,
+                report.applied,
+                report.passes,
+                ops.cast(report.harm.excess, keras.config.floatx()),
+                report.is_flat,
+                dict(report.latest),
+            )
+            return then(walker, report), trees.to_tensors(figures)
 
         places = ops.arange(self.settings.walkers, dtype="int32")
-        results, figures = backend.map_rows(move, (places, swarm.walkers, swarm.sizes[:-1]))
-        passes = ops.cast(ops.sum(ops.cast(figures[2], "int")), "uint32")
-        excess = ops.sort(figures[3])[(self.settings.walkers - 1) // 2]
-        return results, _Moves(figures[0], figures[1], passes, excess, ops.any(figures[4]))
+        results, moves = backend.map_rows(move, (places, swarm.walkers, swarm.sizes[:-1]))
+        passes = ops.cast(ops.sum(ops.cast(moves.passes, "int")), "uint32")
+        excess = ops.sort(moves.excess)[(self.settings.walkers - 1) // 2]
+        return results, moves._replace(passes=passes, excess=excess)
 
     def _judge(
         self, walker: State, batch: Batch, key: Key, played: Pass | None = None

@@ -8,6 +8,7 @@ from keras_es.core import Harm, Report, StepInfo
 from keras_es.fitness import BlackBox
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import adapted, first_adaptation, limited
+from keras_es.sampling.shaping import are_flat
 from keras_es.strategies import OpenES
 from tests.helpers import assert_identical, compiled
 from tests.simulation.toys import linear, simulated
@@ -40,7 +41,8 @@ def test_the_factor_follows_the_scores(steps, wanted, held):
     state, unmoved = first_adaptation(), 0
     for excess, *scores in steps:
         info = limited(StepInfo(0, noise.key_of(0), 0.1), state)
-        report = Report([], ops.array(scores, "float32"), ops.array(True), 0, harm=Harm(excess))
+        scores = ops.array(scores, "float32")
+        report = Report([], scores, ops.array(True), 0, harm=Harm(excess), is_flat=are_flat(scores))
         state, unmoved = adapted(state, info, report), unmoved + bool(excess > info.most_excess)
     assert (float(state["factor"]), unmoved) == (pytest.approx(wanted), held)
 
