@@ -237,7 +237,7 @@ def sharpe_ratio(returns: Any, positions: Any) -> Any:
 
 
 def sharpe(sp500: Path) -> Job:
-    """Long, flat or short in each of 20 stocks. Little carries over, so it is scored in training."""
+    """Long, flat or short in each of 20 stocks. It is scored on the training days."""
     returns = pd.read_csv(sp500, index_col=0).pct_change()
     returns = returns.sub(returns.mean(axis=1), axis=0)
     volatility = returns.rolling(60).std()

@@ -248,7 +248,7 @@ class BatchProbes(Probes):
     def _gains(
         self, change_of: _ChangeOf, outputs: Outputs, moves: list[_Moves]
     ) -> tuple[list[Tensor], Tensor]:
-        """What the batch gains by each unit's step, and the changes in its score as (pairs, 2, 1)."""
+        """What the batch gains by each unit's step, and its score's changes as (pairs, 2, 1)."""
         # Each unit takes its signs from one of as many columns as there are pairs, in turn.
         starts = itertools.accumulate((ops.cast(ops.size(m.step), "int") for m in moves), initial=0)
         columns = [

@@ -10,7 +10,7 @@ from keras import ops
 from keras_es.backends import backend
 from keras_es.core import Tensor, Tree
 from keras_es.core.trees import finite_part
-from keras_es.decorrelation import AVERAGED_SHARE, damped_inverse
+from keras_es.decorrelation import damped_inverse
 from keras_es.graph.analysis import MIXED, NO_ROWS, Analysis
 from keras_es.graph.records import LayerInfo, LayerRecord, Reach
 from keras_es.rules.cells import CellRule
@@ -22,9 +22,9 @@ from keras_es.sampling.candidates import Candidates, Chunk, Direction
 _MOST_ROWS = 512  # that an example may feed a layer: the cost grows with their cube
 _USUAL_ROWS = 16  # are assumed where a trace does not know their number
 _ROUNDING = 1e-5  # of the rows' energy: below this, float32 cannot tell a direction from none
-# A direction that holds this share of it is halved. Each example has directions of its own, so this
-# is a bias: with 0.1, a policy for an inventory ends at a cost of 7.2, and not 6.8.
-_DAMPING = 0.01
+_DAMPING = 0.01  # a direction that holds this share of it is halved
+# A smaller layer does without that bias, which raised the cost of an inventory from 6.83 to 6.95.
+_MOST_WEIGHTS_PER_PAIR = 16
 _MOST_UNITS = 48  # beyond this, the sums cost more than the candidates' passes
 _MOST_UNITS_PER_PAIR = 0.75
 _LEAST_PAIRS = 16  # fewer could not tell a good fit from a lucky one
@@ -37,8 +37,6 @@ class Credit:
 
     The step takes the `total` of each pair's `movement` and gains, and hands that to `estimate`.
     """
-
-    averaged = 0.0  # the share of its running mean in what the optimizer gets
 
     def __init__(self, record: LayerRecord, norm: LayerRecord | None) -> None:
         """If a BatchNorm alone reads the layer's output, credit is gathered after that `norm`."""
@@ -71,9 +69,13 @@ class Credit:
             slopes = norm.through_statistics(slopes, norm.standardized(x)[0])
         return self.record.to_weights(slopes)
 
+    def needs_stand_in(self, pairs: int) -> bool:
+        """Whether the estimate from so many pairs is too noisy for the optimizer as it is."""
+        return False
+
     def stand_in(self, credit: Tensor) -> list[Tensor]:
-        """An estimate with less noise and some bias, if there is one."""
-        return []
+        """An estimate with less noise and some bias."""
+        raise NotImplementedError
 
 
 class WhitenedCredit(Credit):
@@ -81,8 +83,6 @@ class WhitenedCredit(Credit):
 
     The example is credited with the noise within the span of its rows, by an orthonormal basis.
     """
-
-    averaged = AVERAGED_SHARE
 
     def __init__(self, record: LayerRecord, norm: LayerRecord | None) -> None:
         super().__init__(record, None)
@@ -118,6 +118,10 @@ class WhitenedCredit(Credit):
         if self.reach is not Reach.LATER:
             both = ops.split(self._whitened(ops.concatenate(both, -1)), [both[0].shape[-1]], -1)
         return self._rule.rows_to_weights(*both)
+
+    def needs_stand_in(self, pairs: int) -> bool:
+        weights = self._rows.shape[2] * self._rule.units
+        return isinstance(self._rule, CellRule) or weights > _MOST_WEIGHTS_PER_PAIR * pairs
 
     def stand_in(self, credit: Tensor) -> list[Tensor]:
         """Without the directions in which the example's rows hardly vary: they hold only noise."""

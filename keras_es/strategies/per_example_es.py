@@ -16,7 +16,7 @@ from keras_es.backends import backend
 from keras_es.core import Key, Restore, State, Tensor, Tree, checks
 from keras_es.core.checks import Default, DefaultCount
 from keras_es.core.trees import finite_part
-from keras_es.decorrelation import ROWS, LayerInputs
+from keras_es.decorrelation import AVERAGED_SHARE, ROWS, LayerInputs
 from keras_es.graph.network import merged
 from keras_es.graph.records import LayerRecord, Reach, Seen
 from keras_es.objectives import joint_penalty
@@ -377,17 +377,16 @@ class _Step:
                 continue
             mapped = found.get(record, [])
             found[record] = self._scaled(credit, credit.estimate(total), mapped)
-            if record in inputs:
-                other = (
-                    credit.estimate(ops.cast(fitted[credit], total.dtype))
-                    if credit in fitted
-                    else credit.stand_in(total)
-                )
-                inputs[record] = inputs[record]._replace(
-                    stand_in=self._scaled(credit, other, mapped),
-                    fitted=credit in fitted,
-                    averaged=credit.averaged * self._shares[credit.indices[0]],
-                )
+            if record not in inputs:
+                continue
+            if credit in fitted:
+                other = credit.estimate(ops.cast(fitted[credit], total.dtype))
+                stand_in = self._scaled(credit, other, mapped)
+                inputs[record] = inputs[record]._replace(stand_in=stand_in, fitted=True)
+            elif credit.needs_stand_in(self._pairs):
+                stand_in = self._scaled(credit, credit.stand_in(total), mapped)
+                averaged = AVERAGED_SHARE * self._shares[credit.indices[0]]
+                inputs[record] = inputs[record]._replace(stand_in=stand_in, averaged=averaged)
         for record, parts in found.items():
             gradients.add(record.indices, parts)
         return gradients.parts, list(inputs.values()), extras
