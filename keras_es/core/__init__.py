@@ -73,12 +73,6 @@ class Harm(NamedTuple):
     excess: Tensor = 0.0  # the harm, over what is tolerated: negative where the noise helps
     in_steps: Tensor = False  # whether the score mostly changes on one side of a pair alone
 
-    def joined(self, other: "Harm | None") -> "Harm":
-        if other is None:
-            return self
-        excess = ops.maximum(self.excess, other.excess)
-        return Harm(excess, ops.logical_or(self.in_steps, other.in_steps))
-
 
 class Clean(NamedTuple):
     """The outcome of running the unperturbed network."""

@@ -8,7 +8,6 @@ import abc
 import functools
 import itertools
 import math
-import os
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -24,13 +23,15 @@ from keras_es.objectives.failures import Outcomes, compare
 from keras_es.objectives.host_scorer import HostScorer
 from keras_es.objectives.scorers import FitnessObjective
 from keras_es.sampling import noise
-from keras_es.sampling.adaptation import OF_EXAMPLES, harm_sums, judge_harm
+from keras_es.sampling.adaptation import OF_EXAMPLES, SigmaRule, harm_sums, judge_harm
 from keras_es.sampling.failures import demote, find_successes, highest
 from keras_es.sampling.shaping import orthogonal_signs, probe
 
 _NEAR_STREAM, _FAR_STREAM = 2**20, 2**21
 _MOST_PAIRS, _MOST_HOST_PAIRS = 256, 64  # for a score of the whole batch
 _MOST_NUMBERS = 2**22  # in the probes that are scored side by side
+_SELDOM = 1 / 3  # of the probes change a score. Wider noise favours plans that play safe.
+_OWN_SHARE = 1 / 8
 _FAR_SHARE = 1 / 4  # of the examples have a unit moved far. More would change what each is worth.
 _FAR_WEIGHT = 0.5  # of a gain far away, against one nearby
 
@@ -94,28 +95,30 @@ class Probes(abc.ABC):
     """A way to lay the probes out. Each moves the units by about sigma times their `spread`."""
 
     remark: str  # for the summary
-    widens_when_flat: bool  # whether sigma should grow where no probe changes the score
+    sigma_rule: SigmaRule
 
     @abc.abstractmethod
     def run(self, batch: Batch, outputs: Outputs, key: Key, sigma: Tensor) -> Probed: ...
 
 
 def spread(units: Tensor) -> Tensor:
-    """For each unit along the last axis: the standard deviation of all units, up to 1, or its own.
+    """For each unit along the last axis: the standard deviation of all units, up to 1.
 
-    Its own counts where that is larger, so that an output in thousands may stand beside one in
-    ones. Where all units are equal, it is 1.
+    A unit that varies far more gets a share of its own, so that an output in thousands may stand
+    beside one in ones. With all of it, the outputs would grow for ever to escape their noise.
     """
     units = finite_part(units)
     shared = ops.minimum(ops.std(units), 1.0)
     own = ops.std(units, tuple(range(max(ops.ndim(units) - 1, 1))))
-    return ops.maximum(own, ops.where(shared > 0, shared, 1.0))
+    return ops.maximum(_OWN_SHARE * own, ops.where(shared > 0, shared, 1.0))
 
 
 class ExampleProbes(Probes):
     """For a NumPy score of each example: all probes of all examples go to it in one call."""
 
-    widens_when_flat = True
+    # Narrow noise never tries the plans that a new network happens to shun. And a plan that changes
+    # mostly changes for the worse, at any sigma, so that is no sign of a trained network.
+    sigma_rule = SigmaRule(widest=6.0, spares_trained=False)
 
     def __init__(self, scorer: HostScorer, side_by_side: bool) -> None:
         self._scorer = scorer
@@ -126,7 +129,7 @@ class ExampleProbes(Probes):
     def run(self, batch: Batch, outputs: Outputs, key: Key, sigma: Tensor) -> Probed:
         """An example's slope is `mean_p(d_p * e_p) / size`, with `d_p` half a pair's difference."""
         pairs = self._pairs
-        sizes = [float(os.environ.get("W", 1)) * sigma * spread(z) for z in outputs.units]
+        sizes = [sigma * spread(z) for z in outputs.units]
         directions = self._draw(outputs.units, key)
         moved = [
             z + size * ops.concatenate([direction, -direction])
@@ -138,23 +141,29 @@ class ExampleProbes(Probes):
                 return outputs.predict(units)
 
         predictions = self._map(predict, moved)
-        values = _differences(self._scorer.solve_probes(batch, outputs.predictions, predictions))
+        solved = self._scorer.solve_probes(batch, outputs.predictions, predictions)
+        values = _differences(solved)
         scores = ops.stack([values[1 : pairs + 1], values[pairs + 1 :]], 1)
         gains = (scores[:, 0] - scores[:, 1]) / 2
         slopes = [
             ops.einsum("pe,pe...->e...", gains, direction) / (pairs * size)
             for direction, size in zip(directions, sizes, strict=True)
         ]
-        harm = judge_harm(harm_sums(scores, values[0]), float(os.environ.get("TOL", 1)))
+        harm = judge_harm(harm_sums(scores, 0.0))._replace(in_steps=_seldom_change(scores, solved))
         return Probed(Slopes(slopes, outputs.units), harm, _distance(predictions, outputs))
 
     def _draw(self, units: list[Tensor], key: Key) -> list[Tensor]:
         """Uniform noise with a variance of 1, as (pairs, *z.shape) for each end's units z."""
         stacks = [ops.stack([z] * self._pairs, 1) for z in units]
         drawn = _uniform_like(stacks, key, _NEAR_STREAM)
-        if os.environ.get("D") == "l":
-            return [ops.moveaxis(ops.log(u) - ops.log1p(-u), 1, 0) / 1.81 for u in drawn]
         return [math.sqrt(3) * ops.moveaxis(2 * u - 1, 1, 0) for u in drawn]
+
+
+def _seldom_change(changes: Tensor, solved: Outcomes) -> Tensor:
+    """Whether most probes leave the score as it is, among the examples that could have a score."""
+    counted = ops.logical_and(solved.weights != 0, ops.any(ops.isfinite(solved.values), 0))
+    changed = ops.mean(ops.cast(changes != 0, changes.dtype))
+    return changed < _SELDOM * ops.mean(ops.cast(counted, changes.dtype))
 
 
 def _differences(solved: Outcomes) -> Tensor:
@@ -181,7 +190,7 @@ class BatchProbes(Probes):
 
     remark = "The score is of the whole batch, so each example's share in it is found by probes"
     # A batch without the rare class is flat under any noise, and the far probes reach far enough.
-    widens_when_flat = False
+    sigma_rule = SigmaRule(widens_when_flat=False)
 
     def __init__(
         self, objective: Objective, batch: Batch, outputs: Outputs, side_by_side: bool
@@ -200,7 +209,7 @@ class BatchProbes(Probes):
 
     def run(self, batch: Batch, outputs: Outputs, key: Key, sigma: Tensor) -> Probed:
         change_of = self._comparer(batch, outputs.predictions)
-        sizes = [float(os.environ.get("W", 1)) * sigma * spread(z) for z in outputs.units]
+        sizes = [sigma * spread(z) for z in outputs.units]
         near = _near(outputs.units, sizes, key)
         gains, scores = self._gains(change_of, outputs, near)
         slopes = [
@@ -238,7 +247,7 @@ class BatchProbes(Probes):
         for z, u in zip(outputs.units, _uniform_like(outputs.units, key, _FAR_STREAM), strict=True):
             share = _FAR_SHARE / (z.shape[-1] if ops.ndim(z) > 1 else 1)
             signs = ops.cast(u < share / 2, z.dtype) - ops.cast(u > 1 - share / 2, z.dtype)
-            size = spread(z) if not os.environ.get("F") else ops.minimum(spread(z), 1.0)
+            size = spread(z)
             step = signs * (ops.abs(finite_part(z)) + size / 2)
             far.append(_Moves(z + step, step))
             weights.append(_FAR_WEIGHT * signs / (share * size))

@@ -5,6 +5,8 @@ is what a strategy learns from. Large noise harms both. So the ratio of the two 
 is too large, whatever the sign, the offset or the scale of the scores.
 """
 
+from typing import NamedTuple
+
 import keras
 from keras import ops
 
@@ -56,19 +58,27 @@ _PATIENCE = 3.0  # such steps in a row: one small batch may look like that by ch
 _CAUTIOUS, _FIRST_STEPS, _TRAINED = 0.4, 16.0, 0.25
 
 
+class SigmaRule(NamedTuple):
+    """Where one kind of score needs other limits than the usual."""
+
+    widest: float = 1.0  # the first factor. It returns there while the score changes in steps.
+    widens_when_flat: bool = True
+    spares_trained: bool = True  # whether a network that is trained already is allowed less harm
+
+
 def sigma_factor(extras: dict[str, Tree]) -> Tensor:
     """What the strategy's sigma has been multiplied by."""
     return extras["adaptation"]["factor"] if "adaptation" in extras else 1.0
 
 
-def first_adaptation() -> Tree:
+def first_adaptation(rule: SigmaRule) -> Tree:
     """The entry `adaptation` of a state's extras."""
     # A callback that sets sigma sets "active" to 0. "harm" is the mean of the first "steps".
-    first = {"factor": 1.0, "active": 1.0, "patience": 0.0, "steps": 0.0, "harm": 0.0}
+    first = {"factor": rule.widest, "active": 1.0, "patience": 0.0, "steps": 0.0, "harm": 0.0}
     return {name: ops.full((), value) for name, value in first.items()}
 
 
-def limited(info: StepInfo, held: Tree) -> StepInfo:
+def limited(info: StepInfo, held: Tree, rule: SigmaRule) -> StepInfo:
     """With the most harm that this step may do, and still move the weights.
 
     A run starts without patience. Then a step whose noise is far too large moves no weight, and
@@ -77,19 +87,21 @@ def limited(info: StepInfo, held: Tree) -> StepInfo:
     is_strict = ops.all(
         ops.stack([held["active"] > 0, _patience(held) <= 0, held["factor"] > _LEAST])
     )
-    most = ops.where(is_strict, _FAR * _tolerance(held), float("inf"))
+    most = ops.where(is_strict, _FAR * _tolerance(held, rule), float("inf"))
     return info._replace(gain=held["factor"], most_excess=most)
 
 
-def adapted(held: Tree, info: StepInfo, report: Report) -> Tree:
+def adapted(held: Tree, info: StepInfo, report: Report, rule: SigmaRule) -> Tree:
     """Raises the factor while no noise changes the score, and lowers it while the noise does more
-    harm than is tolerated. Otherwise the factor returns to 1.
+    harm than is tolerated. Otherwise the factor returns to its rest.
     """
-    old, tolerance = held["factor"], _tolerance(held)
+    old, tolerance = held["factor"], _tolerance(held, rule)
     harm = ops.cast(report.harm.excess, old.dtype)
     is_far = harm > _FAR * tolerance
-    grows = ops.logical_and(report.is_flat, harm <= tolerance)
-    new = ops.clip(ops.ones_like(old), old * _DECLINE, old / _DECLINE)
+    is_flat = report.is_flat if rule.widens_when_flat else False
+    grows = ops.logical_and(is_flat, harm <= tolerance)
+    resting = ops.cast(ops.where(report.harm.in_steps, rule.widest, 1.0), old.dtype)
+    new = ops.clip(resting, old * _DECLINE, old / _DECLINE)
     new = ops.where(harm > tolerance, old * _DECLINE, ops.where(grows, old * _GROWTH, new))
     new = ops.where(harm > info.most_excess, old * ops.maximum(tolerance / harm, _STEEPEST), new)
     counts = ops.cast(
@@ -106,7 +118,9 @@ def adapted(held: Tree, info: StepInfo, report: Report) -> Tree:
     return trees.select(ops.logical_or(report.applied, harm > tolerance), held | changes, held)
 
 
-def _tolerance(held: Tree) -> Tensor:
+def _tolerance(held: Tree, rule: SigmaRule) -> Tensor:
+    if not rule.spares_trained:
+        return ops.ones(())
     is_cautious = ops.logical_or(held["steps"] < _FIRST_STEPS, held["harm"] > _TRAINED)
     return ops.where(is_cautious, _CAUTIOUS, 1.0)
 

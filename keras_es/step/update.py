@@ -51,12 +51,12 @@ class Step:
     def __call__(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
         """The step of the model: of its one network, or of every walker, with cloning after."""
         state, adaptation = self._searched(state), state.extras.get("adaptation")
+        rule = self.strategy.sigma_rule
         if adaptation:
-            state, info = state.without("adaptation"), limited(info, adaptation)
+            state, info = state.without("adaptation"), limited(info, adaptation, rule)
         state, report = (self.swarm.step if self.swarm else self.update)(state, batch, info)
         if adaptation:
-            judged = report if self.strategy.widens_when_flat else report._replace(is_flat=False)
-            state = state.with_extras(adaptation=adapted(adaptation, info, judged))
+            state = state.with_extras(adaptation=adapted(adaptation, info, report, rule))
         if self.source.normalization:
             self.source.normalization.check_precision(state, info.step)
         return self._shown(state, state.weights), report
@@ -118,7 +118,8 @@ class Step:
             if self.swarm:
                 state = self.swarm.init(state, restore)
             if self.adapts_sigma:
-                state = state.with_extras(adaptation=restore("adaptation", first_adaptation()))
+                first = first_adaptation(self.strategy.sigma_rule)
+                state = state.with_extras(adaptation=restore("adaptation", first))
             if self._cut:
                 held = restore("sparsity", {"dense": weights, "shown": weights})
                 state = state.with_extras(sparsity=held)

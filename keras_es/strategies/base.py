@@ -32,6 +32,7 @@ from keras_es.objectives.failures import score_alone
 from keras_es.objectives.scorers import Scorer
 from keras_es.rules.base import LayerRule
 from keras_es.sampling import noise
+from keras_es.sampling.adaptation import SigmaRule
 from keras_es.sampling.candidates import Candidates, Chunk, Direction, Layout, NoiseSpec
 from keras_es.sampling.shaping import are_flat, mirrored_gains
 from keras_es.sources import Request, Source, refusals
@@ -139,9 +140,9 @@ class BuiltStrategy:
         return state
 
     @property
-    def widens_when_flat(self) -> bool:
-        """Whether a default sigma grows where the noise changes no score."""
-        return True
+    def sigma_rule(self) -> SigmaRule:
+        """How a default sigma adapts."""
+        return SigmaRule()
 
     def learnt_scale(self, state: State) -> Tensor:
         """What the strategy itself has multiplied sigma by, on average."""
@@ -216,9 +217,16 @@ class SlopeEstimator(Estimator):
             refusals.check_sigma(sigma, source.pure, backend.rounds_products(), on_units=True)
 
     @property
-    def widens_when_flat(self) -> bool:
+    def sigma_rule(self) -> SigmaRule:
         probes = self.source.problem.probes
-        return probes.widens_when_flat if probes else True
+        return probes.sigma_rule if probes else SigmaRule()
+
+    def sigma_within(self, sigma: Tensor) -> Tensor:
+        """For the network's own layers, which have no use for the width of a solver's probes."""
+        widest = self.sigma_rule.widest
+        if widest == 1 or not self._strategy._has_default_sigma:
+            return sigma
+        return ops.clip(self._strategy._sigma_at(0), sigma / widest, sigma)
 
     def check_objective(self, objective: Objective, scorer: Scorer | None) -> None:
         try:
@@ -252,9 +260,10 @@ def with_probes(estimate: Estimate, examples: ExampleScores) -> Estimate:
         return estimate
     outcomes = examples.of.outcomes
     score = score_alone(outcomes).scores[0] if outcomes else examples.of.score
+    excess = ops.maximum(estimate.harm.excess, examples.probed.harm.excess)
     return estimate._replace(
         scores=ops.cast(score, estimate.scores.dtype) + estimate.scores,
-        harm=estimate.harm.joined(examples.probed.harm),
+        harm=examples.probed.harm._replace(excess=excess),
         is_flat=are_flat(estimate.scores),
         logs={"probe_noise": examples.probed.noise},
     )

@@ -150,6 +150,7 @@ class _Layerwise(SlopeEstimator):
 
     def estimate(self, clean: BatchPass, key: Key, sigma: Tensor) -> Estimate:
         examples = ExampleScores(clean, sigma)
+        sigma = self.sigma_within(sigma)
         gradients = ProbedGradients(clean, key, sigma, self._spec, self.layout)
         trials, harms, stand_ins, statistics = [], [ops.zeros((3,))], {}, dict[int, Tensor]()
         probed, shares, probes = examples, ops.ones(()), noise.fold_in(key, _PROBE_STREAM)

@@ -251,6 +251,7 @@ class _Step:
         self, built: _PerExample, plan: CreditPlan, clean: BatchPass, key: Key, sigma: Tensor
     ) -> None:
         self.examples = ExampleScores(clean, sigma)
+        sigma = built.sigma_within(sigma)
         self._built, self._clean, self._key, self._sigma = built, clean, key, sigma
         # Random spikes only harm a silent network, so the scores would drive it further from its
         # thresholds. Where sigma has had to grow, it moves towards them instead.

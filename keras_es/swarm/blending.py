@@ -202,7 +202,7 @@ class BlendingSwarm(CopyingSwarm):
             moves.passes + ops.cast(passes, "uint32"),
             self._means(swarm, rewards, swarm.blend[0].diversity, due, batch),
             self._latest(elite, swarm, info) | trees.take(moves.logs, leader),
-            Harm(ops.where(excursion.is_away, 0.0, moves.excess)),
+            Harm(ops.where(excursion.is_away, 0.0, moves.excess), moves.in_steps),
             ops.take(moves.is_flat, leader) if moves.scores.shape[1] else are_flat(rewards),
             own_score(verdict),
         )

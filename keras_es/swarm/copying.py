@@ -210,6 +210,7 @@ class _Moves(NamedTuple):
     applied: Tensor
     passes: Tensor  # of all together
     excess: Tensor  # the median
+    in_steps: Tensor  # for most of them
     is_flat: Tensor  # for each walker
     logs: dict[str, Tensor]  # likewise
 
@@ -269,7 +270,7 @@ class CopyingSwarm:
             moves.passes + np.uint32(count + 1),
             self._means(swarm, rewards, living_mean(found.distances, alive), due, batch),
             self._latest(elite, swarm, info) | trees.take(moves.logs, leader),
-            Harm(excess),
+            Harm(excess, moves.in_steps),
             is_flat,
             own_score(elite_verdict),
         )
@@ -350,6 +351,7 @@ class CopyingSwarm:
                 report.applied,
                 report.passes,
                 ops.cast(report.harm.excess, keras.config.floatx()),
+                report.harm.in_steps,
                 report.is_flat,
                 dict(report.latest),
             )
@@ -359,7 +361,8 @@ class CopyingSwarm:
         results, moves = backend.map_rows(move, (places, swarm.walkers, swarm.sizes[:-1]))
         passes = ops.cast(ops.sum(ops.cast(moves.passes, "int")), "uint32")
         excess = ops.sort(moves.excess)[(self.settings.walkers - 1) // 2]
-        return results, moves._replace(passes=passes, excess=excess)
+        in_steps = ops.mean(ops.cast(moves.in_steps, excess.dtype)) > 0.5
+        return results, moves._replace(passes=passes, excess=excess, in_steps=in_steps)
 
     def _judge(
         self, walker: State, batch: Batch, key: Key, played: Pass | None = None

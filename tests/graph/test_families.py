@@ -83,17 +83,14 @@ def test_the_defaults_update_follows_the_gradient_in_every_layer(family):
     """Any other optimizer gets a biased estimate, which each layer may scale as it likes."""
     update, gradient, network = updates(family, PerExampleES(sigma=0.01), Noting())
     steps = [update() for _ in range(100)][30:]
-    owners, judged = np.array([v.path.rpartition("/")[0] for v in network.trainable_variables]), 0
+    owners = np.array([v.path.rpartition("/")[0] for v in network.trainable_variables])
     for owner in set(owners):
         wanted, *got = (
             flat(itertools.compress(all_, owners == owner)) for all_ in (gradient, *steps)
         )
-        mean, chance = np.mean(got, 0), np.std(got, 0) / np.sqrt(len(got))
-        matters = np.linalg.norm(wanted) > 0.05 * np.linalg.norm(flat(gradient))
-        if matters and np.linalg.norm(chance) < 0.4 * np.linalg.norm(mean):
-            assert cosine(mean, wanted) > 0.5, owner
-            judged += 1
-    assert judged
+        # Only backprop may excuse a layer, and never the update that is being tested.
+        if np.linalg.norm(wanted) > 0.05 * np.linalg.norm(flat(gradient)):
+            assert cosine(np.mean(got, 0), wanted) > 0.5, owner
 
 
 @pytest.mark.parametrize(

@@ -59,16 +59,41 @@ def test_a_numpy_function_of_the_batch_trains_by_shares():
     x, y = regression_data(32)
     score = fitness.NumPy(lambda y, predictions: np.corrcoef(y.ravel(), predictions.ravel())[0, 1])
     optimizer = keras.optimizers.Adam(0.1)
-    model = compiled(linear(), loss=None, fitness=score, optimizer=optimizer, jit_compile="auto")
+    model = compiled(
+        linear(), PerExampleES(), loss=None, fitness=score, optimizer=optimizer, jit_compile="auto"
+    )
     fit_steps(model, 100, x, y[:, :1])
-    assert isinstance(model.strategy, PerExampleES)
     assert np.corrcoef(model.predict_on_batch(x)[:, 0], y[:, 0])[0, 1] > 0.95
 
 
-def test_outputs_without_a_slope_fall_back_to_open_es_with_the_reason():
+def test_auto_searches_the_weights_or_the_outputs_whichever_are_fewer():
+    x, y = regression_data(6)
+    few = prepared(linear(), x, y[:, :1], loss=None, fitness=correlation)
+    assert isinstance(few.strategy, OpenES)
+    assert "6 outputs. The 5 weights are fewer" in summary_of(few)
+    many = prepared(linear(ops.sign), x[:5], y[:5, :1], loss=None, fitness=correlation)
+    assert isinstance(many.strategy, PerExampleES)
+
+
+def test_a_last_layer_of_unknown_range_falls_back_to_open_es_with_the_reason():
     x, y = regression_data()
-    model = prepared(linear(ops.sign), x, y[:, :1], loss=None, fitness=correlation)
+    network = keras.Sequential([keras.Input((4,)), layers.Dense(20), layers.PReLU(name="bent")])
+    options = {"loss": None, "fitness": correlation}
+    model = prepared(network, x, y[:, :1], **options)
     assert isinstance(model.strategy, OpenES)
-    assert "outputs are whole numbers" in summary_of(model)
-    with pytest.raises(ValueError, match=r"whole numbers.*Use `OpenES`"):
-        prepared(linear(ops.sign), x, y[:, :1], "layerwise", loss=None, fitness=correlation)
+    assert "last layer 'bent' have no known range" in summary_of(model)
+    with pytest.raises(ValueError, match=r"'bent' have no known range.*Use `OpenES`"):
+        prepared(network, x, y[:, :1], "layerwise", **options)
+
+
+def test_a_huge_offset_and_a_failed_example_leave_a_correlation_to_learn():
+    x, y = regression_data(32)
+
+    def score(y, predictions):
+        values = np.full(len(y), 1e9 + np.corrcoef(y.ravel(), predictions.ravel())[0, 1])
+        return np.where(y[:, 0] == y.max(), np.nan, values)
+
+    options = {"loss": None, "fitness": fitness.NumPy(score), "jit_compile": "auto"}
+    model = compiled(linear(), PerExampleES(), optimizer=keras.optimizers.Adam(0.1), **options)
+    fit_steps(model, 60, x, y[:, :1])
+    assert np.corrcoef(model.predict_on_batch(x)[:, 0], y[:, 0])[0, 1] > 0.95

@@ -118,15 +118,42 @@ def test_the_noise_narrows_before_it_harms_a_trained_network():
 
 
 @pytest.mark.parametrize(
-    ("activation", "lowest", "highest"), [("softplus", 0, np.inf), ("tanh", -1, 1)]
+    ("make_network", "is_possible"),
+    [
+        (lambda: linear(activation="softplus"), lambda p: p >= 0),
+        (lambda: linear(layers.Rescaling(5.0), activation="tanh"), lambda p: abs(p) <= 5.0001),
+        (lambda: linear(activation=keras.ops.round), lambda p: p == p.round()),
+        (lambda: linear(layers.UnitNormalization()), lambda p: np.isclose((p**2).sum(1), 1)),
+    ],
+    ids=["positive", "bounded", "whole", "on a sphere"],
 )
-def test_the_function_gets_no_output_that_the_network_could_not_give(activation, lowest, highest):
+def test_the_function_gets_no_output_that_the_network_could_not_give(make_network, is_possible):
     seen = []
-    model = solved(
-        NumPy(lambda y, p: seen.append(p) or best_choice(y, p)), linear(activation=activation)
-    )
+    model = solved(NumPy(lambda y, p: seen.append(p) or best_choice(y, p)), make_network())
     fit_steps(model, 3, *regression_data())
-    assert lowest <= np.vstack(seen).min() and np.vstack(seen).max() <= highest
+    assert is_possible(np.vstack(seen)).all() and len(seen[-1]) == 17 * 16
+
+
+def test_sigma_sets_the_noise_that_the_function_gets_and_the_logs_show_it():
+    seen = []
+    fitness = NumPy(lambda y, p: seen.append(p) or best_choice(y, p), probes=64)
+    model = solved(fitness, strategy=PerExampleES(population_size=4, sigma=0.05))
+    x, y = regression_data()
+    logs = model.train_on_batch(x / 10, y, return_dict=True)
+    own, *probes = seen[-1].reshape(65, 16, 3)
+    noise = np.sqrt(np.mean(np.square(probes - own)))
+    assert logs["probe_noise"] == pytest.approx(noise, rel=1e-3)
+    assert noise == pytest.approx(0.05 * own.std(), rel=0.05)
+
+
+def test_a_huge_offset_changes_nothing():
+    results = []
+    for offset in (0.0, 1e9):
+        keras.utils.set_random_seed(0)
+        model = solved(NumPy(lambda y, p, by=offset: by + best_choice(y, p).astype("float64")))
+        fit_steps(model, 10, *regression_data())
+        results.append(model.network.get_weights())
+    assert_close(*results)
 
 
 def test_rows_that_depend_on_each_other_never_share_a_call():

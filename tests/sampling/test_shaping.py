@@ -4,6 +4,7 @@ from keras import ops
 from scipy import stats
 
 from keras_es.backends import backend
+from keras_es.sampling.failures import demote, find_successes
 from keras_es.sampling.shaping import SHAPERS, clipped_z_score, demote_non_finite, places
 
 
@@ -74,3 +75,21 @@ def test_a_score_that_is_not_finite_becomes_the_worst(bad):
     assert apply(demote_non_finite, [3, bad, 1]).tolist() == [3, -1, 1]
     assert apply(demote_non_finite, [0, bad, 0]).tolist() == [0, -1, 0]
     assert apply(demote_non_finite, [[bad, bad], [bad, 2]], axis=1).tolist() == [[0, 0], [-1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("scores", "failed"),
+    [
+        ([1, 3, np.nan, np.inf], [2, 3]),
+        ([1, 3, -1e6, -1e6 + 2], [2, 3]),  # a penalty, also on top of a score
+        ([-1, -3, -1e6, -0.9e6], []),  # a large error, which the noise changes
+        ([-1e6, -1e6, -1e6, -1e6], []),
+        ([0, 0, -1e3, -1e3], []),  # a score of two values
+        ([1e-6, 0, -1, -1], []),
+    ],
+)
+def test_a_failure_lies_below_the_worst_success_by_the_range_of_successes(scores, failed):
+    scores = np.array(scores, "float32")
+    found = demote(ops.array(scores), find_successes(ops.array(scores)))
+    scores[failed] = -1
+    np.testing.assert_array_equal(found, scores)

@@ -59,7 +59,7 @@ class OwnCode(keras.Layer):
         self.conv.build(shape)
 
     def call(self, x):
-        return self.pool(ops.square(self.conv(x)))
+        return self.pool(ops.softplus(3 * self.conv(x)))
 
 
 def two_outputs():
