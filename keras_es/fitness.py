@@ -40,7 +40,7 @@ class NumPy(OnWorkers):
     """A fitness written in plain Python, such as a solver's plan or a scikit-learn score.
 
     If it gives a value for each example, `PerExampleES` and `Layerwise` perturb the network's
-    outputs to find each example's slopes. So a step solves each example `probes + 1` times,
+    last units to find each example's slopes. So a step solves each example `probes + 1` times,
     whatever the population, and all of those rows go to the function in one call. Under the other
     strategies, the function scores every candidate.
 
@@ -60,8 +60,8 @@ class NumPy(OnWorkers):
             failed. It may be random or inexact. If it has a parameter named `sample_weight`, it is
             given the batch's weights. If it has one named `seed`, it is given an integer array with
             a seed for each row, which all of an example's probes and candidates share in a step.
-        probes: How often a step solves each example with noise on its outputs; even. Defaults to
-            `16`.
+        probes: How often a step solves each example with noise; even. The strategy's `sigma` sets
+            the size of that noise. Defaults to `16`.
         workers: The number of processes that share the rows during `fit` and `evaluate`, with the
             limits of `BlackBox`. The result does not depend on it. Defaults to `1`: this process,
             unless there is a `timeout`.

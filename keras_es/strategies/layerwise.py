@@ -71,7 +71,7 @@ class Layerwise(BaseStrategy):
     - A convolution takes either form, by the sizes of its feature map and its kernel.
     - All other variables are perturbed whole, in a stage of their own.
 
-    For a score of the whole batch, each example's share is first found by perturbing the outputs.
+    For a score of the whole batch, each example's share is first found by probing the last units.
 
     ```python
     strategy = keras_es.strategies.Layerwise(sigma=0.5)

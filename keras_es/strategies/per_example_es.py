@@ -84,12 +84,13 @@ class PerExampleES(BaseStrategy):
     is credited with the noise within the span of those inputs. A narrow last layer is fitted by
     least squares; where the pairs are too few for that, its units are moved one at a time. Every
     other variable gets `1 / (P sigma_layer) * sum_p mean_i(d_pi) * E_p`. For a score of the whole
-    batch, each example's share is first found by perturbing the outputs.
+    batch, each example's share is first found by probes of the last units.
 
     A convolution, an embedding, attention or a very wide layer has more directions than one step's
     pairs can resolve. It learns mostly from a map instead: a regression, kept over many steps, of
     the last layer's movement on its own. A map is a mean over examples and so has a bias, which a
-    larger population lessens. `estimate_gradient` uses no maps.
+    larger population lessens. A layer whose effect changes sign between examples, as in a product
+    of two branches, gets none. `estimate_gradient` uses no maps.
 
     ```python
     strategy = keras_es.strategies.PerExampleES(population_size=32, noise_rank=4)
