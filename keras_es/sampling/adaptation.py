@@ -61,7 +61,7 @@ _CAUTIOUS, _FIRST_STEPS, _TRAINED = 0.4, 16.0, 0.25
 class SigmaRule(NamedTuple):
     """Where one kind of score needs other limits than the usual."""
 
-    widest: float = 1.0  # the first factor. It returns there while the score changes in steps.
+    widest: float = 1.0  # the first factor; and the least to rest at while the score seldom changes
     widens_when_flat: bool = True
     spares_trained: bool = True  # whether a network that is trained already is allowed less harm
 
@@ -93,14 +93,16 @@ def limited(info: StepInfo, held: Tree, rule: SigmaRule) -> StepInfo:
 
 def adapted(held: Tree, info: StepInfo, report: Report, rule: SigmaRule) -> Tree:
     """Raises the factor while no noise changes the score, and lowers it while the noise does more
-    harm than is tolerated. Otherwise the factor returns to its rest.
+    harm than is tolerated. Otherwise the factor returns to where it rests, which is mostly 1.
     """
     old, tolerance = held["factor"], _tolerance(held, rule)
     harm = ops.cast(report.harm.excess, old.dtype)
     is_far = harm > _FAR * tolerance
     is_flat = report.is_flat if rule.widens_when_flat else False
     grows = ops.logical_and(is_flat, harm <= tolerance)
-    resting = ops.cast(ops.where(report.harm.in_steps, rule.widest, 1.0), old.dtype)
+    resting = ops.ones_like(old)
+    if rule.widest > 1:
+        resting = ops.where(report.harm.in_steps, ops.maximum(old, rule.widest), resting)
     new = ops.clip(resting, old * _DECLINE, old / _DECLINE)
     new = ops.where(harm > tolerance, old * _DECLINE, ops.where(grows, old * _GROWTH, new))
     new = ops.where(harm > info.most_excess, old * ops.maximum(tolerance / harm, _STEEPEST), new)

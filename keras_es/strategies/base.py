@@ -221,6 +221,10 @@ class SlopeEstimator(Estimator):
         probes = self.source.problem.probes
         return probes.sigma_rule if probes else SigmaRule()
 
+    def gain(self, factor: Tensor) -> Tensor | None:
+        """The noise of probes follows the units too, so the factor does not tell its size."""
+        return None if self.source.problem.probes else super().gain(factor)
+
     def sigma_within(self, sigma: Tensor) -> Tensor:
         """For the network's own layers, which have no use for the width of a solver's probes."""
         widest = self.sigma_rule.widest

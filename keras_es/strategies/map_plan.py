@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_es.core import Calls, Tensor, Tree, compat
+from keras_es.core import NOTHING, Calls, Tensor, Tree, compat
 from keras_es.core.compat import Scope
 from keras_es.core.trees import is_dense
 from keras_es.graph.agreement import Agreement
@@ -60,8 +60,8 @@ class MapPlan(NamedTuple):
 
 class MapChoice(NamedTuple):
     plan: MapPlan | None  # None where no layer needs a map, or none can have one
-    reasons: dict[keras.Layer, str]  # why each of the other layers has none
-    misled: frozenset[keras.Layer] = frozenset()  # those that would have one, if a mean served
+    reason: str | None = None  # for that
+    misled: Mapping[keras.Layer, str] = NOTHING  # those that a map would mislead, and why
 
 
 def choose_maps(
@@ -71,9 +71,6 @@ def choose_maps(
 
     `reaches` has the outputs that each weight can change.
     """
-
-    def without_any(reason: str) -> MapChoice:
-        return MapChoice(None, dict.fromkeys((info.layer for info in analysis.layers), reason))
 
     planned = {info.layer: info for info in credits.layers}
     every = [analysis.record(planned.get(info.layer, info)) for info in analysis.layers]
@@ -91,13 +88,13 @@ def choose_maps(
     inner = [record for record in kernels if record in sizes]
     grids = {end.info.layer: _grid(end, _MOST_UNITS) for end in ends}
     if max(map(sizes.__getitem__, inner), default=0) <= max(_RESOLVED * pairs, _SMALL):
-        return without_any("no hidden layer is too wide for the candidates")
+        return MapChoice(None, "no hidden layer is too wide for the candidates")
     if not 0 < sum(grid.units for grid in grids.values()) <= _MOST_UNITS:
-        return without_any(f"the last layers have over {_MOST_UNITS:,} units")
+        return MapChoice(None, f"the last layers have over {_MOST_UNITS:,} units")
     if any(end.info.is_repeated for end in ends):
-        return without_any("the last layer is called many times")
+        return MapChoice(None, "the last layer is called many times")
     if not ([*grids] == [credits.last] or _are_ends(analysis, ends, held, inner)):
-        return without_any("the outputs depend on more than each example's last units")
+        return MapChoice(None, "the outputs depend on more than each example's last units")
 
     # The variance of a step's own estimate grows with the layer, and with the others' noise.
     shares = {r: min(_RESOLVED * pairs / max(n * len(kernels), 1), 1.0) for r, n in sizes.items()}
@@ -110,18 +107,13 @@ def choose_maps(
     for layer in followers.keys() & credits.kinds.keys():  # its credit is on all of its units
         followers[layer] = followers[layer]._replace(pool=None)
     blocks = [b for b in _blocks(analysis, sizes, followers) if min(map(shares.__getitem__, b)) < 1]
-    reasons = {info.layer: "the candidates resolve it" for info in analysis.layers}
-    agreement, misled = Agreement(analysis, tuple(grids)), set[keras.Layer]()
-    for block in list(blocks):
-        if obstacle := agreement.obstacle(block[-1].info.layer):
-            if not helpless.isdisjoint(block):
-                name = block[-1].info.layer.name
-                return without_any(f"a map would mislead {name}, where {obstacle}")
-            blocks.remove(block)
-            misled.update(record.info.layer for record in block)
-            reasons |= {record.info.layer: obstacle for record in block}
+    misled = _find_misled(Agreement(analysis, tuple(grids)), blocks)
+    blocks = [block for block in blocks if block[0].info.layer not in misled]
+    for layer in (record.info.layer for record in shares if record in helpless):
+        if layer in misled:
+            return MapChoice(None, f"{layer.name} can have none: {misled[layer]}", misled)
     if not blocks:
-        return MapChoice(None, reasons, frozenset(misled))
+        return MapChoice(None, "no layer both needs one and acts alike on all examples", misled)
     # The layers that learn from their own noise alone drown each other, so they share the units.
     units = _MOST_UNITS // max(sum(not is_watched(block[-1]) for block in blocks), 1)
     mapped, bare = {}, []
@@ -149,7 +141,18 @@ def choose_maps(
         [end.info.layer for end in ends],
         grids,
     )
-    return MapChoice(plan, reasons, frozenset(misled))
+    return MapChoice(plan, misled=misled)
+
+
+def _find_misled(
+    agreement: Agreement, blocks: list[tuple[LayerRecord, ...]]
+) -> dict[keras.Layer, str]:
+    """The layers of the blocks whose effect differs between examples, each with the reason."""
+    misled = {}
+    for block in blocks:
+        if obstacle := agreement.obstacle(block[-1].info.layer):
+            misled |= {record.info.layer: obstacle for record in block}
+    return misled
 
 
 def is_norm(record: LayerRecord) -> bool:

@@ -171,8 +171,10 @@ class _PerExample(SlopeEstimator):
             source.choices = source.choices._replace(population_size=size)
             size = source.request.for_each_walker(size)
         self.population = spec = NoiseSpec(size, True, strategy.distribution, rank)
-        self._choice = maps_for(spec.directions)
-        self._maps = maps = self._choice.plan
+        maps, why_none, self._misled = maps_for(spec.directions)
+        self._maps = maps
+        self._with_rules = {info.layer for info in analysis.layers}
+        self.remarks = [] if maps else [f"No layer has a map, since {why_none}."]
         self.layers = (maps or plan).layers
         footprint = source.footprint(
             spec, strategy.decorrelate, None, maps.first_maps() if maps else ()
@@ -232,17 +234,22 @@ class _PerExample(SlopeEstimator):
         if self._maps and (mapped := self._maps.mapped.get(layer)):
             own = f", and for {mapped.share:.0%} by the step's own scores" if mapped.share else ""
             return f"by a map{own}, since it is wide and acts alike on all examples"
+        credit = self._own_credit_of(layer)
+        if layer in self._misled:
+            return f"{credit}; no map, since {self._misled[layer]}"
+        return credit
+
+    def _own_credit_of(self, layer: keras.Layer) -> str:
         if self._maps and layer in self._maps.ends and layer not in self._plan.kinds:
             return "per example"
-        no_map = f"it has no map, since {self._choice.reasons.get(layer)}"
         if layer not in self._plan.kinds:
-            if layer in self._choice.reasons and layer not in self.obstacles:
-                return f"per batch; {no_map}"
-            return f"per batch, since {self.obstacles.get(layer, NO_RULE)}"
+            if layer in self._misled and layer not in self.obstacles:
+                return "per batch"
+            reason = "it has no map" if layer in self._with_rules else NO_RULE
+            return f"per batch, since {self.obstacles.get(layer, reason)}"
         info = next(info for info in self._plan.layers if info.layer is layer)
         held = "" if layer in self._unbiased.kinds else ", with the batch's statistics held"
-        credit = f"per {info.reach.value}{held}"
-        return f"{credit}; {no_map}" if layer in self._choice.misled else credit
+        return f"per {info.reach.value}{held}"
 
 
 class _Step:

@@ -86,7 +86,8 @@ def test_every_kind_of_fitness_is_scored_as_numpy_scores_it(make, in_numpy):
     wanted = in_numpy(y, ops.convert_to_numpy(model.network(x)), WEIGHTS)
     assert model.evaluate(x, y, 48, 0, WEIGHTS) == pytest.approx(wanted, rel=1e-4)
     prepare(model, x, y, WEIGHTS)
-    assert type(model.strategy) is PerExampleES
+    is_of_batch = in_numpy in (numpy_f1, numpy_precision)  # with more outputs than weights
+    assert type(model.strategy) is (OpenES if is_of_batch else PerExampleES)
     if make in AS_ANOTHER:
         return
     logs = model.train_on_batch(x, y, WEIGHTS, return_dict=True)

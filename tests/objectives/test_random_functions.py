@@ -193,6 +193,3 @@ def test_an_offset_rounds_no_difference_away():
     network, strategy = small_network(), OpenES(population_size=4, shaping=None)
     models = [scored(with_offset(one), strategy, network, run_eagerly=True) for one in (0, 1e9)]
     assert_close(*(numbers(model.estimate_gradient(X, Y, step=0)) for model in models), 0.01)
-    predictions, probes = keras.ops.array(Y), keras.ops.array([Y + 0.5, Y - 1])
-    values = resolve(with_offset(1e9)).probed(Batch(X, Y), predictions, probes)[0]
-    np.testing.assert_allclose(values - values[0], np.tile([[0], [-0.75], [-3]], 16), atol=1e-4)

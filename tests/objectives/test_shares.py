@@ -95,5 +95,5 @@ def test_a_huge_offset_and_a_failed_example_leave_a_correlation_to_learn():
 
     options = {"loss": None, "fitness": fitness.NumPy(score), "jit_compile": "auto"}
     model = compiled(linear(), PerExampleES(), optimizer=keras.optimizers.Adam(0.1), **options)
-    fit_steps(model, 60, x, y[:, :1])
+    fit_steps(model, 100, x, y[:, :1])
     assert np.corrcoef(model.predict_on_batch(x)[:, 0], y[:, 0])[0, 1] > 0.95

@@ -179,11 +179,11 @@ def test_a_policy_with_a_loop_and_a_convolution_plays_alike_in_a_block_and_alone
     assert logs["population_mean"] == pytest.approx(logs["fitness"], rel=1e-5)
 
 
-def test_a_policy_that_gives_nan_scores_nan_and_nothing_moves():
+def test_a_policy_that_gives_nan_scores_worst_and_nothing_moves():
     model = simulated(Gym(Drift), linear(activation=lambda z: z * np.nan))
     before = model.network.get_weights()
     with pytest.warns(RuntimeWarning, match="Skipped 1 step"):
-        assert np.isnan(model.train_on_batch())
+        assert model.train_on_batch() == -np.inf
     assert_identical(before, model.network.get_weights())
 
 

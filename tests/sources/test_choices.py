@@ -40,7 +40,7 @@ def chosen(network, data, **options):
 
 
 @pytest.mark.parametrize("loss", [correlation, ranking, neighbours, whole_batch])
-@pytest.mark.parametrize("count", [1, 16])
+@pytest.mark.parametrize("count", [1, 14])  # 42 outputs, and 43 weights
 def test_a_loss_that_couples_examples_gets_shares(loss, count):
     # Equal predictions and equal labels would both hide the coupling.
     network = small_network(kernel_initializer="zeros")
@@ -49,8 +49,10 @@ def test_a_loss_that_couples_examples_gets_shares(loss, count):
 
 
 def test_per_example_es_refuses_such_a_loss_where_it_has_no_shares():
-    model = compiled(small_network(head=ops.sign), "per_example_es", loss=correlation)
-    with pytest.raises(ValueError, match=r"whole numbers.*`OpenES`"):
+    model = compiled(
+        keras.Sequential([small_network(), layers.PReLU()]), "per_example_es", loss=correlation
+    )
+    with pytest.raises(ValueError, match=r"no known range.*`OpenES`"):
         model.fit(*regression_data(), verbose=0)
 
 

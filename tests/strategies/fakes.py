@@ -30,7 +30,7 @@ class NumPyPass:
 def built(strategy, weights, chunk_size=None):
     """The strategy, built for these weights, and its first state."""
     layout = Layout(chunk_size or strategy.population_size, frozenset())
-    pure = SimpleNamespace(weights=list(map(keras.Variable, weights)))
+    pure = SimpleNamespace(weights=list(map(keras.Variable, weights)), network=keras.Layer())
     estimator = strategy._build(SimpleNamespace(pure=pure, plan=lambda *_: (layout, [])))
     return estimator, estimator.init(State(weights, [], [], {}), lambda _, first: first, True)
 
