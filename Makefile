@@ -6,17 +6,24 @@ NVIDIA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 ON_JAX := $(filter jax,$(KERAS_BACKEND))
 BACKEND := $(if $(NVIDIA),$(if $(ON_JAX),jax-cuda,cuda),$(ON_JAX))
 
-.PHONY: demo test test-jax test-hub lint bench gpu docs
+.PHONY: demo test test-all test-slow test-jax test-hub lint bench gpu docs
 
 demo: $(VENV)/.examples $(BACKEND:%=$(VENV)/.%)
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --strategy open_es --out runs/open_es
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --out runs/per_example_es
 
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+
 test: $(VENV)/.examples $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: test test-slow test-jax test-hub
+
+test-slow: $(VENV)/.examples $(VENV)/.test
+	$(PYTEST) -m slow
 
 test-jax: $(VENV)/.examples $(VENV)/.test $(VENV)/.jax
-	KERAS_BACKEND=jax $(BIN)/python -m pytest -n 2 --dist loadfile
+	KERAS_BACKEND=jax $(PYTEST) -m "not one_backend"
 
 # keras-hub needs an older Keras, so it has an environment of its own. It downloads two models.
 test-hub:

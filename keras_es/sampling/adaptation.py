@@ -64,6 +64,9 @@ class SigmaRule(NamedTuple):
     widest: float = 1.0  # the first factor; and the least to rest at while the score seldom changes
     widens_when_flat: bool = True
     spares_trained: bool = True  # whether a network that is trained already is allowed less harm
+    # Whether it goes back to its default once the noise seldom crosses a step. Weights that act in
+    # steps would freeze there, where often only two changes together could gain.
+    restarts: bool = False
 
 
 def sigma_factor(extras: dict[str, Tree]) -> Tensor:
@@ -106,6 +109,9 @@ def adapted(held: Tree, info: StepInfo, report: Report, rule: SigmaRule) -> Tree
     new = ops.clip(resting, old * _DECLINE, old / _DECLINE)
     new = ops.where(harm > tolerance, old * _DECLINE, ops.where(grows, old * _GROWTH, new))
     new = ops.where(harm > info.most_excess, old * ops.maximum(tolerance / harm, _STEEPEST), new)
+    if rule.restarts:
+        default_or_wider = ops.maximum(new, 1.0)
+        new = ops.where(report.harm.in_steps, default_or_wider, new)
     counts = ops.cast(
         ops.logical_and(held["steps"] < _FIRST_STEPS, ops.logical_not(grows)), old.dtype
     )

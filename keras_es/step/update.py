@@ -9,7 +9,7 @@ from keras_es.backends import backend, descent
 from keras_es.core import Batch, Report, Restore, State, StepInfo, Tensor, trees
 from keras_es.decorrelation import first_means, for_optimizer
 from keras_es.objectives.scorers import Scorer
-from keras_es.sampling import noise
+from keras_es.sampling import noise, scales
 from keras_es.sampling.adaptation import adapted, first_adaptation, limited
 from keras_es.sampling.candidates import Pass
 from keras_es.sampling.shaping import are_flat
@@ -176,6 +176,7 @@ class Step:
                 gradients, extras["momentum"] = for_optimizer(
                     gradients, estimate.inputs, layers, state.extras["momentum"], narrowing
                 )
+            gradients = self._normalize_stepped(gradients)
             if gain is not None:
                 gradients = [ops.cast(gain, g.dtype) * g for g in gradients]
             moved = descent.descend(
@@ -196,6 +197,19 @@ class Step:
             is_flat=are_flat(estimate.scores) if estimate.is_flat is None else estimate.is_flat,
             score=clean.clean.score,
         )
+
+    def _normalize_stepped(self, gradients: list[Tensor]) -> list[Tensor]:
+        """Scales the estimates for weights that act in steps to a root mean square of 1.
+
+        They shrink as the noise crosses fewer steps, and Adam would stall on its memory of the
+        first ones. A regulariser's share in an estimate would change, so that one stays as it is.
+        """
+        gradients = list(gradients)
+        for index, _ in self.strategy.layout.quantized:
+            if self.variables.weights[index].regularizer is None:
+                size = ops.cast(scales.root_mean_square(gradients[index]), gradients[index].dtype)
+                gradients[index] = ops.divide_no_nan(gradients[index], size)
+        return gradients
 
     def _in_place(
         self, state: State, observed: State, estimate: Estimate, gain: Tensor | None, wanted: Tensor

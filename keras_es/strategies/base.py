@@ -219,7 +219,7 @@ class SlopeEstimator(Estimator):
     @property
     def sigma_rule(self) -> SigmaRule:
         probes = self.source.problem.probes
-        return probes.sigma_rule if probes else SigmaRule()
+        return probes.sigma_rule if probes else SigmaRule(restarts=bool(self.layout.quantized))
 
     def gain(self, factor: Tensor) -> Tensor | None:
         """The noise of probes follows the units too, so the factor does not tell its size."""

@@ -523,4 +523,6 @@ class _Step:
             shares = [_RECURRENT_SHARE * share for share in shares]
         for index, size in self._built.layout.quantized:
             shares[index] = size / _SIGMA
+            # As in the trial that found `size`. Such weights can then outgrow their noise.
+            units[index] = ops.array(math.prod(self._clean.state.weights[index].shape[:-1]) ** -0.5)
         return [share * unit for share, unit in zip(shares, units, strict=True)]
