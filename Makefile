@@ -23,7 +23,7 @@ test-slow: $(VENV)/.examples $(VENV)/.test
 	$(PYTEST) -m slow
 
 test-jax: $(VENV)/.examples $(VENV)/.test $(VENV)/.jax
-	KERAS_BACKEND=jax $(PYTEST) -m "not one_backend"
+	KERAS_BACKEND=jax $(PYTEST)
 
 # keras-hub needs an older Keras, so it has an environment of its own. It downloads two models.
 test-hub:

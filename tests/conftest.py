@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # else importing an example would change it
@@ -36,3 +37,41 @@ gc.set_threshold(200_000)
 @pytest.fixture(autouse=True)
 def seeded():
     keras.utils.set_random_seed(0)
+
+
+# `make test` leaves these files and folders out: they train for long, or start processes.
+SLOW = (
+    "backends/test_shapes",
+    "examples/",
+    "graph/test_families",
+    "graph/test_lora",
+    "hub/",
+    "objectives/test_failures",
+    "objectives/test_random_functions",
+    "objectives/test_solves",
+    "sampling/test_adaptation",
+    "saving/test_saving",
+    "saving/test_upgrade",
+    "scaling/",
+    "simulation/test_layers",
+    "simulation/test_normalization",
+    "simulation/test_workers",
+    "strategies/test_contract",
+    "strategies/test_layerwise",
+    "strategies/test_local_heads",
+    "strategies/test_maps",
+    "strategies/test_sep_cma",
+    "swarm/test_blending",
+    "test_changes",
+    "test_docs",
+    "test_dtypes",
+    "test_frozen",
+    "test_large",
+    "test_memory",
+    "test_scales",
+)
+
+
+def pytest_itemcollected(item):
+    if item.path.relative_to(Path(__file__).parent).as_posix().startswith(SLOW):
+        item.add_marker(pytest.mark.slow)
