@@ -31,6 +31,7 @@ _NEAR_STREAM, _FAR_STREAM = 2**20, 2**21
 _MOST_PAIRS, _MOST_HOST_PAIRS = 256, 64  # for a score of the whole batch
 _MOST_NUMBERS = 2**22  # in the probes that are scored side by side
 _SELDOM = 1 / 3  # of the probes change a score. Wider noise favours plans that play safe.
+_TOLERATED_HARM = 0.35  # with all that a loss is allowed, a battery earns 12.1, and not 12.9
 _OWN_SHARE = 1 / 8
 _FAR_SHARE = 1 / 4  # of the examples have a unit moved far. More would change what each is worth.
 _FAR_WEIGHT = 0.5  # of a gain far away, against one nearby
@@ -116,8 +117,8 @@ def spread(units: Tensor) -> Tensor:
 class ExampleProbes(Probes):
     """For a NumPy score of each example: all probes of all examples go to it in one call."""
 
-    # Narrow noise never tries the plans that a new network happens to shun. And a plan that changes
-    # mostly changes for the worse, at any sigma, so that is no sign of a trained network.
+    # Narrow noise never tries the plans that a new network happens to shun. The probes allow any
+    # network only the harm that suits a trained one.
     sigma_rule = SigmaRule(widest=6.0, spares_trained=False)
 
     def __init__(self, scorer: HostScorer, side_by_side: bool) -> None:
@@ -149,7 +150,10 @@ class ExampleProbes(Probes):
             ops.einsum("pe,pe...->e...", gains, direction) / (pairs * size)
             for direction, size in zip(directions, sizes, strict=True)
         ]
-        harm = judge_harm(harm_sums(scores, 0.0))._replace(in_steps=_seldom_change(scores, solved))
+        is_seldom = _seldom_change(scores, solved)
+        # Rare changes are mostly for the worse at any sigma, so narrower noise would spare nothing.
+        tolerated = ops.where(is_seldom, OF_EXAMPLES, _TOLERATED_HARM)
+        harm = judge_harm(harm_sums(scores, 0.0), tolerated)._replace(in_steps=is_seldom)
         return Probed(Slopes(slopes, outputs.units), harm, _distance(predictions, outputs))
 
     def _draw(self, units: list[Tensor], key: Key) -> list[Tensor]:
