@@ -93,7 +93,7 @@ def regrets(problem: Problem, network: keras.Model, margins: list[float]) -> tup
     return tuple(problem.regret(y, margin * predicted) for y, predicted in pairs)
 
 
-def compare(name: str, path: Path, seeds: range, hidden: int) -> Iterator[str]:
+def compare(name: str, path: Path, seeds: range, hidden: int, rivals: bool) -> Iterator[str]:
     found, seconds = dict[str, dict[int, tuple[float, ...]]](), dict[str, list[float]]()
     for seed in seeds:
         kind, _, capacity = name.partition("_")
@@ -101,6 +101,8 @@ def compare(name: str, path: Path, seeds: range, hidden: int) -> Iterator[str]:
             seed, *[path, int(capacity)] if capacity else []
         )
         for method, loss in methods(problem):
+            if loss and not rivals:
+                continue
             margins = list(MARGINS) if loss == "mse" and not problem.is_linear else [1.0]
             for rate in HIDDEN_RATES if hidden else RATES if loss else OUR_RATES:
                 start = time.perf_counter()
@@ -141,6 +143,7 @@ def main() -> None:
     parser.add_argument("problems", nargs="*", help=f"any of {', '.join(NAMES)}; by default, all")
     parser.add_argument("--hidden", type=int, default=0, help="the units of a hidden layer")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--ours", action="store_true", help="leave the rivals out")
     parser.add_argument("--milp", action="store_true", help="time two workers instead")
     args = parser.parse_intermixed_args()
     if unknown := set(args.problems) - set(NAMES):
@@ -148,7 +151,8 @@ def main() -> None:
     if args.milp:
         return print(milp_speed(args.energy))
     for name in args.problems or NAMES:
-        print(*compare(name, args.energy, range(args.seeds), args.hidden), sep="\n", flush=True)
+        lines = compare(name, args.energy, range(args.seeds), args.hidden, rivals=not args.ours)
+        print(*lines, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ class NumPy(OnWorkers):
     If it gives a value for each example, `PerExampleES` and `Layerwise` perturb the network's
     last units to find each example's slopes. So a step solves each example `probes + 1` times,
     whatever the population, and all of those rows go to the function in one call. Under the other
-    strategies, the function scores every candidate.
+    strategies, the function scores every candidate. So it does for a network with fewer weights
+    than an example has outputs, whose default population is then `probes`.
 
     ```python
     def profit(prices, predicted):

@@ -31,7 +31,7 @@ _NEAR_STREAM, _FAR_STREAM = 2**20, 2**21
 _MOST_PAIRS, _MOST_HOST_PAIRS = 256, 64  # for a score of the whole batch
 _MOST_NUMBERS = 2**22  # in the probes that are scored side by side
 _SELDOM = 1 / 3  # of the probes change a score. Wider noise favours plans that play safe.
-_TOLERATED_HARM = 0.35  # with all that a loss is allowed, a battery earns 12.1, and not 12.9
+_TOLERATED_HARM = 0.35  # with all that a loss is allowed, a battery earns 3% less
 _OWN_SHARE = 1 / 8
 _FAR_SHARE = 1 / 4  # of the examples have a unit moved far. More would change what each is worth.
 _FAR_WEIGHT = 0.5  # of a gain far away, against one nearby
@@ -97,6 +97,7 @@ class Probes(abc.ABC):
 
     remark: str  # for the summary
     sigma_rule: SigmaRule
+    pairs: int
 
     @abc.abstractmethod
     def run(self, batch: Batch, outputs: Outputs, key: Key, sigma: Tensor) -> Probed: ...
@@ -123,13 +124,13 @@ class ExampleProbes(Probes):
 
     def __init__(self, scorer: HostScorer, side_by_side: bool) -> None:
         self._scorer = scorer
-        self._pairs = int(scorer.settings.probes) // 2
+        self.pairs = int(scorer.settings.probes) // 2
         self._map = backend.vectorized_map if side_by_side else backend.map_rows
-        self.remark = f"Each example's slopes are found by {2 * self._pairs} probes"
+        self.remark = f"Each example's slopes are found by {2 * self.pairs} probes"
 
     def run(self, batch: Batch, outputs: Outputs, key: Key, sigma: Tensor) -> Probed:
         """An example's slope is `mean_p(d_p * e_p) / size`, with `d_p` half a pair's difference."""
-        pairs = self._pairs
+        pairs = self.pairs
         sizes = [sigma * spread(z) for z in outputs.units]
         directions = self._draw(outputs.units, key)
         moved = [
@@ -158,7 +159,7 @@ class ExampleProbes(Probes):
 
     def _draw(self, units: list[Tensor], key: Key) -> list[Tensor]:
         """Uniform noise with a variance of 1, as (pairs, *z.shape) for each end's units z."""
-        stacks = [ops.stack([z] * self._pairs, 1) for z in units]
+        stacks = [ops.stack([z] * self.pairs, 1) for z in units]
         drawn = _uniform_like(stacks, key, _NEAR_STREAM)
         return [math.sqrt(3) * ops.moveaxis(2 * u - 1, 1, 0) for u in drawn]
 
@@ -201,14 +202,14 @@ class BatchProbes(Probes):
     ) -> None:
         """It tries the score on this batch."""
         self._objective = objective
-        self._pairs = 2
+        self.pairs = 2
         self._map = backend.map_rows
         self._has_steps = self._changes_in_steps(batch, outputs)
         units = sum(math.prod(z.shape) for z in outputs.units)
         most = _MOST_HOST_PAIRS if objective.calls_host else _MOST_PAIRS
-        self._pairs = min(1 << (units - 1).bit_length(), most)
+        self.pairs = min(1 << (units - 1).bit_length(), most)
         predicted = sum(math.prod(p.shape) for p in keras.tree.flatten(outputs.predictions))
-        if side_by_side and 2 * self._pairs * max(units, predicted) <= _MOST_NUMBERS:
+        if side_by_side and 2 * self.pairs * max(units, predicted) <= _MOST_NUMBERS:
             self._map = backend.vectorized_map
 
     def run(self, batch: Batch, outputs: Outputs, key: Key, sigma: Tensor) -> Probed:
@@ -265,7 +266,7 @@ class BatchProbes(Probes):
         # Each unit takes its signs from one of as many columns as there are pairs, in turn.
         starts = itertools.accumulate((ops.cast(ops.size(m.step), "int") for m in moves), initial=0)
         columns = [
-            (_places(one.step) + start) % self._pairs
+            (_places(one.step) + start) % self.pairs
             for one, start in zip(moves, starts, strict=False)
         ]
 
@@ -278,7 +279,7 @@ class BatchProbes(Probes):
                 return change_of(outputs.predict(units))
 
         dtype = moves[0].step.dtype
-        signs = orthogonal_signs(self._pairs, np.arange(self._pairs), dtype)
+        signs = orthogonal_signs(self.pairs, np.arange(self.pairs), dtype)
         gains, scores = probe(functools.partial(self._map, score), signs, 0.0)
         examples = ops.cast(ops.shape(moves[0].step)[0], dtype)
         return [ops.take(gains[0], column) * examples for column in columns], scores

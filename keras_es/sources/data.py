@@ -13,7 +13,7 @@ from keras_es.graph.analysis import Analysis
 from keras_es.graph.records import LayerInfo
 from keras_es.objectives import NotPerExample, Objective, joint_penalty, outputs_reached
 from keras_es.objectives.check import ObjectiveCheck
-from keras_es.objectives.probes import BatchProbes
+from keras_es.objectives.probes import BatchProbes, ExampleProbes
 from keras_es.objectives.scorers import FitnessObjective, Scorer
 from keras_es.rules.dense import DenseRule
 from keras_es.sampling.candidates import Layout, NoiseSpec
@@ -107,13 +107,33 @@ class DataSource(Source):
         except NotPerExample as reason:
             self.remarks = [f"Examples cannot be credited apart, since {reason}."]
             return False
-        weights = sum(math.prod(weight.shape) for weight in self.pure.weights)
+        weights = self._count_weights()
         if isinstance(scoring.probes, BatchProbes) and weights < scoring.units and not has_done_so:
             self.remarks = [
                 f"The score is of the whole batch, which has {scoring.units:,} outputs. The "
                 f"{weights:,} weights are fewer to search, so each candidate is scored whole."
             ]
         return not self.remarks
+
+    def solve_candidates_if_fewer(self) -> int | None:
+        """Where a solver's example has more outputs than there are weights, search the weights.
+
+        Returns how many candidates the solver then scores in place of its probes.
+        """
+        objective = self.problem.objective
+        scoring = self.plan_scoring(objective, self.request.scorer)
+        weights = self._count_weights()
+        outputs = scoring.units // int(self.batch.size)
+        if not isinstance(scoring.probes, ExampleProbes) or weights >= outputs:
+            return None
+        self._scorings[objective] = Scoring(
+            remark=f"The {weights:,} weights are fewer to search than an example's {outputs:,} "
+            "outputs, so the fitness scores the candidates themselves."
+        )
+        return 2 * scoring.probes.pairs
+
+    def _count_weights(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.pure.weights)
 
     def score_examples(self) -> list[tuple[int, ...]]:
         """From now on, passes can. Returns the outputs that each weight can change."""

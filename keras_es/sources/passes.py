@@ -275,6 +275,8 @@ class ExampleScores:
                 self.batch = Batch(clean.batch.x, self.probed.slopes)
             self.clean_parts = self.parts(clean.scored)
         self.clean = ops.sum(self.clean_parts, 0)
+        if self.objective.calls_host:
+            _ = clean.clean  # The logs reuse these solves, which the candidates' would displace.
 
     def parts(self, predictions: Tree) -> Tensor:
         """As (parts, examples): the scores of an example's tokens, or else of its outputs."""

@@ -161,13 +161,16 @@ class _PerExample(SlopeEstimator):
     def __init__(self, strategy: PerExampleES, source: Source) -> None:
         super().__init__(strategy, source, strategy.decorrelate)
         source, analysis = self.source, self.source.analysis
+        solves = source.solve_candidates_if_fewer() if strategy._has_default_population else None
         self._reaches = source.score_examples()
         self._plan = plan = plan_credits(analysis, source.tokens)
         self._unbiased = with_own_statistics(plan, analysis)
         maps_for = functools.cache(functools.partial(choose_maps, analysis, plan, self._reaches))
+        if source.problem.objective.calls_host and not source.problem.probes:
+            maps_for = functools.cache(lambda _: MapChoice(None, "it would cost further solves"))
         size, rank = int(strategy.population_size), strategy.noise_rank and int(strategy.noise_rank)
-        if strategy._has_default_population and source.choices.population_size is None:
-            size = self._default_population(maps_for)
+        if solves or (strategy._has_default_population and source.choices.population_size is None):
+            size = solves or self._default_population(maps_for)
             source.choices = source.choices._replace(population_size=size)
             size = source.request.for_each_walker(size)
         self.population = spec = NoiseSpec(size, True, strategy.distribution, rank)

@@ -71,6 +71,26 @@ def test_a_step_is_one_call_with_a_row_for_each_probe_and_one_without_noise(stra
     assert logs["fitness"] == pytest.approx([wanted], rel=1e-5) and logs["failed_solves"] == [0]
 
 
+def test_weights_that_are_fewer_than_an_examples_outputs_are_searched_at_as_many_solves():
+    rng, rows = np.random.default_rng(0), []
+    x = rng.normal(size=(8, 12, 2)).astype("float32")
+    y = x @ np.array([1.0, -2.0], "float32")
+
+    def profit(prices, predicted):
+        rows.append(len(predicted))
+        return best_choice(prices, predicted)
+
+    network = keras.Sequential([keras.Input((12, 2)), layers.Dense(1), layers.Flatten()])
+    model, lines = solved(NumPy(profit), network, rate=0.1), []
+    fit_steps(model, 40, x, y)
+    model.summary(print_fn=lambda line, **_: lines.append(line))
+    assert "The 3 weights are fewer to search than an example's 12 outputs" in " ".join(lines)
+    assert best_choice(y, np.asarray(network(x))).mean() > y.max(1).mean() - 0.1
+    rows.clear()
+    model.train_on_batch(x, y)
+    assert sum(rows) == 8 * 17
+
+
 def test_the_mean_estimate_is_the_gradient_of_a_weighted_squared_error():
     network, data = small_network(), (*regression_data(), np.linspace(0, 2, 16, dtype="float32"))
     model = solved(Minimize(NumPy(squared_error)), network, PerExampleES(sigma=0.03))
