@@ -429,8 +429,6 @@ class ESModel(Trainer):
             "network": network_config(self.network),
             "alterations": alterations(self.network),
             "strategy": serialize_keras_object(run.given_strategy or "auto"),
-            "default_sigma": run.strategy._has_default_sigma,
-            "default_population": run.strategy._has_default_population,
             "novelty": serialize_keras_object(run.request.novelty),
             "sparsity": serialize_keras_object(run.request.sparsity),
             **{name: saving.to_config(given) for name, given in run.given.items()},

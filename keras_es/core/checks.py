@@ -72,14 +72,6 @@ def rank(value: object, name: str = "noise_rank") -> None:
         integer(name, value, minimum=1, maximum=2**16)
 
 
-class Default(float):
-    """The default of an argument, which can be told from the same number given by the user."""
-
-
-class DefaultCount(int):
-    """The same for an integer."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """Arguments are read-only: a compiled step would not notice a change."""

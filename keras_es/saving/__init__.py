@@ -17,14 +17,13 @@ from keras_es.core.compat import ask_to_proceed_with_overwrite, file_utils
 from keras_es.fitness import BlackBox, Gym, Minimize, NumPy, OnWorkers
 from keras_es.graph.network import alter
 from keras_es.saving.files import replacing
-from keras_es.saving.upgrade import upgrade
+from keras_es.saving.upgrade import reopen_defaults, upgrade
 from keras_es.sources import Choices
 from keras_es.step.run import LOST, Run
 from keras_es.step.variables import Extras
-from keras_es.strategies.base import BaseStrategy
 from keras_es.swarm import Swarm
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 _HOLDERS = {kind.__name__: kind for kind in (Minimize, NumPy, BlackBox, Gym, Swarm)}
@@ -36,8 +35,6 @@ _SAVED_CHOICES = ("per_example", "chunk_size", "jit_compile", "population_size")
 _PLAIN = ("name", "seed", "memory_budget")
 _SETTINGS = ("strategy", "novelty", "sparsity")
 _CODE = ("fitness", "swarm")
-
-_MARKS = ("default_sigma", "default_population")
 
 _BAD_FILE = (OSError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile)
 
@@ -100,9 +97,12 @@ def from_config(config: dict[str, Any], entry: str) -> Any:
 
 def model_arguments(config: dict[str, Any], custom_objects: Any) -> dict[str, Any]:
     """Those of the `ESModel` that `config` describes."""
-    if check_version(config.get("format_version")) == 1:
+    version = check_version(config.get("format_version"))
+    if version == 1:
         config = upgrade("config", config)
-    require(config, [*_PLAIN, *_SETTINGS, *_CODE, *_MARKS, "network", "alterations"], "config")
+    if version <= 2:
+        config = reopen_defaults(config)
+    require(config, [*_PLAIN, *_SETTINGS, *_CODE, "network", "alterations"], "config")
     require(config["network"], ["class_name", "config"], "network")
     arguments = {name: config[name] for name in _PLAIN}
     with naming("network", errors=(KeyError,)):  # Keras's others name what the user must import
@@ -114,10 +114,6 @@ def model_arguments(config: dict[str, Any], custom_objects: Any) -> dict[str, An
             arguments[name] = part = deserialize_keras_object(config[name], custom_objects)
         if isinstance(part, Settings) and type(part).__module__.startswith("keras_es."):
             require(config[name]["config"], argument_names(type(part)), name)
-    if config["default_sigma"] and isinstance(strategy := arguments["strategy"], BaseStrategy):
-        arguments["strategy"] = strategy._with_default_sigma()
-    if config["default_population"] and isinstance(arguments["strategy"], BaseStrategy):
-        arguments["strategy"] = arguments["strategy"]._with_default_population()
     return arguments | {name: from_config(config[name], name) for name in _CODE}
 
 

@@ -47,7 +47,7 @@ def upgrade(
     hands a model's over one by one. An entry that is None is one that the old file cannot tell.
     """
     if part == "config":
-        new = {"alterations": {}, "default_sigma": False, "default_population": False, **old}
+        new = {"alterations": {}, **old}
         return new | {name: _completed(new[name]) for name in ("fitness", "swarm") if name in new}
     if part == "compile_config":
         choices = {"population_size": None, **old["choices"]}
@@ -65,6 +65,19 @@ def upgrade(
         new.setdefault("extras.swarm.remainders", np.zeros_like(new["extras.swarm.rewards"]))
         new = _without_frozen_copies(new, PureNetwork(network))
     return new | {"extras_size": np.array(sum(name.startswith("extras.") for name in new))}
+
+
+def reopen_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 hold a default as its number and a flag. Today it is None."""
+    strategy = config.get("strategy")
+    if not (isinstance(strategy, dict) and isinstance(strategy.get("config"), dict)):
+        return dict(config)
+    arguments = dict(strategy["config"])
+    sigma_name = "initial_sigma" if "initial_sigma" in arguments else "sigma"
+    for flag, name in (("default_sigma", sigma_name), ("default_population", "population_size")):
+        if config.get(flag) and name in arguments:
+            arguments[name] = None
+    return {**config, "strategy": strategy | {"config": arguments}}
 
 
 class AfterLoading(compat.Saveable):

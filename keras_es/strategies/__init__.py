@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from keras_es.core.checks import Default
 from keras_es.sources import Choices, Request
 from keras_es.strategies.ars import ARS
 from keras_es.strategies.ask_tell import Strategy
@@ -66,9 +65,10 @@ def chosen(given: BaseStrategy | None, request: Request, choices: Choices) -> Ba
     if given is None and request.simulates:
         # Ranks would count a small gain for as much as the rare rollout that finds a new way.
         # A plain z-score would see nothing but the marks of failed runs.
-        sigma = Default(choices.sigma or 0.1)
-        return OpenES(population_size=64, sigma=sigma, shaping="clipped_z_score")
+        open_es = OpenES(population_size=64, shaping="clipped_z_score")
+        return open_es._with_choices(_default_sigma=choices.sigma or 0.1)
     strategy = given or (OpenES() if choices.per_example is False else PerExampleES())
-    if choices.population_size and strategy._has_default_population:
-        return strategy._with_default_population(request.for_each_walker(choices.population_size))
+    if choices.population_size and isinstance(strategy, PerExampleES):
+        population_size = request.for_each_walker(choices.population_size)
+        return strategy._with_choices(population_size=population_size)
     return strategy

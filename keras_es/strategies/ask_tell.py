@@ -14,7 +14,7 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import Harm, Key, Restore, State, Tensor, Tree, checks
-from keras_es.core.checks import Default, Settings, argument_names
+from keras_es.core.checks import Settings, argument_names
 from keras_es.core.trees import all_finite, copied, finite_part, named_leaves
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import population_harm
@@ -30,8 +30,6 @@ from keras_es.strategies.population import (
     Sampling,
     ScoredPopulation,
 )
-
-_SIGMA = Default(0.02)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,9 +67,10 @@ class Strategy(BaseStrategy):
 
     population_size: int = 128
     chunk_size: int | None = None
-    sigma: Sigma = _SIGMA
+    sigma: Sigma | None = None
 
     divides_by_sigma: ClassVar[bool] = False
+    _default_sigma = 0.02
 
     def __post_init__(self) -> None:
         checks.population(self.population_size, self.chunk_size)
@@ -97,7 +96,7 @@ class Strategy(BaseStrategy):
         """
 
     @property
-    def _sigma(self) -> Sigma:
+    def _given_sigma(self) -> Sigma | None:
         return self.sigma
 
     def _build(self, source: Source) -> Estimator:

@@ -24,7 +24,7 @@ from keras_es.core import (
     Tree,
     checks,
 )
-from keras_es.core.checks import Default, DefaultCount, Settings, argument_names
+from keras_es.core.checks import Settings, argument_names
 from keras_es.decorrelation import LayerInputs
 from keras_es.graph.records import LayerInfo
 from keras_es.objectives import NotPerExample, Objective, joint_penalty, separable_slope
@@ -43,7 +43,7 @@ from keras_es.sources.planning import Footprint
 Sigma: TypeAlias = float | LearningRateSchedule
 PASS_STREAM, NOISE_STREAM = 0, 1  # of a step's key: for layers or episodes, and for the strategy
 NO_RULE = "there is no rule for this kind of layer"
-PROBE_SIGMA = Default(0.1)  # of the strategies that probe units
+PROBE_SIGMA = 0.1  # the default of the strategies that probe units
 _WHOLE_PAIRS = 32  # in which those perturb a variable that has no rule
 _WHOLE_SHARE = 0.2  # of their sigma, for such a variable
 
@@ -53,6 +53,7 @@ class BaseStrategy(Settings, abc.ABC):
     """What every strategy is: its settings, and a way to build them for one network."""
 
     _uses_optimizer: ClassVar[bool] = True
+    _default_sigma: ClassVar[float]  # where sigma starts, if the user gives none
 
     def __post_init__(self) -> None:
         scheduled = isinstance(self._sigma, LearningRateSchedule)
@@ -64,7 +65,11 @@ class BaseStrategy(Settings, abc.ABC):
 
     @property
     @abc.abstractmethod
-    def _sigma(self) -> Sigma: ...
+    def _given_sigma(self) -> Sigma | None: ...
+
+    @property
+    def _sigma(self) -> Sigma:
+        return self._default_sigma if self._given_sigma is None else self._given_sigma
 
     def _conflicts(self, request: Request) -> Iterator[str]:
         """Why it cannot serve the request, if that is known before any data is seen."""
@@ -77,32 +82,17 @@ class BaseStrategy(Settings, abc.ABC):
 
     @property
     def _has_default_sigma(self) -> bool:
-        return isinstance(self._sigma, Default)
+        return self._given_sigma is None
 
     @property
     def _sigma_name(self) -> str:
         return "initial_sigma" if "initial_sigma" in argument_names(type(self)) else "sigma"
 
-    @property
-    def _has_default_population(self) -> bool:
-        """Whether a rule may choose the population."""
-        return isinstance(self._arguments.get("population_size"), DefaultCount)
-
-    def _with_default_population(self, size: int | None = None) -> Self:
-        """A copy whose population counts as one that the user did not give."""
-        size, new = DefaultCount(size or self._arguments["population_size"]), copy.copy(self)
-        object.__setattr__(new, "population_size", size)  # the checks could not run in a trace
-        return new
-
-    def _with_default_sigma(self) -> Self:
-        """The same for sigma. A file loses these marks."""
-        if not isinstance(sigma := self._arguments.get(self._sigma_name), float):
-            return self
-        return type(self)(**self._arguments | {self._sigma_name: Default(sigma)})
-
-    @property
-    def _arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name, None) for name in argument_names(type(self))}
+    def _with_choices(self, **choices: object) -> Self:
+        """A copy with other attributes. It skips the checks, which could not run in a trace."""
+        chosen = copy.copy(self)
+        vars(chosen).update(choices)
+        return chosen
 
 
 class Estimate(NamedTuple):

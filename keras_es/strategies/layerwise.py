@@ -94,6 +94,8 @@ class Layerwise(BaseStrategy):
     sigma: Sigma | None = None
     decorrelate: bool = True
 
+    _default_sigma = PROBE_SIGMA
+
     def __post_init__(self) -> None:
         if self.probes is not None:
             checks.integer("probes", self.probes, minimum=1, maximum=_MOST_PROBES)
@@ -101,8 +103,8 @@ class Layerwise(BaseStrategy):
         super().__post_init__()
 
     @property
-    def _sigma(self) -> Sigma:
-        return PROBE_SIGMA if self.sigma is None else self.sigma
+    def _given_sigma(self) -> Sigma | None:
+        return self.sigma
 
     def _conflicts(self, request: Request) -> Iterator[str]:
         return needing_examples(self, request)

@@ -87,13 +87,15 @@ class LocalHeads(BaseStrategy):
     sigma: Sigma | None = None
     decorrelate: bool = True
 
+    _default_sigma = PROBE_SIGMA
+
     def __post_init__(self) -> None:
         checks.choice("decorrelate", self.decorrelate, (True, False))
         super().__post_init__()
 
     @property
-    def _sigma(self) -> Sigma:
-        return PROBE_SIGMA if self.sigma is None else self.sigma
+    def _given_sigma(self) -> Sigma | None:
+        return self.sigma
 
     def _conflicts(self, request: Request) -> Iterator[str]:
         return needing_examples(self, request)

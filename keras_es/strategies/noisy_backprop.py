@@ -40,6 +40,8 @@ class NoisyBackprop(BaseStrategy):
     def __post_init__(self) -> None:
         counts = [checks.integer("steps", n, minimum=1, maximum=10**6) for n in self._counts or [0]]
         object.__setattr__(self, "steps", tuple(counts) if np.ndim(self.steps) else counts[0])
+        if self.sigma is None:  # no score tells how it should adapt
+            checks.positive("sigma", self.sigma)
         super().__post_init__()
 
     @property
@@ -47,7 +49,7 @@ class NoisyBackprop(BaseStrategy):
         return np.ravel(self.steps).tolist()
 
     @property
-    def _sigma(self) -> Sigma:
+    def _given_sigma(self) -> Sigma | None:
         return self.sigma
 
     def _conflicts(self, request: Request) -> Iterator[str]:

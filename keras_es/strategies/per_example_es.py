@@ -14,7 +14,6 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import Key, Restore, State, Tensor, Tree, checks
-from keras_es.core.checks import Default, DefaultCount
 from keras_es.core.trees import finite_part
 from keras_es.decorrelation import AVERAGED_SHARE, ROWS, LayerInputs
 from keras_es.graph.network import merged
@@ -66,7 +65,7 @@ _RECURRENT_SHARE = 0.1
 _WITH_MAPS = 32  # candidates, on a processor
 _MOST_PROBES = 64  # of a last layer
 _PROBE_STREAM = 2**31 - 1  # lower numbers are the pairs'
-_SIGMA, _POPULATION = Default(0.3), DefaultCount(128)
+_SIGMA = 0.3
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -116,23 +115,26 @@ class PerExampleES(BaseStrategy):
             only. Defaults to `None`, a fixed rule on the network and the batch.
     """
 
-    population_size: int = _POPULATION
+    population_size: int | None = None
     chunk_size: int | None = None
-    sigma: Sigma = _SIGMA
+    sigma: Sigma | None = None
     noise_rank: int | None = None
     distribution: str = "rademacher"
     decorrelate: bool = True
 
+    _default_sigma = _SIGMA
+
     def __post_init__(self) -> None:
         checks.choice("decorrelate", self.decorrelate, (True, False))
-        checks.population(self.population_size, self.chunk_size)
-        checks.pairs(self.population_size)
+        population_size = 2 if self.population_size is None else self.population_size
+        checks.population(population_size, self.chunk_size)
+        checks.pairs(population_size)
         checks.rank(self.noise_rank)
         checks.choice("distribution", self.distribution, noise.DISTRIBUTIONS)
         super().__post_init__()
 
     @property
-    def _sigma(self) -> Sigma:
+    def _given_sigma(self) -> Sigma | None:
         return self.sigma
 
     def _conflicts(self, request: Request) -> Iterator[str]:
@@ -161,15 +163,19 @@ class _PerExample(SlopeEstimator):
     def __init__(self, strategy: PerExampleES, source: Source) -> None:
         super().__init__(strategy, source, strategy.decorrelate)
         source, analysis = self.source, self.source.analysis
-        solves = source.solve_candidates_if_fewer() if strategy._has_default_population else None
+        is_open = strategy.population_size is None or source.choices.population_size is not None
+        solves = source.solve_candidates_if_fewer() if is_open else None
         self._reaches = source.score_examples()
         self._plan = plan = plan_credits(analysis, source.tokens)
         self._unbiased = with_own_statistics(plan, analysis)
         maps_for = functools.cache(functools.partial(choose_maps, analysis, plan, self._reaches))
         if source.problem.objective.calls_host and not source.problem.probes:
             maps_for = functools.cache(lambda _: MapChoice(None, "it would cost further solves"))
-        size, rank = int(strategy.population_size), strategy.noise_rank and int(strategy.noise_rank)
-        if solves or (strategy._has_default_population and source.choices.population_size is None):
+        size, rank = (
+            int(strategy.population_size or 0),
+            strategy.noise_rank and int(strategy.noise_rank),
+        )
+        if solves or not size:
             size = solves or self._default_population(maps_for)
             source.choices = source.choices._replace(population_size=size)
             size = source.request.for_each_walker(size)

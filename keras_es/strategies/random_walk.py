@@ -9,13 +9,11 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import Batch, Key, Report, Restore, State, StepInfo, Tensor, checks, trees
-from keras_es.core.checks import Default
 from keras_es.sampling import noise
 from keras_es.sources import Request, Source, refusals
 from keras_es.sources.data import DataSource
 from keras_es.strategies.base import NOISE_STREAM, PASS_STREAM, BaseStrategy, Sigma, Walk
 
-_SIGMA = Default(0.01)
 _MOST_SEEDS = 10**8
 _FIRST_STD = 0.1
 
@@ -44,11 +42,12 @@ class RandomWalk(BaseStrategy):
             `None`: the chain starts from the network's own weights.
     """
 
-    sigma: Sigma = _SIGMA
+    sigma: Sigma | None = None
     capacity: int = 10_000
     initial_seed: int | None = None
 
     _uses_optimizer: ClassVar[bool] = False
+    _default_sigma = 0.01
 
     def __post_init__(self) -> None:
         checks.integer("capacity", self.capacity, minimum=1, maximum=_MOST_SEEDS)
@@ -57,7 +56,7 @@ class RandomWalk(BaseStrategy):
         super().__post_init__()
 
     @property
-    def _sigma(self) -> Sigma:
+    def _given_sigma(self) -> Sigma | None:
         return self.sigma
 
     def _conflicts(self, request: Request) -> Iterator[str]:

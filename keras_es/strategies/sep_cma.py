@@ -37,7 +37,7 @@ class SepCMA(Strategy):
         chunk_size: As in `OpenES`. Defaults to `None`.
     """
 
-    initial_sigma: Any = Strategy.sigma
+    initial_sigma: Any = None
     sigma: ClassVar = property(lambda self: self.initial_sigma)  # type: ignore[misc]
 
     def init(self, weights: list[Any]) -> dict[str, Any]:

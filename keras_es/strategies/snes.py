@@ -44,7 +44,7 @@ class SNES(Strategy):
         chunk_size: As in `OpenES`. Defaults to `None`.
     """
 
-    initial_sigma: Sigma = Strategy.sigma
+    initial_sigma: Sigma | None = None
     sigma: ClassVar = property(lambda self: self.initial_sigma)  # type: ignore[misc]
     sigma_learning_rate: float | None = None
 

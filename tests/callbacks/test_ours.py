@@ -27,7 +27,7 @@ def test_the_scheduler_sees_the_sigma_of_the_strategy_that_auto_picks():
     network = small_network(head=keras.ops.round)
     model = compiled(network, loss=lambda y, p: keras.ops.mean(keras.ops.square(y - p)))
     history = fit(model, 2, SigmaScheduler(lambda epoch, sigma: sigma / 2))
-    assert history["sigma"] == pytest.approx([OpenES().sigma / 2, OpenES().sigma / 4])
+    assert history["sigma"] == pytest.approx([0.02 / 2, 0.02 / 4])
     with pytest.raises(ValueError, match="`sigma` must be a positive"):
         fit(model, 1, SigmaScheduler(lambda epoch, sigma: 0))
 
