@@ -562,10 +562,6 @@ class ESModel(Trainer):
         return self._run.request.calls_host or bool(hosts_of(self.network))
 
     @property
-    def _saves_memory(self) -> bool:
-        return self._run.prepared.in_place
-
-    @property
     def _has_unbuilt_fitness(self) -> bool:
         scorer = self._run.request.scorer
         return scorer is not None and not scorer.built

@@ -1,6 +1,4 @@
-"""A large network's candidates run singly, and plain SGD moves its weights in place."""
-
-import signal
+"""A large network's candidates run singly."""
 
 import keras
 import numpy as np
@@ -9,7 +7,6 @@ from keras import layers
 
 from keras_es.sampling import noise
 from keras_es.sources import planning
-from keras_es.step.update import Step
 from keras_es.strategies import OpenES
 from tests.families import masked_rnn, tied_and_subclassed
 from tests.helpers import (
@@ -17,7 +14,6 @@ from tests.helpers import (
     assert_identical,
     compiled,
     fit_steps,
-    jax_only,
     numbers,
     prepare,
     regression_data,
@@ -48,9 +44,6 @@ def test_a_part_of_the_noise_is_drawn_alone_with_the_same_bits(distribution):
     ],
 )
 def test_its_steps_are_those_of_a_small_network(make, options, momentum, monkeypatch):
-    in_place, calls = Step._in_place, []
-    monkeypatch.setattr(Step, "_in_place", lambda *a: calls.append(1) or in_place(*a))
-
     def change():
         keras.utils.set_random_seed(0)
         network, x = make()
@@ -67,7 +60,7 @@ def test_its_steps_are_those_of_a_small_network(make, options, momentum, monkeyp
     assert not regenerates
     monkeypatch.setattr(planning, "_LARGE", 0)
     got, regenerates = change()
-    assert regenerates and bool(calls) == (not momentum)
+    assert regenerates
     assert_close(got, wanted)
 
 
@@ -90,33 +83,6 @@ def test_half_precision_weights_come_back_bit_for_bit_and_survive_a_bad_batch(la
     assert model.optimizer.iterations.numpy() == 3
     fit_steps(model, 1, x, y)
     assert (network.get_weights()[0] != before[0]).any()
-
-
-@jax_only
-def test_ctrl_c_during_a_step_in_place_leaves_a_whole_step(large, monkeypatch):
-    def model_of():
-        keras.utils.set_random_seed(0)
-        return compiled(strategy=OpenES(population_size=4, chunk_size=2), optimizer="sgd")
-
-    wanted, model, steps = model_of(), model_of(), []
-    fit_steps(wanted, 2, *regression_data())
-    keep = type(model)._keep
-
-    def interrupted(self, state):
-        steps.append(self.network.weights[0].value.is_deleted())
-        if len(steps) == 2:
-            signal.raise_signal(signal.SIGINT)
-        keep(self, state)
-
-    monkeypatch.setattr(type(model), "_keep", interrupted)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            fit_steps(model, 5, *regression_data())
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert steps[-1]  # the step had taken the weights' memory
-    assert_identical(model.get_weights(), wanted.get_weights())
 
 
 def test_it_is_analysed_on_a_few_examples(large):

@@ -210,11 +210,6 @@ class BaseTrainer(compat.Model):
         """Whether a fitness or a layer calls back into Python."""
         raise NotImplementedError
 
-    @property
-    def _saves_memory(self) -> bool:
-        """Whether the step has been assembled to hold no second copy of the weights."""
-        raise NotImplementedError
-
     # From the backend.
 
     def _stepping(self, *args: Tree) -> AbstractContextManager[tuple[Tree, Callable[[Logs], Tree]]]:

@@ -38,23 +38,6 @@ def descend(
     return moved._replace(slots=state.slots[:start] + moved.slots)
 
 
-def is_plain_sgd(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> bool:
-    """Whether its update is the rate times the gradient, and nothing more."""
-    options = ["momentum", "weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "use_ema"]
-    options += ["gradient_accumulation_steps", "loss_scale_factor"]
-    return (
-        type(optimizer) is keras.optimizers.SGD
-        and not any(getattr(optimizer, option) for option in options)
-        and not any(weight.constraint or weight.overwrite_with_gradient for weight in weights)
-    )
-
-
-def count_step(optimizer: keras.Optimizer, slots: list[Tensor]) -> list[Tensor]:
-    """What an update does to the slots of plain SGD."""
-    pairs = zip(optimizer.variables, slots, strict=True)
-    return [slot + 1 if variable is optimizer.iterations else slot for variable, slot in pairs]
-
-
 def learning_rate(optimizer: keras.Optimizer) -> Tensor:
     """The present rate. For a `MultiOptimizer`, it is the largest that any weight has."""
     rates = (part.learning_rate for part in updaters(optimizer) if part.built)

@@ -6,8 +6,6 @@ import functools
 import inspect
 import itertools
 import math
-import signal
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,57 +44,30 @@ class _Unchanged:
 
 def _jit_without_copies(
     step: StepFunction,
-    keep: Callable[[Tree], None] | None,
     outside: Callable[[], list[keras.Variable]],
     **options: Any,
 ) -> StepFunction:
     """Keras's step returns all variables, and a compiled one would copy those that are frozen.
 
-    With `keep`, the new trainable weights take the old ones' memory, and it is given the new state.
     `outside` lists the variables that the step may read from outside its state.
     """
 
-    def changes(first: Tree, rest: Tree, data: Tree, outside_values: list[Tensor]) -> Tree:
-        state = (first, *rest)
+    def changes(state: Tree, data: Tree, outside_values: list[Tensor]) -> Tree:
         places = {id(leaf): _Unchanged(place) for place, leaf in enumerate(jax.tree.leaves(state))}
         with _storing(outside(), outside_values):
             result = step(state, data)
         return jax.tree.map(lambda leaf: places.get(id(leaf), leaf), result)
 
     changes.__name__ = getattr(step, "__name__", "step")  # for JAX's logs and profiles
-    compiled = jax.jit(changes, donate_argnums=(0,) if keep else (), **options)
+    compiled = jax.jit(changes, **options)
 
     def whole(state: Tree, data: Tree) -> Tree:
         given = jax.tree.leaves(state)
-        changed = compiled(state[0], state[1:], data, read(outside()))
+        changed = compiled(state, data, read(outside()))
         leaves, form = jax.tree.flatten(changed, lambda leaf: type(leaf) is _Unchanged)
         return form.unflatten(given[x.place] if type(x) is _Unchanged else x for x in leaves)
 
-    if keep is None:
-        return whole
-
-    def in_place(state: Tree, data: Tree) -> Tree:
-        with _deferring_interrupts():  # meanwhile, the variables have no values
-            logs, state = whole(state, data)
-            keep(state)
-        return logs, state
-
-    return in_place
-
-
-@contextlib.contextmanager
-def _deferring_interrupts() -> Iterator[None]:
-    handler, received = signal.getsignal(signal.SIGINT), list[Any]()
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if received:
-        handler(*received[0])
+    return whole
 
 
 @contextlib.contextmanager
@@ -150,12 +121,6 @@ class Trainer(BaseTrainer):
             self.metrics_variables,
         )
 
-    def _keep(self, state: Tree) -> None:
-        pairs = zip(*map(keras.tree.flatten, (self._step_variables, state)), strict=True)
-        for variable, value in pairs:
-            variable.assign(value)
-        compat.forget_jax_state(self)
-
     def test_step(self, state: Tree, data: Tree) -> tuple[dict[str, Tensor], Tree]:
         if self._has_data:
             return super().test_step(state, data)
@@ -204,12 +169,10 @@ class Trainer(BaseTrainer):
             step = jax.disable_jit()(step)  # else the loop over chunks would still be traced
         elif self.jit_compile:
             is_training = inspect.unwrap(step) == self.train_step
-            donates = is_training and self._saves_memory and not self._calls_host
             # Keras's test step hides the network's weights from a metric, and so from a fitness.
             outside = self._outside_variables if is_training else lambda: self._changes.variables
             step = _jit_without_copies(
                 step,
-                self._keep if donates else None,
                 functools.cache(outside),
                 out_shardings=options.get("out_shardings"),
             )

@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import Clean, Devices, Key, State, Tensor, Tree, trees
+from keras_es.core import Clean, Devices, Key, State, Tensor, Tree
 from keras_es.sampling import noise
 
 
@@ -186,21 +186,6 @@ class Candidates:
             return [total + e.weighted_sum(row) for total, e in zip(totals, parts, strict=True)]
 
         return self._fold(visit, [ops.zeros_like(weight) for weight in self.weights])
-
-    def add_to(self, weights: list[Tensor], coefficients: Tensor) -> list[Tensor]:
-        """`weights + combine(coefficients)`. No variable waits for another, or needs a copy."""
-        keys = noise.fold_in(self.key, np.arange(self.spec.directions, dtype="int32"))
-
-        def add(index: int, direction: Tensor, weight: Tensor) -> Tensor:
-            key, size = trees.take([keys, coefficients], direction)
-            return self.moved(weight, index, key, size)
-
-        if self.spec.directions == 1:
-            return [add(index, 0, weight) for index, weight in enumerate(weights)]
-        return [
-            backend.loop(0, self.spec.directions, functools.partial(add, index), weight)
-            for index, weight in enumerate(weights)
-        ]
 
     def moved(self, weight: Tensor, index: int, key: Key, size: Tensor) -> Tensor:
         """`weight + size * E`, with one variable's part of the direction that has this key."""

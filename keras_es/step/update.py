@@ -45,7 +45,6 @@ class Step:
         source: Where the scores come from.
         strategy: The one in use, built for the network.
         variables: The model's own that a step changes, without extras.
-        in_place: Whether a step needs no second copy of the weights.
     """
 
     def __call__(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
@@ -99,8 +98,6 @@ class Step:
         self.swarm = request.swarm and self._swarm(request.swarm, settings)
         is_searched = bool(request.swarm and request.swarm.sigma_range)
         self.adapts_sigma = settings._has_default_sigma and not is_searched
-        is_alone = self.strategy.layout.regenerates and not (request.swarm or request.sparsity)
-        self.in_place = is_alone and descent.is_plain_sgd(optimizer, pure.weights)
         if source.normalization:
             source.normalization.averages = descent.average_slots(optimizer, self.variables)
         if isinstance(source, DataSource):
@@ -142,7 +139,7 @@ class Step:
         searched = normalization.searched(state) if normalization else state
         clean = estimator.run(searched, batch, noise.fold_in(info.key, PASS_STREAM))
         estimate = estimator.estimate(clean, noise.fold_in(info.key, NOISE_STREAM), info.sigma)
-        gradients = _formed(estimate, searched)
+        gradients = estimate.gradients
         return raw_gradients(normalization.folds(state), gradients) if normalization else gradients
 
     def check_fitness(self, scorer: Scorer | None) -> None:
@@ -163,30 +160,23 @@ class Step:
         )
         if info.most_excess is not None:
             wanted = ops.logical_and(wanted, estimate.harm.excess <= info.most_excess)
-        if estimate.add_to and self.in_place:
-            after, is_finite = self._in_place(state, observed, estimate, gain, wanted)
-        else:
-            rate, narrowing = info.rate, 1.0
-            if info.gain is not None and ops.is_tensor(estimate.harm.in_steps):
-                narrowing = ops.where(estimate.harm.in_steps, ops.minimum(info.gain, 1.0), 1.0)
-                slowing = ops.minimum(narrowing / _FULL_RATE, 1.0)
-                rate = slowing if rate is None else rate * slowing
-            gradients, extras = _formed(estimate, state), dict(estimate.extras)
-            if layers := strategy.decorrelated:
-                gradients, extras["momentum"] = for_optimizer(
-                    gradients, estimate.inputs, layers, state.extras["momentum"], narrowing
-                )
-            gradients = self._normalize_stepped(gradients)
-            if gain is not None:
-                gradients = [ops.cast(gain, g.dtype) * g for g in gradients]
-            moved = descent.descend(
-                self._optimizer, self.variables.weights, observed, gradients, rate
+        rate, narrowing = info.rate, 1.0
+        if info.gain is not None and ops.is_tensor(estimate.harm.in_steps):
+            narrowing = ops.where(estimate.harm.in_steps, ops.minimum(info.gain, 1.0), 1.0)
+            slowing = ops.minimum(narrowing / _FULL_RATE, 1.0)
+            rate = slowing if rate is None else rate * slowing
+        gradients, extras = estimate.gradients, dict(estimate.extras)
+        if layers := strategy.decorrelated:
+            gradients, extras["momentum"] = for_optimizer(
+                gradients, estimate.inputs, layers, state.extras["momentum"], narrowing
             )
-            is_finite = trees.all_finite([moved.weights, moved.slots])
-            kept = trees.select(ops.logical_and(estimate.informed, is_finite), observed, state)
-            after = trees.select(
-                ops.logical_and(wanted, is_finite), moved.with_extras(**extras), kept
-            )
+        gradients = self._normalize_stepped(gradients)
+        if gain is not None:
+            gradients = [ops.cast(gain, g.dtype) * g for g in gradients]
+        moved = descent.descend(self._optimizer, self.variables.weights, observed, gradients, rate)
+        is_finite = trees.all_finite([moved.weights, moved.slots])
+        kept = trees.select(ops.logical_and(estimate.informed, is_finite), observed, state)
+        after = trees.select(ops.logical_and(wanted, is_finite), moved.with_extras(**extras), kept)
         return after, Report(
             metrics,
             estimate.scores,
@@ -210,22 +200,6 @@ class Step:
                 size = ops.cast(scales.root_mean_square(gradients[index]), gradients[index].dtype)
                 gradients[index] = ops.divide_no_nan(gradients[index], size)
         return gradients
-
-    def _in_place(
-        self, state: State, observed: State, estimate: Estimate, gain: Tensor | None, wanted: Tensor
-    ) -> tuple[State, Tensor]:
-        """A step of plain SGD, and whether it is finite. That is known before any weight moves.
-
-        With 65 million weights, it lowers the peak memory by 13% on TensorFlow, and by 27% on JAX.
-        """
-        assert estimate.add_to
-        rate = ops.cast(self.learning_rate(), estimate.scores.dtype)
-        rate = rate if gain is None else rate * ops.cast(gain, rate.dtype)
-        applied = ops.logical_and(wanted, is_finite := ops.isfinite(rate))
-        moved = observed._replace(slots=descent.count_step(self._optimizer, state.slots))
-        after = trees.select(applied, moved.with_extras(**estimate.extras), state)
-        weights = estimate.add_to(after.weights, ops.where(applied, -rate, 0.0))
-        return after._replace(weights=weights), is_finite
 
     def _idle(self, state: State) -> dict[int, np.ndarray]:
         """By a kernel's place, its input channels that normalising leaves at zero."""
@@ -270,10 +244,3 @@ class Step:
 
     def learning_rate(self) -> Tensor:
         return descent.learning_rate(self._optimizer)
-
-
-def _formed(estimate: Estimate, state: State) -> list[Tensor]:
-    if estimate.add_to is None:
-        return estimate.gradients
-    zeros = [ops.zeros_like(weight) for weight in state.weights]
-    return estimate.add_to(zeros, ops.ones((), estimate.scores.dtype))

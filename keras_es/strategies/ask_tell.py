@@ -15,7 +15,7 @@ from keras import ops
 from keras_es.backends import backend
 from keras_es.core import Harm, Key, Restore, State, Tensor, Tree, checks
 from keras_es.core.checks import Settings, argument_names
-from keras_es.core.trees import all_finite, copied, finite_part, named_leaves
+from keras_es.core.trees import copied, named_leaves
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import population_harm
 from keras_es.sampling.candidates import Candidates, NoiseSpec, Pass
@@ -25,7 +25,6 @@ from keras_es.sources import Source, refusals
 from keras_es.sources.simulator import SimulatorSource
 from keras_es.strategies.base import BaseStrategy, Estimate, Estimator, Sigma
 from keras_es.strategies.population import (
-    ListeningPopulation,
     Population,
     Sampling,
     ScoredPopulation,
@@ -140,26 +139,13 @@ class _AskTell(Estimator):
         if self._bonus:
             second, extras["novelty"] = self._bonus.scores(scores.behaviors, held["novelty"])
             blend = second, self._bonus.weight
-        informed, along = ops.any(ops.isfinite(scores.compared)), None
+        informed = ops.any(ops.isfinite(scores.compared))
         if self._strategy._has_default_sigma:
             harm = population_harm(*scores.beside_clean(), spec.mirrored)
         is_flat = are_flat(scores.compared)
-        # A state might keep the sum of the noise, which then has to be formed.
-        if self.layout.regenerates and not keras.tree.flatten(own):
-            listener = ListeningPopulation(candidates, sigma, scores.compared, blend)
-            along = listener.coefficients_of(self._told(own, listener, weights)[0])
-        if along is None:
-            population = ScoredPopulation(candidates, sigma, scores.compared, blend)
-            gradients, extras["strategy"] = self._told(own, population, weights)
-            return Estimate(gradients, scores.logged, informed, extras, harm=harm, is_flat=is_flat)
-
-        def add_to(weights: list[Tensor], factor: Tensor) -> list[Tensor]:
-            return candidates.add_to(weights, finite_part(factor * along))
-
-        informed = ops.logical_and(informed, all_finite(along))
-        return Estimate(
-            [], scores.logged, informed, extras, harm=harm, is_flat=is_flat, add_to=add_to
-        )
+        population = ScoredPopulation(candidates, sigma, scores.compared, blend)
+        gradients, extras["strategy"] = self._told(own, population, weights)
+        return Estimate(gradients, scores.logged, informed, extras, harm=harm, is_flat=is_flat)
 
     def gain(self, factor: Tensor) -> Tensor | None:
         """Ranks do not shrink with sigma either, and SGD's steps would grow as sigma fell."""

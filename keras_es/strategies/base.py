@@ -107,8 +107,6 @@ class Estimate(NamedTuple):
     harm: Harm = Harm()
     is_flat: Tensor | None = None  # as in `Report`, if the `scores` are too rounded to tell
     logs: Mapping[str, Tensor] = NOTHING
-    # Stands in for the gradients, and needs no copy of them: (weights, c) -> weights + c * those.
-    add_to: Callable[[list[Tensor], Tensor], list[Tensor]] | None = None
 
 
 class BuiltStrategy:

@@ -150,10 +150,7 @@ class ScoredPopulation:
         signs = self._candidates.spec.signs
         table = ops.reshape(coefficients, (-1, len(signs)))
         signed = table if squared else table * ops.array(signs, table.dtype)
-        return self._combined(ops.sum(signed, 1), squared)
-
-    def _combined(self, by_direction: Tensor, squared: bool) -> list[Tensor]:
-        return self._candidates.combine(by_direction, squared)
+        return self._candidates.combine(ops.sum(signed, 1), squared)
 
     def _check_shape(self, method: str, shape: tuple[int, ...]) -> None:
         if shape != (self.size,):
@@ -183,19 +180,3 @@ class ScoredPopulation:
 
         totals = candidates.map(lambda direction: ops.stack([total(direction, s) for s in signs]))
         return ops.ravel(totals) / sum(math.prod(weight.shape) for weight in candidates.weights)
-
-
-class ListeningPopulation(ScoredPopulation):
-    """It draws no noise, and only notes what a strategy would combine."""
-
-    _sums: tuple[tuple[list[Tensor], Tensor | None], ...] = ()  # each result, and its coefficients
-
-    def coefficients_of(self, gradients: Sequence[Tensor]) -> Tensor | None:
-        """One for each direction, if these are just what the only `combine_noise` has returned."""
-        results = [list(map(id, totals)) for totals, _ in self._sums]
-        return self._sums[0][1] if results == [list(map(id, gradients))] else None
-
-    def _combined(self, by_direction: Tensor, squared: bool) -> list[Tensor]:
-        totals = [ops.zeros_like(weight) for weight in self._candidates.weights]
-        self._sums += ((list(totals), None if squared else by_direction),)
-        return totals

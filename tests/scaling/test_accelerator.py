@@ -68,7 +68,8 @@ def step_for_a_gpu(model):
         state = keras.tree.map_structure(lambda v: v.value, model._step_variables)
         step = jax.jit(model.train_step)
         assert "f64" not in jax.export.export(step, platforms=["cuda"])(state, data).mlir_module()
-        return model._keep(step(state, data)[1])
+        after = step(state, data)[1]
+        return keras.tree.map_structure(keras.Variable.assign, model._step_variables, after)
     import tensorflow as tf
 
     step = tf.function(model.train_step, autograph=False).get_concrete_function(data)
