@@ -18,16 +18,18 @@ from keras_es.sampling import noise
 class Full(NamedTuple):
     """The noise E on one variable, with one number for each weight.
 
-    `times` and `squared_norm` take one direction, `weighted_sum` a stack of them, `formed` either.
+    `times` and `squared_norm` take one direction, of the variable's shape. `weighted_sum` takes a
+    stack of directions, as (directions, *shape). `formed` takes either.
     """
 
     noise: Tensor
 
     def formed(self) -> Tensor:
+        """E itself."""
         return self.noise
 
     def times(self, x: Tensor) -> Tensor:
-        """x E."""
+        """x E, from (..., inputs) to (..., units)."""
         return ops.matmul(x, self.noise)
 
     def squared_norm(self, weight: Tensor, step: Tensor) -> Tensor:
@@ -35,35 +37,40 @@ class Full(NamedTuple):
         return ops.sum(ops.square(weight + step * self.noise))
 
     def weighted_sum(self, coefficients: Tensor) -> Tensor:
+        """sum_p coefficients[p] * E_p, for coefficients of (directions,)."""
         row = ops.cast(coefficients, self.noise.dtype)[None]
-        total = ops.matmul(row, ops.reshape(self.noise, (row.shape[1], -1)))
-        return ops.reshape(total, self.noise.shape[1:])
+        flat_noise = ops.reshape(self.noise, (row.shape[1], -1))
+        return ops.reshape(ops.matmul(row, flat_noise), self.noise.shape[1:])
 
 
 class LowRank(NamedTuple):
-    """E = left^T right, of shapes (rank, inputs) and (rank, units), scaled to unit variance."""
+    """The noise E = left^T right on one kernel, scaled to unit variance. It is used like `Full`."""
 
-    left: Tensor
-    right: Tensor
+    left: Tensor  # (rank, inputs)
+    right: Tensor  # (rank, units)
 
     def formed(self) -> Tensor:
+        """E itself, as (inputs, units)."""
         return ops.matmul(ops.swapaxes(self.left, -1, -2), self.right)
 
     def times(self, x: Tensor) -> Tensor:
-        """x E, without forming E."""
+        """x E, from (..., inputs) to (..., units), without forming E."""
         return ops.matmul(ops.matmul(x, ops.transpose(self.left)), self.right)
 
     def squared_norm(self, weight: Tensor, step: Tensor) -> Tensor:
         """|weight + step E|^2, without forming E."""
-        cross = ops.sum(ops.matmul(self.left, weight) * self.right)
-        left_gram, right_gram = (ops.matmul(factor, ops.transpose(factor)) for factor in self)
-        own = ops.sum(left_gram * right_gram)
-        return ops.sum(ops.square(weight)) + 2 * step * cross + step * step * own
+        inner_product = ops.sum(ops.matmul(self.left, weight) * self.right)
+        left_gram = ops.matmul(self.left, ops.transpose(self.left))
+        right_gram = ops.matmul(self.right, ops.transpose(self.right))
+        noise_square = ops.sum(left_gram * right_gram)
+        return ops.sum(ops.square(weight)) + 2 * step * inner_product + step * step * noise_square
 
     def weighted_sum(self, coefficients: Tensor) -> Tensor:
-        left = self.left * ops.cast(coefficients, self.left.dtype)[:, None, None]
-        rows = (ops.reshape(factor, (-1, factor.shape[-1])) for factor in (left, self.right))
-        return LowRank(*rows).formed()
+        """sum_p coefficients[p] * E_p, as one product of rank `directions * rank`."""
+        weighted_left = self.left * ops.cast(coefficients, self.left.dtype)[:, None, None]
+        left_rows = ops.reshape(weighted_left, (-1, weighted_left.shape[-1]))
+        right_rows = ops.reshape(self.right, (-1, self.right.shape[-1]))
+        return LowRank(left_rows, right_rows).formed()
 
 
 # One direction in the space of the whole model: an entry for each trainable variable.
@@ -73,18 +80,20 @@ Direction: TypeAlias = list[Full | LowRank]
 class NoiseSpec(NamedTuple):
     """How a strategy draws its candidates."""
 
-    size: int
+    size: int  # the number of candidates
     mirrored: bool
     distribution: str
-    rank: int | None
+    rank: int | None  # of the noise on kernels; None is full rank
     is_scaled: bool = False  # whether each weight has a standard deviation of its own
 
     @property
     def signs(self) -> tuple[float, ...]:
+        """The sign of each candidate along one direction."""
         return (1.0, -1.0) if self.mirrored else (1.0,)
 
     @property
     def directions(self) -> int:
+        """The number of directions. A mirrored pair shares one."""
         return self.size // len(self.signs)
 
 
@@ -92,12 +101,13 @@ class Layout(NamedTuple):
     """How the candidates of a step are run."""
 
     chunk_size: int  # the most candidates that are in memory at once
-    factorable: frozenset[int]  # the weights whose noise it can apply as two factors
+    factorable: frozenset[int]  # the indices of the weights whose noise may stay in two factors
     devices: Devices = Devices()
     # Fixes a pure function's first arguments. A step that runs eagerly also compiles it here.
     bind: Callable[..., Callable[..., Tree]] = functools.partial
-    # The weights that are read in steps, and the size of noise that suits each, over its own size.
-    # Their noise is Gaussian. One size of noise would never move those beyond it across a step.
+    # For each variable that is read in steps: its index, and the size of noise that suits it, over
+    # its own size. That noise is Gaussian, since noise of one size would never move the weights
+    # beyond that size across a step.
     quantized: tuple[tuple[int, float], ...] = ()
     # Whether candidates run singly, and each variable's noise is drawn only when it is needed.
     regenerates: bool = False
@@ -108,14 +118,21 @@ class Chunk(NamedTuple):
 
     position: Tensor  # 0 for the first chunk
     directions: Direction
-    live: Tensor  # False for the directions that only pad the last chunk
+    live: Tensor  # (width,): False for the directions that only pad the last chunk
 
     def map(self, function: Callable[[Direction], Tree]) -> Tree:
-        """The stacked results of `function` on each direction."""
+        """Calls `function` on each direction, and stacks the results."""
         if self.live.shape[0] > 1:
             return backend.vectorized_map(function, self.directions)
-        result = function(keras.tree.map_structure(lambda x: ops.squeeze(x, 0), self.directions))
-        return keras.tree.map_structure(lambda x: ops.expand_dims(x, 0), result)
+        direction = keras.tree.map_structure(lambda x: ops.squeeze(x, 0), self.directions)
+        return keras.tree.map_structure(lambda x: ops.expand_dims(x, 0), function(direction))
+
+
+class ScanResult(NamedTuple):
+    """What `Candidates.scan` has collected over the chunks."""
+
+    scores: Tensor
+    totals: Tree
 
 
 class Candidates:
@@ -123,6 +140,10 @@ class Candidates:
 
     E_p depends on the key, on p and on the weights' shapes, and not on the chunk that it falls in.
     Its entries have variance 1, unless `scales` gives each weight a standard deviation.
+
+    Attributes:
+        width: The number of directions in a chunk.
+        chunks: The number of chunks.
     """
 
     def __init__(
@@ -136,112 +157,131 @@ class Candidates:
     ) -> None:
         self.weights = weights
         self.sigmas = [ops.cast(s, w.dtype) for s, w in zip(sigmas, weights, strict=True)]
-        self.spec = spec
-        self.scales = scales
         self.key = key
-        self._factored = layout.factorable if spec.rank else frozenset()
-        most = max(1, layout.chunk_size // len(spec.signs))
-        self.layout, devices = layout, layout.devices.count
-        turns = math.ceil(spec.directions / (most * devices))
-        self.width = math.ceil(spec.directions / (turns * devices))  # of a chunk
+        self.spec = spec
+        self.layout = layout
+        self.scales = scales
+        self._low_rank_indices = layout.factorable if spec.rank else frozenset()
+
+        # The chunks are as even as they can be, so that little of the last one is padding.
+        max_width = max(1, layout.chunk_size // len(spec.signs))
+        devices = layout.devices.count
+        chunks_per_device = math.ceil(spec.directions / (max_width * devices))
+        self.width = math.ceil(spec.directions / (chunks_per_device * devices))
         self.chunks = math.ceil(spec.directions / self.width)
 
     def scan(
         self, function: Callable[[Chunk], tuple[Tensor, Tree]], zeros: Tree, shape: Tree = ()
-    ) -> tuple[Tensor, Tree]:
-        """Run `function` on each chunk in turn, holding only one on each device.
+    ) -> ScanResult:
+        """Runs `function` on each chunk in turn, with only one in memory on each device.
 
-        It returns the chunk's scores, (directions, signs), and a tree shaped like `zeros`.
-        The result is the scores of all candidates, and the sum of the trees.
+        `function` returns the chunk's scores, as (width, signs, *shape), and a tree like `zeros`.
+        The result has all scores, as (directions, signs, *shape), and the sum of the trees.
         """
 
-        def visit(chunk: Chunk, held: Tree) -> Tree:
-            scores, part = function(chunk)
-            place = ops.reshape(chunk.position, (1, 1))
-            table = ops.scatter_update(held[0], place, ops.cast(scores, held[0].dtype)[None])
-            return table, keras.tree.map_structure(operator.add, held[1], part)
+        def add_chunk(chunk: Chunk, so_far: ScanResult) -> ScanResult:
+            scores, terms = function(chunk)
+            scores = ops.cast(scores, so_far.scores.dtype)
+            index = ops.reshape(chunk.position, (1, 1))
+            table = ops.scatter_update(so_far.scores, index, scores[None])
+            return ScanResult(table, _add_trees(so_far.totals, terms))
 
-        blank = ops.zeros((self.chunks, self.width, len(self.spec.signs), *shape))
-        table, total = self._fold(visit, (blank, zeros))
-        rows = ops.reshape(table, (self.chunks * self.width, len(self.spec.signs), *shape))
-        return rows[: self.spec.directions], total
+        row_shape = (len(self.spec.signs), *shape)
+        empty_table = ops.zeros((self.chunks, self.width, *row_shape))
+        table, totals = self._accumulate(add_chunk, ScanResult(empty_table, zeros))
+        padded_scores = ops.reshape(table, (self.chunks * self.width, *row_shape))
+        return ScanResult(padded_scores[: self.spec.directions], totals)
 
     def map(self, function: Callable[[Direction], Tensor], shape: Tree = ()) -> Tensor:
-        """`function` gives a `shape` for each sign; returns (directions, signs, *shape)."""
-        return self.scan(lambda chunk: (chunk.map(function), []), [], shape)[0]
+        """Stacks the results of `function`, from (signs, *shape) to (directions, signs, *shape)."""
+        return self.scan(lambda chunk: (chunk.map(function), []), [], shape).scores
 
     def combine(self, coefficients: Tensor, squared: bool = False) -> list[Tensor]:
-        """sum_p coefficients[p] * E_p for each weight, or the same over the squares of E_p."""
-        combined = self.layout.bind(_combined, self.spec, self.layout, squared)
-        return combined(self.weights, self.sigmas, self.key, self.scales, coefficients)
+        """sum_p coefficients[p] * E_p for each variable. If `squared`, E_p's entries are squared.
 
-    def _combine(self, coefficients: Tensor, squared: bool) -> list[Tensor]:
-        padding = self.chunks * self.width - self.spec.directions
-        rows = ops.reshape(ops.pad(coefficients, [[0, padding]]), (self.chunks, self.width))
-
-        def visit(chunk: Chunk, totals: list[Tensor]) -> list[Tensor]:
-            row, parts = ops.take(rows, chunk.position, axis=0), chunk.directions
-            if squared:
-                parts = [Full(ops.square(part.formed())) for part in parts]
-            return [total + e.weighted_sum(row) for total, e in zip(totals, parts, strict=True)]
-
-        return self._fold(visit, [ops.zeros_like(weight) for weight in self.weights])
+        The coefficients are of (directions,).
+        """
+        combine_noise = self.layout.bind(_combine_noise, self.spec, self.layout, squared)
+        return combine_noise(self.weights, self.sigmas, self.key, self.scales, coefficients)
 
     def moved(self, weight: Tensor, index: int, key: Key, size: Tensor) -> Tensor:
-        """`weight + size * E`, with one variable's part of the direction that has this key."""
-        shapes = [tuple(one.shape) for one in self.weights]
+        """`weight + size * E`, where E is the noise of variable `index` in the key's direction."""
+        shapes = [tuple(variable.shape) for variable in self.weights]
         drawn = noise.draw_part(key, shapes, index, self.spec.distribution)
         return weight + ops.cast(size, weight.dtype) * ops.cast(drawn, weight.dtype)
 
     def stacked(self, position: Tensor) -> list[Tensor]:
-        """The weights of one chunk's candidates, stacked in the order of their scores."""
+        """One chunk's weights, each as (width * signs, *shape), in the order of the scores."""
         stacks = []
-        directions = self._chunk(position).directions
+        directions = self._draw_chunk(position).directions
         for weight, sigma, direction in zip(self.weights, self.sigmas, directions, strict=True):
             step = sigma * direction.formed()
             moved = ops.stack([weight + sign * step for sign in self.spec.signs], 1)
             stacks.append(ops.reshape(moved, (-1, *weight.shape)))
         return stacks
 
-    def _fold(self, visit: Callable[[Chunk, Tree], Tree], zeros: Tree) -> Tree:
-        """`visit` only adds to what it is handed, so the devices' results can be summed."""
+    def _accumulate(self, add_chunk: Callable[[Chunk, Tree], Tree], zeros: Tree) -> Tree:
+        """Passes a total through `add_chunk` with each chunk in turn.
 
-        def visit_position(position: Tensor, held: Tree) -> Tree:
-            return visit(self._chunk(position), held)
+        Each device starts from `zeros`, and their totals are summed. So `add_chunk` may only add.
+        """
 
-        def through(part: range) -> Tree:
-            if len(part) == 1:
-                return visit(self._chunk(part.start), zeros)
-            return backend.loop(part.start, part.stop, visit_position, zeros)
+        def add_chunk_at(position: Tensor, total: Tree) -> Tree:
+            return add_chunk(self._draw_chunk(position), total)
 
-        add = functools.partial(keras.tree.map_structure, operator.add)
-        return functools.reduce(add, self.layout.devices.deal(self.chunks, through))
+        def run_on_device(positions: range) -> Tree:
+            if len(positions) == 1:
+                return add_chunk(self._draw_chunk(positions.start), zeros)
+            return backend.loop(positions.start, positions.stop, add_chunk_at, zeros)
 
-    def _chunk(self, position: int | Tensor) -> Chunk:
+        totals = self.layout.devices.deal(self.chunks, run_on_device)
+        return functools.reduce(_add_trees, totals)
+
+    def _draw_chunk(self, position: int | Tensor) -> Chunk:
         position = ops.convert_to_tensor(position, "int32")
-        indices = position * self.width + np.arange(self.width, dtype="int32")
+        direction_indices = position * self.width + np.arange(self.width, dtype="int32")
+        keys = noise.fold_in(self.key, direction_indices)
+        is_live = direction_indices < self.spec.directions
+        return Chunk(position, self._draw_directions(keys), is_live)
+
+    def _draw_directions(self, keys: Key) -> Direction:
+        """One direction for each of a vector of keys, stacked."""
         rank = self.spec.rank or 0
         shapes: list[tuple[int, ...]] = []
         for index, weight in enumerate(self.weights):
-            factored = index in self._factored
-            shapes += [(rank, side) for side in weight.shape] if factored else [tuple(weight.shape)]
-        keys = noise.fold_in(self.key, indices)
-        drawn = iter(noise.draw(keys, shapes, self.spec.distribution))
-        gaussian = {}
-        if quantized := {i: tuple(self.weights[i].shape) for i, _ in self.layout.quantized}:
-            own = noise.draw(noise.fold_in(keys, 0), list(quantized.values()), "gaussian")
-            gaussian = dict(zip(quantized, own, strict=True))
+            if index in self._low_rank_indices:
+                shapes += [(rank, side) for side in weight.shape]
+            else:
+                shapes.append(tuple(weight.shape))
+        draws = iter(noise.draw(keys, shapes, self.spec.distribution))
+        gaussian_draws = self._draw_for_quantized(keys)
+
         directions: Direction = []
         for index, weight in enumerate(self.weights):
-            first = ops.cast(gaussian.get(index, next(drawn)), weight.dtype)
-            if index in self._factored:
-                directions.append(LowRank(first, ops.cast(next(drawn), weight.dtype) / rank**0.5))
+            drawn = next(draws)
+            if index in gaussian_draws:
+                drawn = gaussian_draws[index]
+            drawn = ops.cast(drawn, weight.dtype)
+            if index in self._low_rank_indices:
+                right = ops.cast(next(draws), weight.dtype) / rank**0.5
+                directions.append(LowRank(drawn, right))
+            elif self.scales:
+                directions.append(Full(drawn * self.scales[index]))
             else:
-                directions.append(Full(first * self.scales[index] if self.scales else first))
-        return Chunk(position, directions, indices < self.spec.directions)
+                directions.append(Full(drawn))
+        return directions
+
+    def _draw_for_quantized(self, keys: Key) -> dict[int, Tensor]:
+        """Gaussian noise of (keys, *shape) for the variables that are read in steps, by index."""
+        indices = [index for index, _ in self.layout.quantized]
+        if not indices:
+            return {}
+        shapes = [tuple(self.weights[index].shape) for index in indices]
+        draws = noise.draw(noise.fold_in(keys, 0), shapes, "gaussian")
+        return dict(zip(indices, draws, strict=True))
 
 
-def _combined(
+def _combine_noise(
     spec: NoiseSpec,
     layout: Layout,
     squared: bool,
@@ -251,16 +291,35 @@ def _combined(
     scales: list[Tensor] | None,
     coefficients: Tensor,
 ) -> list[Tensor]:
+    """`Candidates.combine` as a pure function, settings first, which `Layout.bind` can compile."""
     candidates = Candidates(weights, sigmas, key, spec, layout, scales)
-    return candidates._combine(coefficients, squared)
+    padding = candidates.chunks * candidates.width - spec.directions
+    padded = ops.pad(coefficients, [[0, padding]])
+    by_chunk = ops.reshape(padded, (candidates.chunks, candidates.width))
+
+    def add_chunk(chunk: Chunk, totals: list[Tensor]) -> list[Tensor]:
+        chunk_coefficients = ops.take(by_chunk, chunk.position, axis=0)
+        new_totals = []
+        for total, drawn in zip(totals, chunk.directions, strict=True):
+            if squared:
+                drawn = Full(ops.square(drawn.formed()))
+            new_totals.append(total + drawn.weighted_sum(chunk_coefficients))
+        return new_totals
+
+    return candidates._accumulate(add_chunk, [ops.zeros_like(weight) for weight in weights])
+
+
+def _add_trees(first: Tree, second: Tree) -> Tree:
+    return keras.tree.map_structure(operator.add, first, second)
 
 
 class Scores(NamedTuple):
-    """Of each candidate, as vectors."""
+    """The scores of a step's candidates, as vectors of (candidates,)."""
 
     compared: Tensor  # they may have been shifted, so that rounding keeps their differences
     logged: Tensor
-    beside_clean: Callable[[], tuple[Tensor, Tensor]]  # theirs and the network's, to judge sigma by
+    # Gives the candidates' scores and the clean network's, by which sigma is judged.
+    beside_clean: Callable[[], tuple[Tensor, Tensor]]
     behaviors: np.ndarray | None = None
 
 

@@ -9,10 +9,12 @@ from keras_es.sampling import noise
 
 def draw_row_seeds(key: Key, rows: int | Tensor, start: int | Tensor = 0) -> Tensor:
     """int32 seeds of shape (rows,), none negative, for the rows from `start` on."""
-    places = ops.arange(rows, dtype="int") + ops.cast(start, "int")
-    return ops.cast(ops.right_shift(noise.fold_in(key, places).low, np.uint32(1)), "int32")
+    row_indices = ops.arange(rows, dtype="int") + ops.cast(start, "int")
+    words = noise.fold_in(key, row_indices).low
+    return ops.cast(ops.right_shift(words, np.uint32(1)), "int32")
 
 
 def key_of_state(state: Tensor) -> Key:
     """The key that a `SeedGenerator`'s state, of shape (2,), stands for."""
-    return noise.fold_in(Key(*ops.unstack(ops.cast(state, "uint32"), 2)), 0)
+    high, low = ops.unstack(ops.cast(state, "uint32"), 2)
+    return noise.fold_in(Key(high, low), 0)

@@ -4,7 +4,7 @@ Each shaper takes a vector of finite scores, and gives exactly zero where they a
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from keras import ops
@@ -40,69 +40,67 @@ def clipped_z_score(scores: Tensor) -> Tensor:
     """
     size = scores.shape[0]
     scores = scores - ops.max(scores)
-    depths = ops.sort(-scores)
-    is_wide = ops.logical_and(depths[1:] > 2 * depths[:-1], depths[:-1] > 0)
-    is_wide = ops.logical_and(is_wide, np.arange(1, size) >= _FEWEST_FOR_A_RANGE)
-    span = ops.min(ops.where(is_wide, depths[:-1], depths[-1]))
-    kept = scores >= -span
-    lower = ops.cast(places(scores)[1] - ops.sum(ops.cast(kept, "int32")), scores.dtype)
-    return z_score(ops.where(kept, scores, -span * (2 + lower / size)))
+    depths = ops.sort(-scores)  # how far each score lies below the best
+
+    # Gap k lies between depths[k] and depths[k + 1]. The scores above it have the range depths[k].
+    ranges_above = depths[:-1]
+    is_wide_gap = ops.logical_and(depths[1:] > 2 * ranges_above, ranges_above > 0)
+    is_wide_gap = ops.logical_and(is_wide_gap, np.arange(1, size) >= _FEWEST_FOR_A_RANGE)
+    kept_range = ops.min(ops.where(is_wide_gap, ranges_above, depths[-1]))
+    is_kept = scores >= -kept_range
+
+    kept_count = ops.sum(ops.cast(is_kept, "int32"))
+    rank_below_gap = ops.cast(count_ranks(scores).higher - kept_count, scores.dtype)
+    clipped = -kept_range * (2 + rank_below_gap / size)
+    return z_score(ops.where(is_kept, scores, clipped))
 
 
 def centered_rank(scores: Tensor) -> Tensor:
     """Ranks, spread evenly over [-0.5, 0.5]. Equal scores share their mean rank."""
-    below, above = places(scores)
-    return ops.cast(below - above, scores.dtype) / (2 * (scores.shape[0] - 1))
+    counts = count_ranks(scores)
+    return ops.cast(counts.lower - counts.higher, scores.dtype) / (2 * (scores.shape[0] - 1))
 
 
-def places(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """For each score, how many are lower, and how many are higher."""
-    # Not by `searchsorted`, for which XLA compares every pair.
-    size, order = scores.shape[0], ops.argsort(scores)
-    ordered = ops.take(scores, order)
-    rises = ordered[1:] > ordered[:-1]
-    # Equal scores form a group. Group g fills the places from edges[g] up to edges[g + 1].
-    groups = ops.take(ops.pad(ops.cumsum(ops.cast(rises, "int32")), [[1, 0]]), ops.argsort(order))
-    inner = ops.sort(ops.where(rises, np.arange(1, size, dtype="int32"), np.int32(size)))
-    edges = ops.concatenate([np.zeros(1, "int32"), inner, np.full(1, size, "int32")])
-    return ops.take(edges, groups), size - ops.take(edges, groups + 1)
+def centered_rank_z_score(scores: Tensor) -> Tensor:
+    """Ranks, with mean 0 and variance 1."""
+    return z_score(centered_rank(scores))
 
 
 SHAPERS: dict[str | None, Shaper] = {
     "centered_rank": centered_rank,
     "z_score": z_score,
     "clipped_z_score": clipped_z_score,
-    "centered_rank_z_score": lambda scores: z_score(centered_rank(scores)),
+    "centered_rank_z_score": centered_rank_z_score,
     None: centered,
 }
 
 
-def mirrored_gains(scores: Tensor, clean: Tensor, seeks_change: Tensor | None = None) -> Tensor:
-    """Half the difference within each pair, from scores of (pairs, 2, examples).
+class RankCounts(NamedTuple):
+    """For each score of a vector, how many others are strictly lower, and strictly higher."""
 
-    If `seeks_change` holds, a side that alone changes a score counts as the better one.
-    """
-    plus, minus, own = ops.unstack(beside_clean(scores, clean), 3, 1)
-    gains = (plus - minus) / 2
-    if seeks_change is None:
-        return gains
-    lowers_alone = ops.logical_and(ops.maximum(plus, minus) == own, seeks_change)
-    return ops.where(lowers_alone, -gains, gains)
+    lower: Tensor
+    higher: Tensor
 
 
-def beside_clean(scores: Tensor, clean: Tensor) -> Tensor:
-    """Each pair's scores and then those without noise, as (pairs, 3, examples), all finite.
+def count_ranks(scores: Tensor) -> RankCounts:
+    """Ranks a vector of scores. It avoids `searchsorted`, for which XLA compares every pair."""
+    size = scores.shape[0]
+    order = ops.argsort(scores)
+    sorted_scores = ops.take(scores, order)
+    rises = sorted_scores[1:] > sorted_scores[:-1]
 
-    What a failure counts for depends on one pair alone, so that chunks do not change it.
-    """
-    clean = ops.zeros_like(scores[:, :1]) + ops.cast(clean, scores.dtype)
-    scores = ops.concatenate([scores, clean], 1)
-    axes = (1, ops.ndim(scores) - 1)
-    return demote(scores, find_successes(scores, axes), axes)
+    # Equal scores form a group. The groups are numbered from the lowest up.
+    sorted_groups = ops.pad(ops.cumsum(ops.cast(rises, "int32")), [[1, 0]])
+    groups = ops.take(sorted_groups, ops.argsort(order))
+
+    # Group g fills `sorted_scores[edges[g] : edges[g + 1]]`. Edges that no group needs are `size`.
+    inner_edges = ops.sort(ops.where(rises, np.arange(1, size, dtype="int32"), np.int32(size)))
+    edges = ops.concatenate([np.zeros(1, "int32"), inner_edges, np.full(1, size, "int32")])
+    return RankCounts(lower=ops.take(edges, groups), higher=size - ops.take(edges, groups + 1))
 
 
 def demote_non_finite(scores: Tensor, axis: int = 0) -> Tensor:
-    """Put each NaN or infinity below the worst finite score along `axis`, by the scores' range."""
+    """Puts each NaN or infinity below the worst finite score along `axis`, by the scores' range."""
     return demote(scores, ops.isfinite(scores), axis)
 
 
@@ -111,30 +109,77 @@ def are_flat(scores: Tensor) -> Tensor:
     return ops.all(ops.logical_and(scores == scores[0], ops.isfinite(scores)))
 
 
-def orthogonal_signs(count: int, places: Tensor, dtype: str) -> Tensor:
-    """The signs of `count` probes at these places, as (count, *places.shape).
+def mirrored_gains(scores: Tensor, clean: Tensor, seeks_change: Tensor | None = None) -> Tensor:
+    """Half the difference within each mirrored pair, from (pairs, 2, ...) to (pairs, ...).
 
-    Probe p takes them from row p of a Hadamard matrix. So the places add no noise to each other's
-    slopes, as long as there are no more of them than probes.
+    The last axis has the examples. `clean` has their scores without noise, by which failures are
+    valued. If `seeks_change` holds, a side that alone changes a score counts as the better one.
     """
-    order = 1 << (count - 1).bit_length()
-    return ops.take(ops.array(hadamard(order)[:count], dtype), places % order, axis=1)
+    plus, minus, baseline = ops.unstack(append_clean_scores(scores, clean), 3, 1)
+    differences = (plus - minus) / 2
+    if seeks_change is None:
+        return differences
+    only_one_side_lowers = ops.maximum(plus, minus) == baseline
+    is_reversed = ops.logical_and(only_one_side_lowers, seeks_change)
+    return ops.where(is_reversed, -differences, differences)
 
 
-def probe(
-    score: Callable[[Tensor], Tensor], directions: Tensor, clean: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Moves along each of these orthogonal directions, of (probes, places), and against it.
+def append_clean_scores(scores: Tensor, clean: Tensor) -> Tensor:
+    """Appends the scores without noise to each pair's, from (pairs, 2, ...) to (pairs, 3, ...).
 
-    `score` maps a stack of movements to each example's score under each. The result is how much
-    each example gains for a movement of 1 at each place, and the scores as (probes, 2, examples).
+    The result is finite. What a failure counts for depends on one pair alone, so that chunks do not
+    change it.
+    """
+    clean = ops.zeros_like(scores[:, :1]) + ops.cast(clean, scores.dtype)
+    scores = ops.concatenate([scores, clean], 1)
+    sides_and_examples = (1, ops.ndim(scores) - 1)
+    succeeded = find_successes(scores, sides_and_examples)
+    return demote(scores, succeeded, sides_and_examples)
+
+
+def orthogonal_signs(count: int, indices: Tensor, dtype: str) -> Tensor:
+    """The signs of `count` probes at the units with these indices, as (count, *indices.shape).
+
+    Probe p takes them from row p of a Hadamard matrix. So the units add no noise to each other's
+    gradients, as long as there are no more of them than probes.
+    """
+    order = next_power_of_two(count)
+    rows = ops.array(hadamard(order)[:count], dtype)
+    return ops.take(rows, indices % order, axis=1)
+
+
+def next_power_of_two(count: int) -> int:
+    """The least power of two that is at least `count`. So many probes are exactly orthogonal."""
+    return 1 << (count - 1).bit_length()
+
+
+class ProbeResult(NamedTuple):
+    """What mirrored probes of some units have shown."""
+
+    gradients: Tensor  # of each example's score, as (examples, units)
+    scores: Tensor  # (probes, 2, examples)
+
+
+def probe(score: Callable[[Tensor], Tensor], directions: Tensor, clean: Tensor) -> ProbeResult:
+    """Finds each example's gradient, by moving along each direction and against it.
+
+    Args:
+        score: Maps movements of (2 * probes, units) to scores of (2 * probes, examples).
+        directions: Orthogonal directions, as (probes, units).
+        clean: The scores without any movement, as (examples,) or as one number.
     """
     count = directions.shape[0]
-    both = ops.reshape(ops.stack([directions, -directions], 1), (2 * count, -1))
-    scores = ops.reshape(score(both), (count, 2, -1))
-    return slopes_along(mirrored_gains(scores, clean), directions), scores
+    movements = ops.reshape(ops.stack([directions, -directions], 1), (2 * count, -1))
+    scores = ops.reshape(score(movements), (count, 2, -1))
+    differences = mirrored_gains(scores, clean)
+    return ProbeResult(slopes_along(differences, directions), scores)
 
 
-def slopes_along(gains: Tensor, directions: Tensor) -> Tensor:
-    """From each probe's gains, as (probes, examples), to slopes of (examples, places)."""
-    return ops.matmul(ops.transpose(gains), directions / ops.sum(ops.square(directions), 0))
+def slopes_along(differences: Tensor, directions: Tensor) -> Tensor:
+    """Each example's gradient, as (examples, units), from the results of orthogonal probes.
+
+    `differences` has half the difference of each probe's two scores, as (probes, examples).
+    `directions` is of (probes, units).
+    """
+    squared_lengths = ops.sum(ops.square(directions), 0)
+    return ops.matmul(ops.transpose(differences), directions / squared_lengths)

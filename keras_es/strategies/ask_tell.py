@@ -1,21 +1,16 @@
 """The base of a user's own strategy, and of the built-in ones that score each candidate once."""
 
 import abc
-import contextlib
 import dataclasses
-import json
-import warnings
-from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import Harm, Key, Restore, State, Tensor, Tree, checks
-from keras_es.core.checks import Settings, argument_names
-from keras_es.core.trees import copied, named_leaves
+from keras_es.core.checks import Settings
+from keras_es.core.trees import copied
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import population_harm
 from keras_es.sampling.candidates import Candidates, NoiseSpec, Pass
@@ -23,12 +18,15 @@ from keras_es.sampling.shaping import are_flat
 from keras_es.simulation.novelty import NoveltyBonus
 from keras_es.sources import Source, refusals
 from keras_es.sources.simulator import SimulatorSource
-from keras_es.strategies.base import BaseStrategy, Estimate, Estimator, Sigma
-from keras_es.strategies.population import (
-    Population,
-    Sampling,
-    ScoredPopulation,
+from keras_es.strategies.ask_tell_checks import (
+    check_arguments_can_be_saved,
+    convert_like_state,
+    convert_like_weights,
+    convert_state,
+    guard_call,
 )
+from keras_es.strategies.base import BaseStrategy, Estimate, Estimator, Sigma
+from keras_es.strategies.population import Bonus, Population, Sampling, ScoredPopulation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,7 +59,7 @@ class Strategy(BaseStrategy):
         chunk_size: The most candidates that are scored at once. It changes the result by rounding
             only. Defaults to `None`, a fixed rule on the network and the batch.
         sigma: The size of the noise on each weight: a number, or a Keras `LearningRateSchedule`
-            over steps. Defaults to `0.02`, which is adapted to the scores.
+            over steps. Defaults to `None`: it starts at 0.02, and is adapted to the scores.
     """
 
     population_size: int = 128
@@ -100,201 +98,150 @@ class Strategy(BaseStrategy):
 
     def _build(self, source: Source) -> Estimator:
         if type(self).get_config is Settings.get_config:
-            _check_arguments(self)
-        return _AskTell(self, source)
+            check_arguments_can_be_saved(self)
+        return _AskTellEstimator(self, source)
 
 
-class _AskTell(Estimator):
+class _Asked(NamedTuple):
+    """The result of `Strategy.ask`, once it has been checked."""
+
+    spec: NoiseSpec
+    scales: list[Tensor] | None  # of the weights' shapes
+
+
+class _Told(NamedTuple):
+    """The result of `Strategy.tell`, once it has been checked."""
+
+    gradients: list[Tensor]
+    state: Tree
+
+
+class _AskTellEstimator(Estimator):
     """Runs a `Strategy`, and checks what it returns."""
 
     def __init__(self, strategy: Strategy, source: Source) -> None:
         super().__init__(source)
-        self._strategy, weights = strategy, backend.read(source.pure.weights)
-        state, sigma = self._first_state(weights), strategy._sigma_at(0)
-        spec, scales = self._asked(state, weights)
-        if scales is None and not strategy._has_default_sigma:
+        self._strategy = strategy
+        weights = backend.read(source.pure.weights)
+        strategy_state = self._call_init(weights)
+        sigma = strategy._sigma_at(0)
+        asked = self._call_ask(strategy_state, weights)
+        if asked.scales is None and not strategy._has_default_sigma:
             is_rounded = backend.rounds_products() and not source.request.simulates
             refusals.check_sigma(float(sigma), source.pure, is_rounded)
-        self.layout, self.layers = source.plan(spec, strategy.chunk_size)
-        self.population, self._bonus = spec, None
-        if isinstance(source, SimulatorSource):  # on data, tracing checks `tell` before it runs
-            sigmas, scores = [sigma] * len(weights), ops.arange(spec.size, dtype=sigma.dtype)
-            candidates = Candidates(weights, sigmas, noise.key_of(0), spec, self.layout, scales)
-            self._told(state, ScoredPopulation(candidates, sigma, scores), weights)
-            if novelty := source.request.novelty:
-                self._bonus = NoveltyBonus(novelty, source.required_behavior("`Novelty`").shape[0])
+        self.layout, self.layers = source.plan(asked.spec, strategy.chunk_size)
+        self.population = asked.spec
+
+        self._novelty: NoveltyBonus | None = None
+        if isinstance(source, SimulatorSource):
+            # Try `tell` on made-up scores. On data, tracing checks it before it runs.
+            candidates = self._make_candidates(weights, sigma, noise.key_of(0), asked)
+            scores = ops.arange(asked.spec.size, dtype=sigma.dtype)
+            self._call_tell(strategy_state, ScoredPopulation(candidates, sigma, scores), weights)
+            if source.request.novelty is not None:
+                behavior_size = source.required_behavior("`Novelty`").shape[0]
+                self._novelty = NoveltyBonus(source.request.novelty, behavior_size)
 
     def init(self, state: State, restore: Restore, is_new: bool) -> State:
-        first = {"strategy": self._first_state(state.weights)}
-        if self._bonus:
-            first["novelty"] = self._bonus.init(self._strategy.population_size)
-        return state.with_extras(**{name: restore(name, part) for name, part in first.items()})
+        first = {"strategy": self._call_init(state.weights)}
+        if self._novelty is not None:
+            first["novelty"] = self._novelty.init(self._strategy.population_size)
+        restored = {name: restore(name, entry) for name, entry in first.items()}
+        return state.with_extras(**restored)
 
     def estimate(self, clean: Pass, key: Key, sigma: Tensor) -> Estimate:
-        weights, held = clean.state.weights, clean.state.extras
-        own, extras, blend, harm = held["strategy"], {}, None, Harm()
-        spec, scales = self._asked(own, weights)
-        candidates = Candidates(weights, [sigma] * len(weights), key, spec, self.layout, scales)
+        weights = clean.state.weights
+        extras = clean.state.extras
+        new_extras = {}
+
+        asked = self._call_ask(extras["strategy"], weights)
+        candidates = self._make_candidates(weights, sigma, key, asked)
         scores = clean.scores(candidates)
-        if self._bonus:
-            second, extras["novelty"] = self._bonus.scores(scores.behaviors, held["novelty"])
-            blend = second, self._bonus.weight
-        informed = ops.any(ops.isfinite(scores.compared))
+
+        bonus = None
+        if self._novelty is not None:
+            novelty_scores, archive = self._novelty.scores(scores.behaviors, extras["novelty"])
+            new_extras["novelty"] = archive
+            bonus = Bonus(novelty_scores, self._novelty.weight)
+
+        harm = Harm()
         if self._strategy._has_default_sigma:
-            harm = population_harm(*scores.beside_clean(), spec.mirrored)
-        is_flat = are_flat(scores.compared)
-        population = ScoredPopulation(candidates, sigma, scores.compared, blend)
-        gradients, extras["strategy"] = self._told(own, population, weights)
-        return Estimate(gradients, scores.logged, informed, extras, harm=harm, is_flat=is_flat)
+            candidate_scores, clean_score = scores.beside_clean()
+            harm = population_harm(candidate_scores, clean_score, asked.spec.mirrored)
+
+        population = ScoredPopulation(candidates, sigma, scores.compared, bonus)
+        told = self._call_tell(extras["strategy"], population, weights)
+        new_extras["strategy"] = told.state
+        return Estimate(
+            told.gradients,
+            scores=scores.logged,
+            informed=ops.any(ops.isfinite(scores.compared)),
+            extras=new_extras,
+            harm=harm,
+            is_flat=are_flat(scores.compared),
+        )
 
     def gain(self, factor: Tensor) -> Tensor | None:
-        """Ranks do not shrink with sigma either, and SGD's steps would grow as sigma fell."""
+        """What the estimate is multiplied by, where sigma has been adapted by this factor."""
         if not self._strategy.divides_by_sigma:
             return None
-        return factor if getattr(self._strategy, "shaping", None) else super().gain(factor)
+        if getattr(self._strategy, "shaping", None):
+            # Shaped scores neither grow nor shrink with sigma. SGD's steps would grow as it fell.
+            return factor
+        return super().gain(factor)
 
     def learnt_scale(self, state: State) -> Tensor:
-        if (scales := self._asked(state.extras["strategy"], state.weights)[1]) is None:
+        scales = self._call_ask(state.extras["strategy"], state.weights).scales
+        if scales is None:
             return 1.0
-        return ops.mean(
-            ops.concatenate([ops.cast(ops.ravel(s), keras.config.floatx()) for s in scales])
-        )
+        flat_scales = [ops.cast(ops.ravel(scale), keras.config.floatx()) for scale in scales]
+        return ops.mean(ops.concatenate(flat_scales))
 
-    def _first_state(self, weights: list[Tensor]) -> Tree:
-        with _calling(self._strategy, "init") as name:
+    def _make_candidates(
+        self, weights: list[Tensor], sigma: Tensor, key: Key, asked: _Asked
+    ) -> Candidates:
+        sigmas = [sigma] * len(weights)
+        return Candidates(weights, sigmas, key, asked.spec, self.layout, asked.scales)
+
+    def _call_init(self, weights: list[Tensor]) -> Tree:
+        with guard_call(self._strategy, "init") as method:
             state = self._strategy.init(list(weights))
-        return _as_state(name, {} if state is None else state)
+        if state is None:
+            state = {}
+        return convert_state(method, state)
 
-    def _asked(self, state: Tree, weights: list[Tensor]) -> tuple[NoiseSpec, list[Tensor] | None]:
-        with _calling(self._strategy, "ask") as name:
-            asked = self._strategy.ask(copied(state))
-        if not isinstance(asked, Sampling):
-            raise TypeError(f"{name} must return a `strategies.Sampling`. Received: {asked!r:.200}")
-        if asked.mirrored:
+    def _call_ask(self, state: Tree, weights: list[Tensor]) -> _Asked:
+        with guard_call(self._strategy, "ask") as method:
+            sampling = self._strategy.ask(copied(state))
+        if not isinstance(sampling, Sampling):
+            raise TypeError(
+                f"{method} must return a `strategies.Sampling`. Received: {sampling!r:.200}"
+            )
+        if sampling.mirrored:
             checks.pairs(self._strategy.population_size)
-        rank = asked.rank and int(asked.rank)
-        spec = NoiseSpec(
-            int(self._strategy.population_size), asked.mirrored, asked.distribution, rank
-        )
-        if asked.scales is None:
-            return spec, None
-        spec = spec._replace(is_scaled=True)
-        return spec, _like_weights(name, "`scales`", asked.scales, weights, or_numbers=True)
 
-    def _told(self, state: Tree, population: Population, weights: list[Tensor]) -> Tree:
-        with _calling(self._strategy, "tell") as name:
-            # It may change the containers that it is given. A skipped step needs the old ones.
+        spec = NoiseSpec(
+            size=int(self._strategy.population_size),
+            mirrored=sampling.mirrored,
+            distribution=sampling.distribution,
+            rank=None if sampling.rank is None else int(sampling.rank),
+            is_scaled=sampling.scales is not None,
+        )
+        if sampling.scales is None:
+            return _Asked(spec, scales=None)
+        scales = convert_like_weights(method, "`scales`", sampling.scales, weights, or_numbers=True)
+        return _Asked(spec, scales)
+
+    def _call_tell(self, state: Tree, population: Population, weights: list[Tensor]) -> _Told:
+        with guard_call(self._strategy, "tell") as method:
+            # `tell` may change the containers that it is given. A skipped step needs the old ones.
             result = self._strategy.tell(copied(state), population)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(
-                f"{name} must return a pair: `return gradients, state`. Received: {result!r:.200}"
+                f"{method} must return a pair: `return gradients, state`. Received: {result!r:.200}"
             )
-        gradients = _like_weights(name, "the gradients", result[0], weights)
-        return gradients, _like_state(name, {} if result[1] is None else result[1], state)
-
-
-@contextlib.contextmanager
-def _calling(strategy: object, method: str) -> Iterator[str]:
-    """Gives the method's full name, and adds it to whatever the method raises."""
-    name, before = f"`{type(strategy).__name__}.{method}`", repr(vars(strategy))
-    try:
-        yield name
-    except Exception as error:
-        error.add_note(f"{name} raised this. It is compiled, so it must be written in `keras.ops`.")
-        raise
-    if repr(vars(strategy)) != before:
-        raise ValueError(
-            f"{name} changes the strategy's own attributes, which are neither saved nor cloned, "
-            "and which a compiled step would not notice. Keep what changes in the state."
-        )
-
-
-def _check_arguments(strategy: object) -> None:
-    """A schedule for sigma is Keras's own business."""
-    kind = type(strategy).__name__
-    for name in argument_names(type(strategy)):
-        if not hasattr(strategy, name):
-            raise ValueError(
-                f"`{kind}` could not be saved, because it does not keep its argument `{name}`. "
-                f"Store it as `self.{name}`, or override `get_config`."
-            )
-        if isinstance(
-            value := getattr(strategy, name), keras.optimizers.schedules.LearningRateSchedule
-        ):
-            continue
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                json.dumps(keras.saving.serialize_keras_object(value))
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise ValueError(
-                f"`{kind}` could not be saved with its argument `{name}`. Pass numbers, text, "
-                f"arrays or Keras objects, or override `get_config`. Received: {name}={value!r}"
-            ) from error
-
-
-def _as_state(name: str, state: Tree, path: str = "state") -> Tree:
-    """The state, as tensors in plain dicts, lists and tuples."""
-    if isinstance(state, dict):
-        for key in state:
-            if not (isinstance(key, str) and key.isidentifier()):
-                raise ValueError(
-                    f"{name} returned a state that cannot be saved: the keys of its dicts must be "
-                    f"names, such as 'path_1'. Received: the key {key!r} in {path}"
-                )
-        return {key: _as_state(name, part, f"{path}[{key!r}]") for key, part in state.items()}
-    if isinstance(state, list | tuple):
-        parts = [_as_state(name, part, f"{path}[{index}]") for index, part in enumerate(state)]
-        return getattr(state, "_make", type(state))(parts)
-    if not _is_numeric(state):
-        raise ValueError(
-            f"{name} returned a state that cannot be saved. Use only tensors, arrays and numbers, "
-            f"in dicts, lists and tuples. Received: {path}={state!r:.200}"
-        )
-    if not ops.is_tensor(state) and np.asarray(state).dtype == np.float64:
-        return ops.convert_to_tensor(state, keras.config.floatx())
-    return ops.convert_to_tensor(state)
-
-
-def _like_state(name: str, state: Tree, before: Tree) -> Tree:
-    """The new state, in the form and dtypes of the one `before`."""
-    new, old = named_leaves(_as_state(name, state), ".state"), named_leaves(before, ".state")
-    for path in sorted(new.keys() | old.keys()):
-        shapes = [tuple(part[path].shape) if path in part else "nothing" for part in (old, new)]
-        if shapes[0] != shapes[1]:
-            raise ValueError(
-                f"{name} must return a state with the entries and shapes that `init` gave. "
-                f"Received: {shapes[1]} for `{path}`, in place of {shapes[0]}"
-            )
-    return keras.tree.pack_sequence_as(before, [ops.cast(new[p], v.dtype) for p, v in old.items()])
-
-
-def _like_weights(
-    name: str, what: str, values: Tree, weights: list[Tensor], or_numbers: bool = False
-) -> list[Tensor]:
-    """`values` as a tensor for each of the weights, of its shape and dtype."""
-    wanted = [tuple(weight.shape) for weight in weights]
-    given: object = type(values).__name__
-    if isinstance(values, list | tuple):
-        given = [
-            tuple(np.shape(v) if np.isscalar(v) else v.shape) if _is_numeric(v) else v
-            for v in values
-        ]
-        pairs = list(zip(given, wanted, strict=False))
-        if len(values) == len(weights) and all(
-            a == b or (or_numbers and a == ()) for a, b in pairs
-        ):
-            cast = (ops.cast(v, w.dtype) for v, w in zip(values, weights, strict=True))
-            return [
-                v if a == b else ops.broadcast_to(v, b)
-                for v, (a, b) in zip(cast, pairs, strict=True)
-            ]
-    raise ValueError(
-        f"{name} must return {what} as a list with a tensor for each trainable variable, of the "
-        f"shapes {wanted}. Received: {given}"
-    )
-
-
-def _is_numeric(value: object) -> bool:
-    if isinstance(value, int | float | np.generic | np.ndarray):
-        return np.asarray(value).dtype.kind in "biuf"
-    return bool(ops.is_tensor(value)) and "str" not in keras.backend.standardize_dtype(value.dtype)  # type: ignore[attr-defined]
+        gradients, new_state = result
+        gradients = convert_like_weights(method, "the gradients", gradients, weights)
+        if new_state is None:
+            new_state = {}
+        return _Told(gradients, convert_like_state(method, new_state, state))

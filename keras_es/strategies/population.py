@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -16,8 +16,8 @@ from keras_es.sampling.shaping import (
     SHAPERS,
     Shaper,
     clipped_z_score,
+    count_ranks,
     demote_non_finite,
-    places,
     z_score,
 )
 
@@ -111,46 +111,60 @@ class Population(Protocol):
         """
 
 
+class Bonus(NamedTuple):
+    """A second score for each candidate, such as its novelty, which is blended with the first."""
+
+    scores: Tensor  # (candidates,)
+    weight: float  # its share in the blend
+
+
 class ScoredPopulation:
-    """A `Population`. `bonus` is a second vector of scores, with its share in the blend."""
+    """Implements `Population`. Its `scores` are of (candidates,), and need not be finite."""
 
     def __init__(
-        self,
-        candidates: Candidates,
-        sigma: Tensor,
-        scores: Tensor,
-        bonus: tuple[Tensor, float] | None = None,
+        self, candidates: Candidates, sigma: Tensor, scores: Tensor, bonus: Bonus | None = None
     ) -> None:
-        self.size, self.sigma = candidates.spec.size, sigma
-        self._candidates, self._raw, self._bonus = candidates, scores, bonus
+        self.size = candidates.spec.size
+        self.sigma = sigma
+        self._candidates = candidates
+        self._raw_scores = scores
+        self._bonus = bonus
 
     @property
     def scores(self) -> Tensor:
-        return demote_non_finite(self._blended(z_score))
+        return demote_non_finite(self._blend_with_bonus(z_score))
 
     def shaped(self, shaping: str | None = "centered_rank", weight_penalty: float = 0.0) -> Tensor:
         checks.choice("shaping", shaping, SHAPERS)
-        # The blend would bury the scores under a failed run's mark before the shaper clips it.
         shaper = SHAPERS[shaping]
-        scores = self._blended(shaper if shaper is clipped_z_score else z_score)
+        # A plain z-score would bury the scores under a failed run's mark before that is clipped.
+        standardize = clipped_z_score if shaper is clipped_z_score else z_score
+        scores = self._blend_with_bonus(standardize)
         if weight_penalty:
-            scores -= float(weight_penalty) * self._mean_squares()
+            scores -= float(weight_penalty) * self._mean_square_weights()
         return shaper(demote_non_finite(scores))
 
     def by_rank(self, values: Sequence[float] | np.ndarray) -> Tensor:
         self._check_shape("by_rank", np.shape(values))
-        sums = ops.array(np.r_[0, np.cumsum(values, dtype="float64")], self._raw.dtype)
-        below, above = places(self.scores)
-        shared = ops.take(sums, self.size - below) - ops.take(sums, above)
-        return shared / ops.cast(self.size - below - above, shared.dtype)
+        sums = np.concatenate([[0], np.cumsum(values, dtype="float64")])
+        sums = ops.array(sums, self._raw_scores.dtype)  # sums[k] is that of values[:k]
+
+        # A candidate and those that tie with it share `values[start:stop]`.
+        counts = count_ranks(self.scores)
+        start = counts.higher
+        stop = self.size - counts.lower
+        shared_sum = ops.take(sums, stop) - ops.take(sums, start)
+        return shared_sum / ops.cast(stop - start, shared_sum.dtype)
 
     def combine_noise(self, coefficients: Tensor, squared: bool = False) -> list[Tensor]:
-        coefficients = ops.cast(coefficients, self._raw.dtype)
+        coefficients = ops.cast(coefficients, self._raw_scores.dtype)
         self._check_shape("combine_noise", tuple(coefficients.shape))
+        # The candidates of a mirrored pair share one direction, so their coefficients are merged.
         signs = self._candidates.spec.signs
-        table = ops.reshape(coefficients, (-1, len(signs)))
-        signed = table if squared else table * ops.array(signs, table.dtype)
-        return self._candidates.combine(ops.sum(signed, 1), squared)
+        by_direction = ops.reshape(coefficients, (-1, len(signs)))
+        if not squared:
+            by_direction = by_direction * ops.array(signs, by_direction.dtype)
+        return self._candidates.combine(ops.sum(by_direction, 1), squared)
 
     def _check_shape(self, method: str, shape: tuple[int, ...]) -> None:
         if shape != (self.size,):
@@ -159,24 +173,29 @@ class ScoredPopulation:
                 f"Received: shape {shape}"
             )
 
-    def _blended(self, shaper: Shaper) -> Tensor:
+    def _blend_with_bonus(self, standardize: Shaper) -> Tensor:
+        """The raw scores; or, with a bonus, a blend of both in which a failure is NaN."""
         if self._bonus is None:
-            return self._raw
-        bonus, weight = self._bonus
-        parts = shaper(demote_non_finite(self._raw)), z_score(demote_non_finite(bonus))
-        blend = (1 - weight) * parts[0] + weight * parts[1]
-        return ops.where(ops.isfinite(self._raw), blend, np.nan)
+            return self._raw_scores
+        scores = standardize(demote_non_finite(self._raw_scores))
+        bonus_scores = z_score(demote_non_finite(self._bonus.scores))
+        blend = (1 - self._bonus.weight) * scores + self._bonus.weight * bonus_scores
+        return ops.where(ops.isfinite(self._raw_scores), blend, np.nan)
 
-    def _mean_squares(self) -> Tensor:
-        """Of each candidate's weights."""
-        candidates, signs = self._candidates, self._candidates.spec.signs
+    def _mean_square_weights(self) -> Tensor:
+        """The mean square of each candidate's weights, as (candidates,)."""
+        candidates = self._candidates
 
-        def total(direction: Direction, sign: float) -> Tensor:
-            parts = zip(direction, candidates.weights, candidates.sigmas, strict=True)
-            return sum(
-                ops.cast(drawn.squared_norm(weight, sign * sigma), keras.config.floatx())
-                for drawn, weight, sigma in parts
-            )
+        def sum_squares(direction: Direction, sign: float) -> Tensor:
+            squares = []
+            for index, drawn in enumerate(direction):
+                step = sign * candidates.sigmas[index]
+                square = drawn.squared_norm(candidates.weights[index], step)
+                squares.append(ops.cast(square, keras.config.floatx()))
+            return sum(squares)
 
-        totals = candidates.map(lambda direction: ops.stack([total(direction, s) for s in signs]))
-        return ops.ravel(totals) / sum(math.prod(weight.shape) for weight in candidates.weights)
+        def sum_squares_for_each_sign(direction: Direction) -> Tensor:
+            return ops.stack([sum_squares(direction, sign) for sign in candidates.spec.signs])
+
+        weight_count = sum(math.prod(weight.shape) for weight in candidates.weights)
+        return ops.ravel(candidates.map(sum_squares_for_each_sign)) / weight_count

@@ -5,7 +5,7 @@ from scipy import stats
 
 from keras_es.backends import backend
 from keras_es.sampling.failures import demote, find_successes
-from keras_es.sampling.shaping import SHAPERS, clipped_z_score, demote_non_finite, places
+from keras_es.sampling.shaping import SHAPERS, clipped_z_score, count_ranks, demote_non_finite
 
 
 def apply(function, scores, **options):
@@ -27,15 +27,15 @@ def test_shapers_match_scipy_with_ties(seed):
 
 
 @pytest.mark.parametrize("scores", [[5], [2, 2], [0.0, -0.0, np.inf, -np.inf, 1, 0.0, np.inf, -1]])
-def test_places_count_the_lower_and_the_higher(scores):
-    below, above = map(ops.convert_to_numpy, places(ops.convert_to_tensor(scores, "float32")))
+def test_ranks_count_the_lower_and_the_higher(scores):
+    below, above = map(ops.convert_to_numpy, count_ranks(ops.convert_to_tensor(scores, "float32")))
     assert below.tolist() == [sum(other < score for other in scores) for score in scores]
     assert above.tolist() == [sum(other > score for other in scores) for score in scores]
 
 
-def test_places_compiles_for_a_population_whose_pairs_would_fit_no_memory():
+def test_ranking_compiles_for_a_population_whose_pairs_would_fit_no_memory():
     scores = np.random.default_rng(0).integers(-(10**5), 10**5, 300_000).astype("float32")
-    below, above = backend.compile_policy(lambda _, x: places(x), jit_compile=True)([])(scores)
+    below, above = backend.compile_policy(lambda _, x: count_ranks(x), jit_compile=True)([])(scores)
     np.testing.assert_array_equal(below, stats.rankdata(scores, "min") - 1)
     np.testing.assert_array_equal(above, stats.rankdata(-scores, "min") - 1)
 
