@@ -175,7 +175,7 @@ def test_probes_in_turn_give_the_estimate_of_probes_side_by_side(monkeypatch):
         return gradients, strategy_of(model)._is_deep
 
     side_by_side, was_deep = estimate()
-    monkeypatch.setattr("keras_es.strategies.layerwise._MANY_LAYERS", 1)
+    monkeypatch.setattr("keras_es.strategies.layerwise.estimator._MANY_LAYERS", 1)
     in_turn, is_deep = estimate()
     assert is_deep and not was_deep
     assert_close([flat(in_turn)], [flat(side_by_side)])

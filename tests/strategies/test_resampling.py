@@ -4,7 +4,7 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.sampling import noise
-from keras_es.strategies.stages import resample
+from keras_es.strategies.layerwise.resampling import resample
 from tests.helpers import numbers
 
 VALUES = np.random.default_rng(0).exponential(size=200).astype("float32") ** 2

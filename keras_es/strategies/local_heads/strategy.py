@@ -1,0 +1,63 @@
+"""The settings of `LocalHeads`."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import keras
+
+from keras_es.core import checks
+from keras_es.sources import Request, Source
+from keras_es.strategies.base import PROBE_SIGMA, BaseStrategy, Estimator, Sigma, needing_examples
+from keras_es.strategies.local_heads.estimator import LocalHeadsEstimator
+
+
+@keras.saving.register_keras_serializable("keras_es")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LocalHeads(BaseStrategy):
+    """A strategy for deep networks, whose step costs a few forward passes at any depth.
+
+    A block is a layer with a kernel, and the normalisation, activation, pooling and residual sum
+    that follow it. Each block has a head: a linear map from its output, averaged over a coarse
+    grid, to predictions like the network's. Mirrored probes of a head's logits show how they should
+    move for each example, and one more pair shows how each activation responds. No gradient
+    passes through a kernel of the network.
+
+    So a block learns what helps its own head, and **the estimate is of these local losses, not of
+    the model's**. Only the last layer learns from the model's. The heads are saved with the run,
+    and are never part of the network.
+
+    The network must put out one vector for each example, and the objective must score each example
+    apart. For anything else, use `Layerwise`.
+
+    ```python
+    strategy = keras_es.strategies.LocalHeads()
+    model = keras_es.ESModel(network, strategy)
+    model.compile(keras.optimizers.Adam(0.01), "mse")
+    ```
+
+    Args:
+        sigma: How far a probe moves a logit; and a unit, over its layer's standard deviation. Step
+            functions, such as `sign` and accuracy, are probed five times as far. It is a number, or
+            a Keras `LearningRateSchedule` over steps. Defaults to `None`: it starts at 0.1, and is
+            adapted to the scores.
+        decorrelate: As in `Layerwise`. Defaults to `True`.
+    """
+
+    sigma: Sigma | None = None
+    decorrelate: bool = True
+
+    _default_sigma = PROBE_SIGMA
+
+    def __post_init__(self) -> None:
+        checks.choice("decorrelate", self.decorrelate, (True, False))
+        super().__post_init__()
+
+    @property
+    def _given_sigma(self) -> Sigma | None:
+        return self.sigma
+
+    def _conflicts(self, request: Request) -> Iterator[str]:
+        return needing_examples(self, request)
+
+    def _build(self, source: Source) -> Estimator:
+        return LocalHeadsEstimator(self, source, self.decorrelate)
