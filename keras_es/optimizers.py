@@ -42,7 +42,9 @@ class ClipUp(compat.Optimizer):
     ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.momentum = checks.fraction("momentum", momentum, or_one=False)
-        self.max_speed = None if max_speed is None else checks.positive("max_speed", max_speed)
+        if max_speed is not None:
+            max_speed = checks.positive("max_speed", max_speed)
+        self.max_speed = max_speed
 
     def build(self, variables: list[keras.Variable]) -> None:
         if not self.built:
@@ -50,24 +52,31 @@ class ClipUp(compat.Optimizer):
             self.velocities = self.add_optimizer_variables(variables, "velocity")
 
     def _update(
-        self, gradients: list[Tensor], weights: list[Tensor], places: list[int], rate: Tensor
+        self, gradients: list[Tensor], weights: list[Tensor], indices: list[int], rate: Tensor
     ) -> None:
-        held, rate = [self.velocities[place] for place in places], ops.cast(rate, "float32")
-        pushes = _scaled(gradients, ops.divide_no_nan(rate, _norm(gradients)))
-        velocities = [self.momentum * v + push for v, push in zip(held, pushes, strict=True)]
-        limit = ops.divide_no_nan(self.max_speed or 2 * rate, _norm(velocities))
-        velocities = _scaled(velocities, ops.minimum(1.0, limit))
-        for variable, slot, velocity in zip(weights, held, velocities, strict=True):
+        rate = ops.cast(rate, "float32")
+        slots = [self.velocities[index] for index in indices]
+
+        steps = _scale_all(gradients, ops.divide_no_nan(rate, _global_norm(gradients)))
+        velocities = [self.momentum * old + step for old, step in zip(slots, steps, strict=True)]
+
+        max_speed = 2 * rate if self.max_speed is None else self.max_speed
+        speed_ratio = ops.divide_no_nan(max_speed, _global_norm(velocities))
+        velocities = _scale_all(velocities, ops.minimum(1.0, speed_ratio))
+
+        for weight, slot, velocity in zip(weights, slots, velocities, strict=True):
             self.assign(slot, velocity)
-            self.assign_sub(variable, velocity)
+            self.assign_sub(weight, velocity)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "momentum": self.momentum, "max_speed": self.max_speed}
 
 
-def _norm(tensors: list[Tensor]) -> Tensor:
-    return ops.sqrt(sum(ops.sum(ops.square(ops.cast(part, "float32"))) for part in tensors))
+def _global_norm(tensors: list[Tensor]) -> Tensor:
+    """The float32 norm of all the tensors, taken as one vector."""
+    squares = [ops.sum(ops.square(ops.cast(tensor, "float32"))) for tensor in tensors]
+    return ops.sqrt(sum(squares))
 
 
-def _scaled(tensors: list[Tensor], factor: Tensor) -> list[Tensor]:
-    return [ops.multiply(part, ops.cast(factor, part.dtype)) for part in tensors]
+def _scale_all(tensors: list[Tensor], factor: Tensor) -> list[Tensor]:
+    return [ops.multiply(tensor, ops.cast(factor, tensor.dtype)) for tensor in tensors]

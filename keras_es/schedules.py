@@ -40,7 +40,11 @@ class FlooredExponentialDecay(keras.optimizers.schedules.LearningRateSchedule):
         return ops.maximum(self.initial_value * decay, self.floor)
 
     def get_config(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("initial_value", "decay_rate", "floor")}
+        return {
+            "initial_value": self.initial_value,
+            "decay_rate": self.decay_rate,
+            "floor": self.floor,
+        }
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -64,9 +68,14 @@ class StepDecay(keras.optimizers.schedules.LearningRateSchedule):
         self.decay_steps = checks.integer("decay_steps", decay_steps, minimum=1)
 
     def __call__(self, step: Tensor) -> Tensor:
+        # Keras's `ExponentialDecay(staircase=True)` divides in floats. For some `decay_steps`, such
+        # as 41, rounding then makes it drop one step late.
         drops = (ops.cast(step, "int32") + 1) // self.decay_steps
         return self.initial_value * ops.power(self.decay_rate, ops.cast(drops, "float32"))
 
     def get_config(self) -> dict[str, Any]:
-        names = ("initial_value", "decay_rate", "decay_steps")
-        return {name: getattr(self, name) for name in names}
+        return {
+            "initial_value": self.initial_value,
+            "decay_rate": self.decay_rate,
+            "decay_steps": self.decay_steps,
+        }

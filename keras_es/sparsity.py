@@ -44,63 +44,86 @@ class Cut:
     """Zeroes the smallest kernel weights."""
 
     def __init__(self, sparsity: Sparsity, variables: list[keras.Variable]) -> None:
-        self._sizes = {i: math.prod(v.shape) for i, v in enumerate(variables) if _is_kernel(v)}
-        if not self._sizes:
+        self._kernel_sizes: dict[int, int] = {}  # by the kernel's index among the variables
+        for index, variable in enumerate(variables):
+            if _is_kernel(variable):
+                self._kernel_sizes[index] = math.prod(variable.shape)
+        if not self._kernel_sizes:
             raise ValueError(
                 "`Sparsity` cuts kernels, but the network has no trainable variable that is named "
                 "'kernel' or has several axes. Name one so, or leave `sparsity` out."
             )
         self._every = np.uint32(sparsity.every)
-        self._count = round(sparsity.fraction * sum(self._sizes.values()))
+        self._cut_count = round(sparsity.fraction * sum(self._kernel_sizes.values()))
 
     def __call__(self, weights: list[Tensor], idle: Mapping[int, np.ndarray]) -> list[Tensor]:
-        """`idle` marks, by a kernel's place, the input channels that are always zero.
+        """The weights after a cut.
 
+        `idle` has, by a kernel's index, a mask of (inputs,) for the channels that are always zero.
         No score holds their weights back, so these may drift to any size. They are cut first.
         """
-        if not self._count:
+        if not self._cut_count:
             return weights
-        parts = []
-        for index in self._sizes:
-            size = ops.abs(ops.cast(weights[index], "float32"))
-            if index in idle:
-                size = ops.where(idle[index][:, None], -1.0, size)
-            parts.append(ops.ravel(size))
-        sizes = ops.concatenate(parts)
-        threshold = ops.sort(sizes)[self._count - 1]
-        below, tied = sizes < threshold, sizes == threshold
-        spare = self._count - ops.sum(ops.cast(below, "int"))
-        cut = ops.logical_or(below, ops.logical_and(tied, ops.cumsum(tied, dtype="int") <= spare))
-        weights, start = list(weights), 0
-        for index, size in self._sizes.items():
-            mask = ops.reshape(cut[start : start + size], weights[index].shape)
-            weights[index], start = ops.where(mask, 0.0, weights[index]), start + size
+        is_cut = _mark_smallest(self._magnitudes(weights, idle), self._cut_count)
+
+        weights = list(weights)
+        start = 0
+        for index, size in self._kernel_sizes.items():
+            mask = ops.reshape(is_cut[start : start + size], weights[index].shape)
+            weights[index] = ops.where(mask, 0.0, weights[index])
+            start += size
         return weights
 
     def after_step(
         self, state: State, step: Tensor, applied: Tensor, idle: Mapping[int, np.ndarray]
     ) -> State:
-        """Cuts after every so many steps."""
+        """Cuts the state's weights if a cut is due after this step, and the step was `applied`."""
         every = ops.cast(self._every, "int")
-        due = ops.logical_and(ops.cast(step, "int") % every == every - 1, applied)
-        weights = ops.cond(due, lambda: tuple(self(state.weights, idle)), lambda: (*state.weights,))
+        is_due = ops.cast(step, "int") % every == every - 1
+        weights = ops.cond(
+            ops.logical_and(is_due, applied),
+            lambda: tuple(self(state.weights, idle)),
+            lambda: tuple(state.weights),
+        )
         return state._replace(weights=list(weights))
+
+    def _magnitudes(self, weights: list[Tensor], idle: Mapping[int, np.ndarray]) -> Tensor:
+        """The absolute values of all kernels as one vector, with -1 for the idle inputs."""
+        flat_kernels = []
+        for index in self._kernel_sizes:
+            magnitudes = ops.abs(ops.cast(weights[index], "float32"))
+            if index in idle:
+                magnitudes = ops.where(idle[index][:, None], -1.0, magnitudes)
+            flat_kernels.append(ops.ravel(magnitudes))
+        return ops.concatenate(flat_kernels)
 
 
 def showing(state: State, shown: list[Tensor]) -> State:
-    """The user sees these weights, and the dense ones are remembered for the next step."""
-    return state._replace(weights=shown).with_extras(
-        sparsity={"dense": state.weights, "shown": shown}
-    )
+    """The state with the weights that the user is to see. It keeps the dense ones in its extras."""
+    remembered = {"dense": state.weights, "shown": shown}
+    return state._replace(weights=shown).with_extras(sparsity=remembered)
 
 
 def dense(state: State) -> State:
-    """The state as training left it, unless the user has set other weights since."""
-    held = state.extras["sparsity"]
-    weights = trees.select(trees.differ(state.weights, held["shown"]), state.weights, held["dense"])
+    """The state with the dense weights that training left, unless the user has set others since."""
+    remembered = state.extras["sparsity"]
+    user_set_weights = trees.differ(state.weights, remembered["shown"])
+    weights = trees.select(user_set_weights, state.weights, remembered["dense"])
     return state._replace(weights=weights).without("sparsity")
+
+
+def _mark_smallest(values: Tensor, count: int) -> Tensor:
+    """A mask for exactly `count` smallest entries of a vector. Of equal ones, it has the first."""
+    threshold = ops.sort(values)[count - 1]
+    is_below = values < threshold
+    is_tied = values == threshold
+    ties_to_mark = count - ops.sum(ops.cast(is_below, "int"))
+    is_marked_tie = ops.logical_and(is_tied, ops.cumsum(is_tied, dtype="int") <= ties_to_mark)
+    return ops.logical_or(is_below, is_marked_tie)
 
 
 def _is_kernel(variable: keras.Variable) -> bool:
     name = variable.name.lower()
-    return "kernel" in name or (len(variable.shape) > 1 and name not in _NOT_KERNELS)
+    if "kernel" in name:
+        return True
+    return len(variable.shape) > 1 and name not in _NOT_KERNELS

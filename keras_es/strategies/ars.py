@@ -29,7 +29,7 @@ class ARS(Strategy):
 
     Args:
         population_size: The number of candidates in a step; even. Defaults to `128`.
-        sigma: As in `OpenES`. Defaults to `0.02`.
+        sigma: As in `OpenES`. Defaults to `None`: it starts at 0.02, and is adapted to the scores.
         top_pairs: The number b. Defaults to `None`: half of the pairs, rounded up.
         chunk_size: As in `OpenES`. Defaults to `None`.
     """
@@ -39,20 +39,26 @@ class ARS(Strategy):
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.pairs(self.population_size)
-        pairs, top = self.population_size // 2, self.top_pairs
-        if top is not None and checks.integer("top_pairs", top, minimum=1) > pairs:
+        if self.top_pairs is None:
+            return
+        pairs = self.population_size // 2
+        if checks.integer("top_pairs", self.top_pairs, minimum=1) > pairs:
             raise ValueError(
                 f"`top_pairs` cannot exceed the {pairs} pairs of the population. Lower it, or "
-                f"raise `population_size`. Received: top_pairs={top}"
+                f"raise `population_size`. Received: top_pairs={self.top_pairs}"
             )
 
     def ask(self, state: Tree) -> Sampling:
         return Sampling(mirrored=True)
 
     def tell(self, state: Tree, population: Population) -> tuple[list[Tensor], Tree]:
-        table = ops.reshape(population.scores, (-1, 2))
-        count = int(self.top_pairs or (table.shape[0] + 1) // 2)
-        _, best = ops.top_k(ops.max(table, 1), count)
-        kept = ops.reshape(z_score(ops.ravel(ops.take(table, best, axis=0))), (count, 2))
-        utilities = ops.ravel(ops.scatter(best[:, None], kept, tuple(table.shape)))
-        return population.combine_noise(-utilities / count), state
+        pair_scores = ops.reshape(population.scores, (-1, 2))
+        pairs = pair_scores.shape[0]
+        top_pairs = (pairs + 1) // 2 if self.top_pairs is None else int(self.top_pairs)
+        _, top_indices = ops.top_k(ops.max(pair_scores, 1), top_pairs)
+
+        # The best pairs get r / s, less a mean that cancels within each pair. The others get 0.
+        top_scores = ops.take(pair_scores, top_indices, axis=0)
+        top_utilities = ops.reshape(z_score(ops.ravel(top_scores)), (top_pairs, 2))
+        utilities = ops.ravel(ops.scatter(top_indices[:, None], top_utilities, (pairs, 2)))
+        return population.combine_noise(-utilities / top_pairs), state

@@ -28,7 +28,8 @@ class OpenES(Strategy):
     Args:
         population_size: The number of candidates in a step. Defaults to `128`.
         sigma: The standard deviation of the noise on each weight: a number, or a Keras
-            `LearningRateSchedule` over steps. Defaults to `0.02`, which is adapted to the scores.
+            `LearningRateSchedule` over steps. Defaults to `None`: it starts at 0.02, and is adapted
+            to the scores.
         mirrored: Whether candidates come in pairs, `+eps` and `-eps`. Defaults to `True`.
         shaping: `"centered_rank"` (the default), `"z_score"`, `"centered_rank_z_score"` for both
             in turn, `"clipped_z_score"`, which limits the effect of far worse scores, or

@@ -12,7 +12,7 @@ from keras_es.strategies.ask_tell import Strategy
 from keras_es.strategies.base import Sigma
 from keras_es.strategies.population import Population, Sampling
 
-_MOST_CHANGE = 0.2  # of a sigma in one step
+_MAX_CHANGE = 0.2  # of a sigma in one step, as a share of it
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -37,13 +37,15 @@ class PGPE(Strategy):
     Args:
         population_size: The number of candidates in a step; even. Defaults to `128`.
         initial_sigma: Each weight's first standard deviation. A Keras `LearningRateSchedule`
-            goes on scaling what has been learnt. Defaults to `0.02`.
+            goes on scaling what has been learnt. Defaults to `None`: it starts at 0.02, and is
+            adapted to the scores.
         sigma_learning_rate: How fast the sigmas are learnt. Defaults to `0.1`.
         shaping: As in `OpenES`. Defaults to `"centered_rank"`.
         chunk_size: As in `OpenES`. Defaults to `None`.
     """
 
     initial_sigma: Sigma | None = None
+    # As a `ClassVar`, `sigma` is no argument. The base class reads `initial_sigma` through it.
     sigma: ClassVar = property(lambda self: self.initial_sigma)  # type: ignore[misc]
     sigma_learning_rate: float = 0.1
     shaping: str | None = "centered_rank"
@@ -62,11 +64,13 @@ class PGPE(Strategy):
 
     def tell(self, state: Tree, population: Population) -> tuple[list[Tensor], Tree]:
         utilities = population.shaped(self.shaping) / population.size
+        gradients = population.combine_noise(-population.sigma * utilities)
+
         # The utilities sum to zero, so the term in sigma^2 drops out.
-        sums = population.combine_noise(utilities, squared=True)
-        rate, most = float(self.sigma_learning_rate), _MOST_CHANGE
-        scales = [
-            scale * (1 + ops.clip(rate * ops.divide_no_nan(total, scale**2), -most, most))
-            for scale, total in zip(state["scales"], sums, strict=True)
-        ]
-        return population.combine_noise(-population.sigma * utilities), {"scales": scales}
+        weighted_squares = population.combine_noise(utilities, squared=True)
+        rate = float(self.sigma_learning_rate)
+        scales = []
+        for scale, squares in zip(state["scales"], weighted_squares, strict=True):
+            relative_change = rate * ops.divide_no_nan(squares, scale**2)
+            scales.append(scale * (1 + ops.clip(relative_change, -_MAX_CHANGE, _MAX_CHANGE)))
+        return gradients, {"scales": scales}

@@ -14,8 +14,8 @@ from keras_es.sources import Request, Source, refusals
 from keras_es.sources.data import DataSource
 from keras_es.strategies.base import NOISE_STREAM, PASS_STREAM, BaseStrategy, Sigma, Walk
 
-_MOST_SEEDS = 10**8
-_FIRST_STD = 0.1
+_MAX_CAPACITY = 10**8
+_INITIAL_STD = 0.1  # of the weights that an `initial_seed` gives
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -33,8 +33,8 @@ class RandomWalk(BaseStrategy):
     ```
 
     Args:
-        sigma: A number, or a Keras `LearningRateSchedule` over steps. Defaults to `0.01`, which
-            is adapted to the scores.
+        sigma: A number, or a Keras `LearningRateSchedule` over steps. Defaults to `None`: it
+            starts at 0.01, and is adapted to the scores.
         capacity: The most seeds in a chain. A full chain folds into new base weights, which a
             chain's file must then hold. Defaults to `10000`.
         initial_seed: If set, the first step replaces the trainable weights with a draw of
@@ -50,7 +50,7 @@ class RandomWalk(BaseStrategy):
     _default_sigma = 0.01
 
     def __post_init__(self) -> None:
-        checks.integer("capacity", self.capacity, minimum=1, maximum=_MOST_SEEDS)
+        checks.integer("capacity", self.capacity, minimum=1, maximum=_MAX_CAPACITY)
         if self.initial_seed is not None:
             checks.integer("initial_seed", self.initial_seed, minimum=0)
         super().__post_init__()
@@ -78,21 +78,23 @@ class RandomWalk(BaseStrategy):
             )
 
     def _build(self, source: Source) -> Walk:
-        for assignment in (
-            refusals.assigning_own_weights(source.analysis)
-            if isinstance(source, DataSource)
-            else ()
-        ):
-            raise ValueError(
-                f"{assignment}, which a chain of seeds could not rebuild. Use another strategy "
-                "than `RandomWalk`, or a constraint."
-            )
+        if isinstance(source, DataSource):
+            assignments = refusals.assigning_own_weights(source.analysis)
+            if assignments:
+                raise ValueError(
+                    f"{assignments[0]}, which a chain of seeds could not rebuild. Use another "
+                    "strategy than `RandomWalk`, or a constraint."
+                )
         return _RandomWalk(self, source)
 
 
 def seeded_weights(key: Key, like: list[Tensor]) -> list[Tensor]:
-    drawn = noise.draw_one(key, [tuple(weight.shape) for weight in like], "gaussian")
-    return [ops.cast(_FIRST_STD * e, w.dtype) for e, w in zip(drawn, like, strict=True)]
+    """Draws the weights that a chain starts from, with the shapes and dtypes of `like`."""
+    draws = noise.draw_one(key, [tuple(weight.shape) for weight in like], "gaussian")
+    weights = []
+    for drawn, weight in zip(draws, like, strict=True):
+        weights.append(ops.cast(_INITIAL_STD * drawn, weight.dtype))
+    return weights
 
 
 def follow(
@@ -101,52 +103,73 @@ def follow(
     sigma: Tensor,
     constrain: Callable[[list[Tensor]], list[Tensor]],
 ) -> list[Tensor]:
-    """The weights after one link of a chain."""
-    return constrain(noise.added(weights, Key(seed[0], seed[1]), sigma))
+    """The weights after one link of a chain. Its `seed` is a key's two words, as (2,)."""
+    key = Key(seed[0], seed[1])
+    return constrain(noise.added(weights, key, sigma))
 
 
 class Chain(NamedTuple):
-    base: list[Tensor]
+    """All that rebuilds a walker's weights. The names of the fields are part of the file format."""
+
+    base: list[Tensor]  # the weights before the first link
     seeds: Tensor  # (capacity, 2) uint32
     sigmas: Tensor  # (capacity,)
-    length: Tensor
+    length: Tensor  # uint32: the number of links in use
 
 
 class _RandomWalk(Walk):
+    """`RandomWalk`, built for one network."""
+
     def __init__(self, strategy: RandomWalk, source: Source) -> None:
         super().__init__(source)
-        self._capacity, self._initial_seed = int(strategy.capacity), strategy.initial_seed
+        self._capacity = int(strategy.capacity)
+        self._initial_seed = strategy.initial_seed
 
     def init(self, state: State, restore: Restore, is_new: bool) -> State:
         if is_new and self._initial_seed is not None:
             key = noise.key_of(self._initial_seed)
             state = state._replace(weights=seeded_weights(key, state.weights))
-        seeds, sigmas = np.zeros((self._capacity, 2), "uint32"), ops.zeros((self._capacity,))
-        chain = trees.to_tensors(Chain(state.weights, seeds, sigmas, np.uint32(0)))
-        return state.with_extras(chain=restore("chain", chain))
+        chain = Chain(
+            base=state.weights,
+            seeds=np.zeros((self._capacity, 2), "uint32"),
+            sigmas=ops.zeros((self._capacity,)),
+            length=np.uint32(0),
+        )
+        return state.with_extras(chain=restore("chain", trees.to_tensors(chain)))
 
     def adopt(self, state: State) -> State:
-        chain = state.extras["chain"]
-        return state.with_extras(chain=_emptied(chain, state.weights))
+        return state.with_extras(chain=_restart_chain(state.extras["chain"], state.weights))
 
     def move(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
         chain = state.extras["chain"]
-        full = chain.length == np.uint32(self._capacity)
-        chain = trees.select(full, _emptied(chain, state.weights), chain)
+        is_full = chain.length == np.uint32(self._capacity)
+        chain = trees.select(is_full, _restart_chain(chain, state.weights), chain)
+
         seed = ops.stack(noise.fold_in(info.key, NOISE_STREAM))
-        place = ops.reshape(ops.cast(chain.length, "int32"), (1, 1))
-        chain = chain._replace(
-            seeds=ops.scatter_update(chain.seeds, place, seed[None]),
-            sigmas=ops.scatter_update(chain.sigmas, place, ops.reshape(info.sigma, (1,))),
-            length=chain.length + np.uint32(1),
-        )
+        chain = _append_link(chain, seed, info.sigma)
         weights = follow(state.weights, seed, info.sigma, self.source.pure.constrain)
         state = state._replace(weights=weights).with_extras(chain=chain)
-        # Where the network has no running statistics, the compiler drops this pass.
-        key = noise.fold_in(info.key, PASS_STREAM)
-        state = self.source.run(state, batch, key).observed(state)
-        return state, Report([], ops.zeros((0,)), ops.convert_to_tensor(True), np.uint32(0))
+
+        # This pass only updates running statistics. Where there are none, the compiler drops it.
+        pass_key = noise.fold_in(info.key, PASS_STREAM)
+        state = self.source.run(state, batch, pass_key).observed(state)
+        report = Report(
+            metrics=[],
+            scores=ops.zeros((0,)),
+            applied=ops.convert_to_tensor(True),
+            passes=np.uint32(0),
+        )
+        return state, report
 
 
-def _emptied(chain: Chain, base: list[Tensor]) -> Chain:
+def _restart_chain(chain: Chain, base: list[Tensor]) -> Chain:
     return chain._replace(base=base, length=chain.length * np.uint32(0))
+
+
+def _append_link(chain: Chain, seed: Tensor, sigma: Tensor) -> Chain:
+    index = ops.reshape(ops.cast(chain.length, "int32"), (1, 1))
+    return chain._replace(
+        seeds=ops.scatter_update(chain.seeds, index, seed[None]),
+        sigmas=ops.scatter_update(chain.sigmas, index, ops.reshape(sigma, (1,))),
+        length=chain.length + np.uint32(1),
+    )

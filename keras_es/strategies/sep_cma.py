@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 import numpy as np
@@ -33,11 +33,13 @@ class SepCMA(Strategy):
         population_size: The number of candidates in a step. The paper has `4 + 3 ln d` for d
             weights, which suits a score without noise. Defaults to `128`.
         initial_sigma: Each weight's first standard deviation. A Keras `LearningRateSchedule`
-            goes on scaling what has been learnt. Defaults to `0.02`.
+            goes on scaling what has been learnt. Defaults to `None`: it starts at 0.02, and is
+            adapted to the scores.
         chunk_size: As in `OpenES`. Defaults to `None`.
     """
 
     initial_sigma: Any = None
+    # As a `ClassVar`, `sigma` is no argument. The base class reads `initial_sigma` through it.
     sigma: ClassVar = property(lambda self: self.initial_sigma)  # type: ignore[misc]
 
     def init(self, weights: list[Any]) -> dict[str, Any]:
@@ -54,57 +56,118 @@ class SepCMA(Strategy):
         return Sampling(scales=[state["step_size"] * ops.sqrt(c) for c in state["variances"]])
 
     def tell(self, state: dict[str, Any], population: Population) -> tuple[list[Any], Any]:
-        size, step_size, variances = population.size, state["step_size"], state["variances"]
-        n = sum(math.prod(c.shape) for c in variances)
-        parents = size // 2
-        weights = np.maximum(0, np.log(parents + 1) - np.log(np.arange(1, size + 1)))
-        weights /= weights.sum()
+        n = sum(math.prod(c.shape) for c in state["variances"])
+        constants = choose_constants(n, population.size)
+        step_size = state["step_size"]
 
-        # The paper's constants. A diagonal can learn (n + 2) / 3 times as fast as a full matrix.
-        mu = float(1 / np.sum(weights**2))
-        c_sigma, c_c = (mu + 2) / (n + mu + 3), 4 / (n + 4)
-        damping = 1 + 2 * max(0, math.sqrt((mu - 1) / (n + 1)) - 1) + c_sigma
-        c_cov = 2 / (mu * (n + math.sqrt(2)) ** 2)
-        c_cov += (1 - 1 / mu) * min(1, (2 * mu - 1) / ((n + 2) ** 2 + mu))
-        c_cov = min(1, c_cov * (n + 2) / 3)
-        expected_length = math.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n**2))
+        # Selection and recombination. The noise of candidate k is step_size * y_k.
+        w = population.by_rank(constants.weights)
+        steps = [ops.cast(step, step_size.dtype) for step in population.combine_noise(w)]
+        squares = [ops.cast(s, step_size.dtype) for s in population.combine_noise(w, squared=True)]
+        mean_y = [step / step_size for step in steps]
+        mean_y_squared = [ops.divide_no_nan(square, step_size**2) for square in squares]
 
-        shares = population.by_rank(weights)
-        steps, squares = (
-            [ops.cast(part, step_size.dtype) for part in population.combine_noise(shares, squared)]
-            for squared in (False, True)
-        )
-        means = [step / step_size for step in steps]  # sum_k w_k y_k
+        # Step-size control: sigma grows if its path is longer than random steps would make it.
+        c_sigma = constants.c_sigma
+        sigma_path = update_sigma_path(state, mean_y, constants)
+        path_length = ops.sqrt(sum(ops.sum(ops.square(path)) for path in sigma_path))
+        excess_length = path_length / constants.expected_length - 1
+        new_step_size = step_size * ops.exp(c_sigma / constants.d_sigma * excess_length)
 
-        gain = math.sqrt(c_sigma * (2 - c_sigma) * mu)
-        sigma_path = [
-            (1 - c_sigma) * path + gain * ops.divide_no_nan(mean, ops.sqrt(c))
-            for path, mean, c in zip(state["sigma_path"], means, variances, strict=True)
-        ]
-        length = ops.sqrt(sum(ops.sum(ops.square(path)) for path in sigma_path))
+        # While sigma is far too small and growing, h_sigma is 0 and the path of C waits.
         filled = state["filled"] + c_sigma * (2 - c_sigma) * (1 - state["filled"])
-        # While sigma is far too small and growing, the other path waits.
-        steady = length / ops.sqrt(filled) < (1.4 + 2 / (n + 1)) * expected_length
-        gain = ops.cast(steady, length.dtype) * math.sqrt(c_c * (2 - c_c) * mu)
-        covariance_path = [
-            (1 - c_c) * path + gain * mean
-            for path, mean in zip(state["covariance_path"], means, strict=True)
-        ]
-        learnt = {
-            "step_size": step_size * ops.exp(c_sigma / damping * (length / expected_length - 1)),
-            "variances": [
-                (1 - c_cov) * c
-                + c_cov / mu * ops.square(path)
-                + c_cov * (1 - 1 / mu) * ops.divide_no_nan(square, step_size**2)
-                for c, path, square in zip(variances, covariance_path, squares, strict=True)
-            ],
+        length_limit = (1.4 + 2 / (n + 1)) * constants.expected_length
+        h_sigma = ops.cast(path_length / ops.sqrt(filled) < length_limit, path_length.dtype)
+
+        # Covariance adaptation.
+        covariance_path = update_covariance_path(state, mean_y, h_sigma, constants)
+        variances = update_variances(state, covariance_path, mean_y_squared, constants)
+
+        new_state = {
+            "step_size": new_step_size,
+            "variances": variances,
             "sigma_path": sigma_path,
             "covariance_path": covariance_path,
             "filled": filled,
         }
 
         # Equal scores rank nobody. Following them would only shrink sigma on a plateau.
-        ranked = ops.max(population.scores) > ops.min(population.scores)
-        gradients = [ops.where(ranked, -population.sigma * step, 0.0) for step in steps]
-        state = keras.tree.map_structure(lambda a, b: ops.where(ranked, a, b), learnt, state)
-        return gradients, state
+        is_ranked = ops.max(population.scores) > ops.min(population.scores)
+        gradients = [ops.where(is_ranked, -population.sigma * step, 0.0) for step in steps]
+        new_state = keras.tree.map_structure(
+            lambda new, old: ops.where(is_ranked, new, old), new_state, state
+        )
+        return gradients, new_state
+
+
+class Constants(NamedTuple):
+    """The paper's constants, under its names."""
+
+    weights: np.ndarray  # w_k for each rank, from the best: (population,), with a sum of 1
+    mu_eff: float  # the effective number of parents
+    c_sigma: float  # the learning rate of sigma's path
+    d_sigma: float  # the damping of sigma's changes
+    c_c: float  # the learning rate of C's path
+    c_cov: float  # the learning rate of C
+    expected_length: float  # E|N(0, I)|
+
+
+def choose_constants(n: int, population_size: int) -> Constants:
+    """The paper's defaults in n dimensions."""
+    parents = population_size // 2
+    ranks = np.arange(1, population_size + 1)
+    weights = np.maximum(0, np.log(parents + 1) - np.log(ranks))
+    weights /= weights.sum()
+    mu_eff = float(1 / np.sum(weights**2))
+
+    c_sigma = (mu_eff + 2) / (n + mu_eff + 3)
+    rank_one_rate = 2 / (mu_eff * (n + math.sqrt(2)) ** 2)
+    rank_mu_rate = (1 - 1 / mu_eff) * min(1, (2 * mu_eff - 1) / ((n + 2) ** 2 + mu_eff))
+    return Constants(
+        weights=weights,
+        mu_eff=mu_eff,
+        c_sigma=c_sigma,
+        d_sigma=1 + 2 * max(0, math.sqrt((mu_eff - 1) / (n + 1)) - 1) + c_sigma,
+        c_c=4 / (n + 4),
+        # A diagonal can learn (n + 2) / 3 times as fast as a full matrix.
+        c_cov=min(1, (rank_one_rate + rank_mu_rate) * (n + 2) / 3),
+        expected_length=math.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n**2)),
+    )
+
+
+# Each list below has a tensor for each trainable variable, of its shape. <y> is sum_k w_k y_k.
+
+
+def update_sigma_path(state: dict[str, Any], mean_y: list[Any], constants: Constants) -> list[Any]:
+    """p_sigma = (1 - c_sigma) p_sigma + sqrt(c_sigma (2 - c_sigma) mu_eff) C^(-1/2) <y>."""
+    c_sigma = constants.c_sigma
+    rate = math.sqrt(c_sigma * (2 - c_sigma) * constants.mu_eff)
+    paths = []
+    for path, y, c in zip(state["sigma_path"], mean_y, state["variances"], strict=True):
+        paths.append((1 - c_sigma) * path + rate * ops.divide_no_nan(y, ops.sqrt(c)))
+    return paths
+
+
+def update_covariance_path(
+    state: dict[str, Any], mean_y: list[Any], h_sigma: Any, constants: Constants
+) -> list[Any]:
+    """p_c = (1 - c_c) p_c + h_sigma sqrt(c_c (2 - c_c) mu_eff) <y>."""
+    c_c = constants.c_c
+    rate = h_sigma * math.sqrt(c_c * (2 - c_c) * constants.mu_eff)
+    paths = []
+    for path, y in zip(state["covariance_path"], mean_y, strict=True):
+        paths.append((1 - c_c) * path + rate * y)
+    return paths
+
+
+def update_variances(
+    state: dict[str, Any], paths: list[Any], mean_y_squared: list[Any], constants: Constants
+) -> list[Any]:
+    """C = (1 - c_cov) C + c_cov / mu_eff p_c^2 + c_cov (1 - 1 / mu_eff) <y^2>."""
+    c_cov = constants.c_cov
+    variances = []
+    for c, path, y_squared in zip(state["variances"], paths, mean_y_squared, strict=True):
+        rank_one_update = c_cov / constants.mu_eff * ops.square(path)
+        rank_mu_update = c_cov * (1 - 1 / constants.mu_eff) * y_squared
+        variances.append((1 - c_cov) * c + rank_one_update + rank_mu_update)
+    return variances

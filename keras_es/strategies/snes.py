@@ -38,13 +38,15 @@ class SNES(Strategy):
     Args:
         population_size: The number of candidates in a step. Defaults to `128`.
         initial_sigma: Each weight's first standard deviation. A Keras `LearningRateSchedule`
-            goes on scaling what has been learnt. Defaults to `0.02`.
+            goes on scaling what has been learnt. Defaults to `None`: it starts at 0.02, and is
+            adapted to the scores.
         sigma_learning_rate: How fast the sigmas are learnt. Defaults to `None`:
             `(3 + ln d) / (5 sqrt(d))` for d weights.
         chunk_size: As in `OpenES`. Defaults to `None`.
     """
 
     initial_sigma: Sigma | None = None
+    # As a `ClassVar`, `sigma` is no argument. The base class reads `initial_sigma` through it.
     sigma: ClassVar = property(lambda self: self.initial_sigma)  # type: ignore[misc]
     sigma_learning_rate: float | None = None
 
@@ -60,15 +62,20 @@ class SNES(Strategy):
         return Sampling(scales=state["scales"])
 
     def tell(self, state: Tree, population: Population) -> tuple[list[Tensor], Tree]:
-        size = population.size
-        by_rank = np.maximum(0, np.log(size / 2 + 1) - np.log(np.arange(1, size + 1)))
-        utilities = centered(population.by_rank(by_rank / by_rank.sum()))
-        count, rate = sum(math.prod(s.shape) for s in state["scales"]), self.sigma_learning_rate
-        rate = (3 + math.log(count)) / (5 * math.sqrt(count)) if rate is None else float(rate)
+        ranks = np.arange(1, population.size + 1)
+        rank_weights = np.maximum(0, np.log(population.size / 2 + 1) - np.log(ranks))
+        utilities = centered(population.by_rank(rank_weights / rank_weights.sum()))
+        gradients = population.combine_noise(-population.sigma * utilities)
+
+        if self.sigma_learning_rate is None:
+            weight_count = sum(math.prod(scale.shape) for scale in state["scales"])
+            rate = (3 + math.log(weight_count)) / (5 * math.sqrt(weight_count))
+        else:
+            rate = float(self.sigma_learning_rate)
+
         # The utilities sum to zero, so the 1 in s^2 - 1 drops out.
-        sums = population.combine_noise(utilities, squared=True)
-        scales = [
-            scale * ops.exp(rate / 2 * ops.divide_no_nan(total, scale**2))
-            for scale, total in zip(state["scales"], sums, strict=True)
-        ]
-        return population.combine_noise(-population.sigma * utilities), {"scales": scales}
+        weighted_squares = population.combine_noise(utilities, squared=True)
+        scales = []
+        for scale, squares in zip(state["scales"], weighted_squares, strict=True):
+            scales.append(scale * ops.exp(rate / 2 * ops.divide_no_nan(squares, scale**2)))
+        return gradients, {"scales": scales}
