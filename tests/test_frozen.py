@@ -57,7 +57,7 @@ def test_what_precedes_the_trainable_layers_runs_once_and_changes_no_result(
         return numbers(model.estimate_gradient(*regression_data(), step=1)), Counted.calls
 
     estimate, calls = second_step()
-    monkeypatch.setattr("keras_es.graph.analysis.Analysis._prefix", lambda _: [])
+    monkeypatch.setattr("keras_es.graph.analysis.Analysis._find_prefix", lambda _: [])
     wanted, plain_calls = second_step()
     assert_identical(estimate, wanted)
     # `Layerwise` makes a second clean pass, over the examples that it has chosen.

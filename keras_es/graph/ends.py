@@ -5,11 +5,11 @@ comes out when those units are moved is an output that the network could give.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
@@ -22,6 +22,7 @@ from keras_es.graph.trials import Trials, nudge, rows_stay_apart
 
 Change: TypeAlias = Callable[[Tensor], Tensor]  # from an end's units to those to go on with
 
+# These have no activation, and their weights can give their outputs any value.
 _LINEAR_IN_WEIGHTS = (
     keras.layers.BatchNormalization,
     keras.layers.Embedding,
@@ -36,14 +37,18 @@ class NoEnds(Exception):
 
 
 class Ends:
-    """A pass has one tensor of units for each call of an end, before any activation."""
+    """Reads or replaces the units of some layers in a pass.
+
+    A pass has one tensor of units, (examples, ...), for each call of an end, in the order of the
+    calls. The units are the layer's output before any activation.
+    """
 
     def __init__(self, layers: Sequence[keras.Layer] = ()) -> None:
         self.layers = tuple(layers)
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[list[Tensor]]:
-        """Gives a list, which the pass within fills with its units."""
+        """Yields a list, which a pass in this context fills with its units."""
         noted: list[Tensor] = []
 
         def note(units: Tensor) -> Tensor:
@@ -54,9 +59,9 @@ class Ends:
             yield noted
 
     def replacing(self, units: Sequence[Tensor]) -> compat.Context:
-        """The pass within goes on from these units."""
-        waiting = iter(units)
-        return self._changing(lambda own: ops.cast(next(waiting), own.dtype))
+        """A context in which one pass goes on from these units, whatever the ends compute."""
+        remaining = iter(units)
+        return self._changing(lambda computed: ops.cast(next(remaining), computed.dtype))
 
     @contextlib.contextmanager
     def _changing(self, change: Change) -> Iterator[None]:
@@ -74,18 +79,27 @@ def _changing_units(layer: keras.Layer, change: Change) -> Iterator[None]:
         with overriding(layer, activation=lambda units: activation(change(units))):
             yield
         return
-    call = getattr(layer, compat.call_name(layer))
-    inner = layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
+    original_call = getattr(layer, compat.call_name(layer))
+    inner = _unwrap(layer)
     activation = inner.activation if _has_activation(inner) else keras.activations.linear
 
-    def activated(*args: Tree, **options: Tree) -> Tensor:
+    def call(*args: Tree, **options: Tree) -> Tensor:
         with overriding(inner, activation=keras.activations.linear):
-            units = call(*args, **options)
+            units = original_call(*args, **options)
         return layer.activation(units)
 
-    lent = {"activation": lambda units: activation(change(units))}
-    with overriding(layer, **lent, **{compat.call_name(layer): activated}):
+    # As the layer's `activation`, the change also applies where a rule replaces this call.
+    attributes: dict[str, Callable[..., Tensor]] = {
+        "activation": lambda units: activation(change(units)),
+        compat.call_name(layer): call,
+    }
+    with overriding(layer, **attributes):
         yield
+
+
+def _unwrap(layer: keras.Layer) -> keras.Layer:
+    """The layer within a `TimeDistributed`, or else the layer itself."""
+    return layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
 
 
 def _has_activation(layer: keras.Layer) -> bool:
@@ -104,58 +118,67 @@ class EndFinder:
             self._tape.run(batch.x)
 
     def find(self) -> Ends:
-        """Adds layers from the last backwards, until no weight goes round them all."""
+        """Adds layers from the last backwards, until no weight bypasses them. Raises `NoEnds`."""
         ends = Ends()
         remaining = {id(weight) for weight in self._pure.weights}
         while remaining:
-            layer = self._last_owner(remaining)
+            layer = self._find_last_owner(remaining)
             if layer in ends.layers or not self._can_be_end(layer):
                 raise NoEnds(f"the outputs of the last layer {layer.name!r} have no known range")
             ends = Ends([*ends.layers, layer])
-            remaining = self._weights_going_round(ends)
+            remaining = self._find_bypassing_weights(ends)
         return ends
 
     def units_of(self, ends: Ends) -> list[Tensor]:
+        """The ends' units on the first batch."""
         with ends.noting() as units:
             self._trials.run({})
         return units
 
     def predict(self, ends: Ends, units: Sequence[Tensor]) -> Tree:
+        """The predictions on the first batch, if the ends had these units."""
         with ends.replacing(units):
             return self._trials.run({})
 
     def keeps_rows_apart(self, ends: Ends) -> bool:
         """Whether an example's units change no other example's prediction."""
         units = self.units_of(ends)
-        return rows_stay_apart(
-            lambda rows: self.predict(ends, [z + nudge(z, rows) for z in units]),
-            int(self._batch.size),
-        )
 
-    def _last_owner(self, weights: set[int]) -> keras.Layer:
-        """The layer that ends last, of those that hold any of these weights."""
+        def predict(is_nudged: np.ndarray) -> Tree:
+            return self.predict(ends, [z + nudge(z, is_nudged) for z in units])
+
+        return rows_stay_apart(predict, int(self._batch.size))
+
+    def _find_last_owner(self, weight_ids: set[int]) -> keras.Layer:
+        """The layer whose call ends last, of those that hold any of these weights."""
         for call in reversed(self._tape.calls):
             layer = call.operation
-            is_whole = isinstance(layer, keras.layers.RNN | keras.layers.TimeDistributed)
-            held = layer.weights if is_whole else compat.own_weights(layer)
-            if not weights.isdisjoint(map(id, held)):
+            if isinstance(layer, keras.layers.RNN | keras.layers.TimeDistributed):
+                weights = layer.weights  # it stands for the layers that it loops over
+            else:
+                weights = compat.own_weights(layer)
+            if any(id(weight) in weight_ids for weight in weights):
                 return layer
         raise NoEnds("the network reads weights outside its layers")
 
     def _can_be_end(self, layer: keras.Layer) -> bool:
+        """Whether the layer's units can take any value, and have a row for each example."""
         calls = self._tape.of[layer]
         if isinstance(layer, keras.layers.RNN) or any(call.is_looped for call in calls):
             return False
-        inner = layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
-        is_free = _has_activation(inner) or isinstance(inner, _LINEAR_IN_WEIGHTS)
-        if not (is_free or _is_affine(calls[0])):
+        inner = _unwrap(layer)
+        has_unbounded_units = _has_activation(inner) or isinstance(inner, _LINEAR_IN_WEIGHTS)
+        if not (has_unbounded_units or _is_affine(calls[0])):
             return False
         units = self.units_of(Ends([layer]))
         has_rows = all(is_dense(z) and z.shape[:1] == (self._batch.size,) for z in units)
         return has_rows and len(units) == len(calls)
 
-    def _weights_going_round(self, ends: Ends) -> set[int]:
-        """The trace tells, and not a trial: behind a step function, a change may not show."""
+    def _find_bypassing_weights(self, ends: Ends) -> set[int]:
+        """The `id` of each weight that reaches the predictions while the ends' units are held.
+
+        A trace tells that, and not a trial: behind a step function, a change may not show.
+        """
         pure = self._pure
         units = self.units_of(ends)
         weights, buffers = backend.read((pure.weights, pure.buffers))
@@ -165,8 +188,11 @@ class EndFinder:
             with scope, ends.replacing(units):
                 return keras.tree.flatten(pure.run(self._batch.x, {}))
 
-        sources = backend.trace(predict, weights).dependencies()
-        return {id(pure.weights[index]) for found in sources for index in found}
+        indices_by_output = backend.trace(predict, weights).dependencies()
+        weight_ids: set[int] = set()
+        for indices in indices_by_output:
+            weight_ids.update(id(pure.weights[index]) for index in indices)
+        return weight_ids
 
 
 def _is_affine(call: Call) -> bool:
@@ -174,13 +200,13 @@ def _is_affine(call: Call) -> bool:
     is_float = is_dense(call.x) and keras.backend.is_float_dtype(call.x.dtype)
     if not (is_float and is_dense(call.outputs) and call.x is call.inputs[0]):
         return False
-    step = 10 * nudge(call.x, ops.convert_to_numpy(ops.ones(call.x.shape[:1], "bool")))
-    outputs_at = functools.partial(_outputs_at, call, step)
+    all_rows = np.ones(tuple(call.x.shape[:1]), bool)
+    step = 10 * nudge(call.x, all_rows)
+
+    def outputs_at(steps: int) -> Tensor:
+        return call.rerun({0: call.x + steps * step})
+
     middle = outputs_at(0)
     change = outputs_at(1) - middle
     is_moved = bool(ops.any(change != 0))
     return is_moved and agrees(lambda: (middle - outputs_at(-3)) / 3, change)
-
-
-def _outputs_at(call: Call, step: Tensor, size: int) -> Tensor:
-    return call.rerun({0: call.x + size * step})

@@ -13,67 +13,83 @@ from keras import ops
 from keras_es import layers
 from keras_es.core import Calls, Key, Tensor, Tree, compat
 from keras_es.core.compat import Scope, call_network, is_seed, overriding
-from keras_es.rules.cells import threaded
-from keras_es.rules.lora import Factored
+from keras_es.rules.lora import FactoredCall
+from keras_es.rules.rnn_loop import replacing_rnn_loops
 from keras_es.sampling import noise
 
+# Gives a variable's value in some pass, or None to leave the variable as it is.
 Lookup: TypeAlias = Callable[[keras.Variable], Tensor | None]
+
 _TRIAL_NOISE = 0.5  # over the size of a newly initialised weight
 
 
 class PureNetwork:
-    """A built network, with its variables in a fixed order."""
+    """A built network, with its variables in a fixed order. A pass changes none of them.
+
+    Attributes:
+        weights: The trainable variables. "A weight's index" is its index in this list.
+        untrained: The other variables, but for the states of random generators.
+        buffers: Those of `untrained` that layers keep up to date, such as a BatchNorm's statistics.
+        factored: For each layer with LoRA, the call that runs its factors as layers of their own.
+        layers: The network's layers at any depth, and then those factors.
+        calls_host: Whether any layer calls NumPy.
+    """
 
     def __init__(self, network: keras.Model) -> None:
         self.network = network
         self.weights = list(network.trainable_variables)
-        self.untrained = [v for v in network.non_trainable_variables if not is_seed(v)]
-        within = compat.layers_of(network)
-        frozen = {id(variable) for one in within for variable in compat.own_parameters(one)}
+        self.untrained = [
+            variable for variable in network.non_trainable_variables if not is_seed(variable)
+        ]
+        network_and_layers = compat.layers_of(network)
+        parameter_ids: set[int] = set()
+        for layer in network_and_layers:
+            parameter_ids.update(id(variable) for variable in compat.own_parameters(layer))
         # A pass reads frozen weights where they are, so only the rest is part of a step's state.
-        self.buffers = [v for v in self.untrained if id(v) not in frozen]
-        self.factored = {layer: Factored(layer) for layer in filter(Factored.serves, within)}
+        self.buffers = [
+            variable for variable in self.untrained if id(variable) not in parameter_ids
+        ]
+        self.factored = {
+            layer: FactoredCall(layer) for layer in network_and_layers if FactoredCall.serves(layer)
+        }
+        self.layers = network_and_layers[1:]
+        for call in self.factored.values():
+            self.layers.extend(call.factors)
         self.calls_host = bool(layers.within(network))
-        self.layers = within[1:] + [f for one in self.factored.values() for f in one.factors]
-        # Layers that were given one seed, to crop an image and its mask alike, share a stream.
-        seeds = {id(v): int(v.numpy()[0]) for v in network.variables if is_seed(v)}
-        distinct = list(dict.fromkeys(seeds.values()))
-        self._streams = {name: 1 + distinct.index(seed) for name, seed in seeds.items()}
+        self._streams = _number_random_streams(network)
 
     @property
     def frozen(self) -> list[keras.Variable]:
-        changing = set(map(id, self.buffers))
-        return [variable for variable in self.untrained if id(variable) not in changing]
+        """The `untrained` variables that are not `buffers`."""
+        buffer_ids = {id(variable) for variable in self.buffers}
+        return [variable for variable in self.untrained if id(variable) not in buffer_ids]
 
     def call_of(self, operation: keras.Operation) -> Callable[..., Tree]:
-        """What a pass runs for it, unless that is replaced."""
-        return self.factored.get(operation) or getattr(operation, compat.call_name(operation))
+        """The function that a pass runs for the operation, unless the pass replaces it."""
+        if operation in self.factored:
+            return self.factored[operation]
+        return getattr(operation, compat.call_name(operation))
 
     def random_state(self, key: Key) -> Lookup:
-        """The state of each `SeedGenerator` under `key`, and None for other variables.
+        """A lookup for the state of each `SeedGenerator` under `key`, and for no other variable.
 
         So the passes of a step share their dropout masks, and there is no state to save.
         """
+        states = {}
+        if self._streams:
+            streams = np.array(list(self._streams.values()), "uint32")
+            rows = ops.unstack(_derive_seed_states(key, streams))
+            states = dict(zip(self._streams, rows, strict=True))
 
-        def words(streams: Tree) -> Tensor:
-            # 30 bits leave room to count up, in a dtype that may be signed.
-            return ops.right_shift(ops.stack(noise.fold_in(key, streams), -1), np.uint32(2))
-
-        streams = np.array(list(self._streams.values()), "uint32")
-        rows = (
-            dict(zip(self._streams, ops.unstack(words(streams)), strict=True))
-            if len(streams)
-            else {}
-        )
-
-        def state(variable: keras.Variable) -> Tensor | None:
+        def lookup(variable: keras.Variable) -> Tensor | None:
             if not is_seed(variable):
                 return None
-            return ops.cast(
-                rows[id(variable)] if id(variable) in rows else words(0), variable.dtype
-            )
+            if id(variable) in states:
+                return ops.cast(states[id(variable)], variable.dtype)
+            # A generator that the network does not list, such as Keras's global one.
+            return ops.cast(_derive_seed_states(key, 0), variable.dtype)
 
-        return state
+        return lookup
 
     def scope(
         self,
@@ -82,7 +98,8 @@ class PureNetwork:
         random_state: Lookup,
     ) -> Scope:
         """A scope for one pass. A weight given as a function is formed only if it is read."""
-        values = dict(zip(map(id, self.weights + self.buffers), [*weights, *buffers], strict=True))
+        variable_ids = [id(variable) for variable in self.weights + self.buffers]
+        values = dict(zip(variable_ids, [*weights, *buffers], strict=True))
 
         def lookup(variable: keras.Variable) -> Tensor | None:
             value = values.get(id(variable))
@@ -93,6 +110,7 @@ class PureNetwork:
         return Scope(lookup)
 
     def constrain(self, weights: list[Tensor]) -> list[Tensor]:
+        """Applies each trainable variable's constraint to its value in `weights`."""
         return constrained(self.weights, weights)
 
     def predict_perturbed(self, x: Tree) -> Tree:
@@ -108,25 +126,58 @@ class PureNetwork:
             return self.run(x, {})
 
     def run(self, x: Tree, calls: Calls) -> Tree:
-        """The predictions in training mode. Call it inside a scope."""
+        """The predictions in training mode, with some layers' `calls` replaced. Needs a scope."""
         with contextlib.ExitStack() as stack:
             for layer, call in {**self.factored, **calls}.items():
                 stack.enter_context(overriding(layer, **{compat.call_name(layer): call}))
-            stack.enter_context(threaded(calls.values()))
+            stack.enter_context(replacing_rnn_loops(calls.values()))
             return call_network(self.network, x, training=True)
 
 
-def merged(parts: Iterable[Calls]) -> dict[keras.Layer, Callable[..., Tensor]]:
-    return {layer: call for calls in parts for layer, call in calls.items()}
+def _number_random_streams(network: keras.Model) -> dict[int, int]:
+    """A number from 1 upwards for each `SeedGenerator` of the network, by the `id` of its state.
+
+    Layers that were given one seed, to crop an image and its mask alike, share a number.
+    """
+    stream_by_seed: dict[int, int] = {}
+    streams = {}
+    for variable in network.variables:
+        if is_seed(variable):
+            seed = int(variable.numpy()[0])
+            streams[id(variable)] = stream_by_seed.setdefault(seed, len(stream_by_seed) + 1)
+    return streams
+
+
+def _derive_seed_states(key: Key, streams: np.ndarray | int) -> Tensor:
+    """A generator's state for each of these streams under `key`: uint32 of (*streams.shape, 2)."""
+    words = ops.stack(noise.fold_in(key, streams), -1)
+    # 30 bits leave room to count up, in a dtype that may be signed.
+    return ops.right_shift(words, np.uint32(2))
+
+
+def merged(replacements: Iterable[Calls]) -> dict[keras.Layer, Callable[..., Tensor]]:
+    """Joins several sets of replaced calls into one. For the same layer, the later call wins."""
+    joined: dict[keras.Layer, Callable[..., Tensor]] = {}
+    for calls in replacements:
+        joined.update(calls)
+    return joined
 
 
 def constrained(variables: list[keras.Variable], weights: list[Tensor]) -> list[Tensor]:
-    pairs = zip(variables, weights, strict=True)
-    return [w if v.constraint is None else v.constraint(w) for v, w in pairs]
+    """Applies each variable's constraint, if it has one, to its value in `weights`."""
+    results = []
+    for variable, weight in zip(variables, weights, strict=True):
+        if variable.constraint is not None:
+            weight = variable.constraint(weight)
+        results.append(weight)
+    return results
+
+
+# A network as a config: for a file, for a worker, or for a copy.
 
 
 def network_config(network: keras.Model) -> dict[str, Any]:
-    """Without what any model in it was once compiled with: a lambda there would break loading."""
+    """The config without what any model was compiled with: a lambda there would break loading."""
     with contextlib.ExitStack() as stack:
         for layer in compat.layers_of(network):
             if getattr(layer, "compiled", False):
@@ -135,61 +186,69 @@ def network_config(network: keras.Model) -> dict[str, Any]:
 
 
 def alterations(network: keras.Model) -> dict[str, Any]:
-    """The layers' quantisation and LoRA. A config lacks those of layers within a layer."""
-    found: dict[str, Any] = {}
-    for place, layer in enumerate(_with_variables(network)):
-        own = {}
+    """The layers' quantisation and LoRA, which a config lacks for layers within a layer.
+
+    The result is part of the saved format. Each key is a layer's index among those with variables,
+    as text. Its value has `"quantize": [mode, config]`, `"lora": [rank, alpha]`, or both.
+    """
+    by_layer = {}
+    for index, layer in enumerate(_layers_with_variables(network)):
+        changes = {}
         if compat.is_quantized(layer):
-            config = getattr(layer, "quantization_config", None)
-            own["quantize"] = [layer.quantization_mode, keras.saving.serialize_keras_object(config)]
+            config = keras.saving.serialize_keras_object(
+                getattr(layer, "quantization_config", None)
+            )
+            changes["quantize"] = [layer.quantization_mode, config]
         if getattr(layer, "lora_enabled", False):
-            own["lora"] = [layer.lora_rank, layer.lora_alpha]
-        found |= {str(place): own} if own else {}
-    return found
+            changes["lora"] = [layer.lora_rank, layer.lora_alpha]
+        if changes:
+            by_layer[str(index)] = changes
+    return by_layer
 
 
 def alter(network: keras.Model, wanted: dict[str, Any]) -> None:
     """Gives a network that was built from a config those of the `alterations` that it lacks."""
-    for place, layer in enumerate(_with_variables(network)):
-        own = wanted.get(str(place), {})
-        if "quantize" in own and not compat.is_quantized(layer):
-            mode, config = own["quantize"]
-            layer.quantize(mode, config=keras.saving.deserialize_keras_object(config))
-        if "quantize" in own:
+    for index, layer in enumerate(_layers_with_variables(network)):
+        changes = wanted.get(str(index), {})
+        if "quantize" in changes:
+            if not compat.is_quantized(layer):
+                mode, config = changes["quantize"]
+                layer.quantize(mode, config=keras.saving.deserialize_keras_object(config))
             compat.detach_policy(layer)
-        if "lora" in own and not layer.lora_enabled:
-            layer.enable_lora(*own["lora"])
+        if "lora" in changes and not layer.lora_enabled:
+            rank, alpha = changes["lora"]
+            layer.enable_lora(rank, alpha)
 
 
-def _with_variables(network: keras.Model) -> list[keras.Layer]:
-    return list(filter(compat.own_variables, compat.layers_of(network)))
+def _layers_with_variables(network: keras.Model) -> list[keras.Layer]:
+    return [layer for layer in compat.layers_of(network) if compat.own_variables(layer)]
 
 
 class NetworkConfig(NamedTuple):
-    """A config, with the user's classes and functions that it names."""
+    """All that is needed to build a network again, but for the values of its weights."""
 
     config: dict[str, Any]
-    custom_objects: dict[str, Any]
+    custom_objects: dict[str, Any]  # the user's classes and functions that `config` names
     alterations: dict[str, Any]
 
     @classmethod
     def of(cls, network: keras.Model) -> "NetworkConfig":
-        parts = [p for layer in compat.layers_of(network) for p in (layer, *vars(layer).values())]
-        code: list[Any] = [p for p in parts if inspect.isfunction(p)]
-        code += [type(p) for p in parts if hasattr(type(p), "get_config")]
-        own = [c for c in code if not str(c.__module__).startswith("keras.")]
+        """Describes the network. The user's code need not be registered, or even have a name."""
+        custom_objects = {}
         with contextlib.ExitStack() as stack:
-            for function in own:
-                if function.__name__ == "<lambda>":
-                    stack.enter_context(_named(function, f"lambda_{id(function)}"))
-            names = (keras.saving.get_registered_name, lambda thing: thing.__name__)
-            known = {naming(c): c for c in own for naming in names}
+            for code in _find_users_code(network):
+                if code.__name__ == "<lambda>":
+                    stack.enter_context(_renaming(code, f"lambda_{id(code)}"))
+                custom_objects[keras.saving.get_registered_name(code)] = code
+                custom_objects[code.__name__] = code
             for layer in layers.within(network):  # its function may be anything that can be called
-                known[name := f"fn_{id(layer)}"] = layer.fn
+                name = f"fn_{id(layer)}"
+                custom_objects[name] = layer.fn
                 stack.enter_context(layers.named(layer, name))
-            return cls(network_config(network), known, alterations(network))
+            return cls(network_config(network), custom_objects, alterations(network))
 
     def build(self) -> keras.Model:
+        """A new network, with newly initialised weights."""
         with keras.saving.custom_object_scope(self.custom_objects):
             network = keras.saving.deserialize_keras_object(self.config)
         alter(network, self.alterations)
@@ -197,16 +256,32 @@ class NetworkConfig(NamedTuple):
 
 
 def copy_network(network: keras.Model) -> keras.Model:
+    """A network with the same layers and the same values, which shares no variable with this."""
     copy = NetworkConfig.of(network).build()
     copy.set_weights(network.get_weights())
     return copy
 
 
+def _find_users_code(network: keras.Model) -> list[Any]:
+    """The functions and classes, of the layers and their attributes, that are not Keras's own."""
+    objects = []
+    for layer in compat.layers_of(network):
+        objects.append(layer)
+        objects.extend(vars(layer).values())
+    functions: list[Any] = [value for value in objects if inspect.isfunction(value)]
+    classes = [type(value) for value in objects if hasattr(type(value), "get_config")]
+    return [code for code in functions + classes if not str(code.__module__).startswith("keras.")]
+
+
 @contextlib.contextmanager
-def _named(function: Any, name: str) -> Iterator[None]:
-    """Keras writes a lambda as bytecode, which loses its globals. A name finds the real one."""
-    before, function.__name__ = function.__name__, name
+def _renaming(function: Any, name: str) -> Iterator[None]:
+    """Gives a lambda a name for a while, by which a config finds the real function.
+
+    Otherwise Keras writes it as bytecode, which loses its globals.
+    """
+    original_name = function.__name__
+    function.__name__ = name
     try:
         yield
     finally:
-        function.__name__ = before
+        function.__name__ = original_name

@@ -1,4 +1,13 @@
-"""A layer that has a rule, during one step: what the clean pass saw there, and how to rerun it."""
+"""What a strategy knows of a layer that has a rule.
+
+- A `LayerRule`, in `rules/`, is the layer's mathematics. It holds no data.
+- A `LayerInfo` adds what is settled once, on the first batch, about the layer in its network.
+- A `LayerRecord` adds one step's data: the layer's input and pre-activation in the clean pass. It
+  applies the rule to those, and reruns the layer with its units moved.
+
+Whichever way a strategy finds each example's gradient at the layer's units, it ends with
+`record.to_weights(gradient)`. `rules/base.py` follows a Dense layer and a convolution that far.
+"""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -10,21 +19,29 @@ from keras import ops
 from keras_es.core import Calls, Tensor, Tree
 from keras_es.core.trees import finite_part
 from keras_es.graph.tape import Tape
-from keras_es.rules.base import LayerRule, Uses
+from keras_es.rules.base import LayerRule
 from keras_es.rules.pooling import Followers
+from keras_es.rules.uses import WeightUses
 from keras_es.sampling.candidates import Direction
 from keras_es.sampling.scales import Extent
 
 
 class Reach(enum.Enum):
-    """Which tokens' scores a layer's noise at one position can change."""
+    """Which of an example's tokens have scores that a layer's noise at one position can change.
 
-    ALL = "example"
-    LATER = "token, with those after it"
-    OWN = "token"
+    Leaving out the scores that it cannot change takes their noise out of the estimate. Each value
+    is the summary's text for it, after "per".
+    """
+
+    ALL = "example"  # any of them; or the example has one score only
+    LATER = "token, with those after it"  # as before causal attention
+    OWN = "token"  # as after the last layer that mixes positions
 
     def gains(self, by_token: Tensor) -> Tensor:
-        """From (pairs, tokens, examples) to (pairs, examples), or (pairs, examples, positions)."""
+        """Sums differences of scores, (pairs, tokens, examples), over the tokens within reach.
+
+        The result is (pairs, examples) for `ALL`, and otherwise (pairs, examples, positions).
+        """
         if self is Reach.ALL:
             return ops.sum(by_token, 1)
         if self is Reach.LATER:
@@ -33,45 +50,84 @@ class Reach(enum.Enum):
 
 
 class LayerInfo(NamedTuple):
-    """What is settled on the first batch about a layer whose weights nothing else reads."""
+    """What is settled on the first batch about a layer whose weights nothing else reads.
+
+    The analysis sets the first four fields, and the strategy may set the others.
+
+    Attributes:
+        rule: The layer's mathematics.
+        shared_input: Whether no trainable weight acts before the layer, so that all passes on a
+            batch give it the same input.
+        is_repeated: Whether a pass calls the layer many times.
+        loop: The RNN that makes those calls, if one does.
+        on_weights: Whether a movement stands for noise on the weights, and so is added before the
+            followers pool. Otherwise it is noise on the units, and is added after.
+        followers: The activation layers and the max-pooling that alone read the layer's output.
+        elementwise: Whether each unit's activation depends on that unit alone.
+        reach: The tokens whose scores the layer's noise at one position can change.
+    """
 
     rule: LayerRule
-    shared_input: bool = False  # no trainable weight acts before it, so all passes feed it alike
-    is_repeated: bool = False  # whether a pass calls it many times
-    loop: keras.Layer | None = None  # the RNN that makes those calls, if one does
-    on_weights: bool = False  # whether it is moved before its followers pool, as its weights would
+    shared_input: bool = False
+    is_repeated: bool = False
+    loop: keras.Layer | None = None
+    on_weights: bool = False
     followers: Followers = Followers()
-    elementwise: bool = False  # whether each unit's activation depends on that unit alone
+    elementwise: bool = False
     reach: Reach = Reach.ALL
 
     @property
     def layer(self) -> keras.Layer:
         return self.rule.layer
 
-    def uses(self, movement: Tensor | None = None) -> Uses:
-        return Uses(self.rule.call_through, self.loop, movement)
+    def uses(self, movement: Tensor | None = None) -> WeightUses:
+        """Makes a repeated layer's `call` for one pass, which records it, or adds `movement`."""
+        return WeightUses(self.rule.make_call, self.loop, movement)
 
     def record(self, tape: Tape) -> "LayerRecord":
-        """Call it inside the scope of the pass that is on the tape."""
+        """Reads the layer's record from a tape. Call it inside the scope of that tape's pass."""
         if self.is_repeated:
-            seen = zip(*tape.uses[self.layer].seen, strict=True)
-            x, z, *notes = (ops.concatenate(list(parts), 1) for parts in seen)
-            return RepeatedRecord(self, x, z, notes=finite_part(notes[0]) if notes else None)
+            return self._record_uses(tape.uses[self.layer])
         call = tape.of[self.layer][0]
-        z = call.outputs if call.pre_activation is None else call.pre_activation
+        z = call.pre_activation
+        if z is None:  # the layer has no activation
+            z = call.outputs
         return LayerRecord(self, self.rule.record(call.x), z, call.moments)
+
+    def _record_uses(self, uses: WeightUses) -> "RepeatedRecord":
+        x = ops.concatenate([use.x for use in uses.recorded], 1)
+        z = ops.concatenate([use.z for use in uses.recorded], 1)
+        if uses.recorded[0].gate_effects is None:
+            return RepeatedRecord(self, x, z)
+        gate_effects = ops.concatenate([use.gate_effects for use in uses.recorded], 1)
+        return RepeatedRecord(self, x, z, notes=finite_part(gate_effects))
 
 
 class Seen(NamedTuple):
-    """One call of a layer, in a perturbed pass."""
+    """What a layer got and computed in a perturbed pass."""
 
     inputs: Tensor
     mask: Tensor | None
-    pooled: Tensor  # its pre-activation, after any pooling
+    pooled: Tensor  # its pre-activation, after any pooling and any movement
 
 
 class LayerRecord:
-    """In a perturbed pass the layer pools in its followers' place, before its activation."""
+    """One layer in one step's clean pass, and its rule applied to what it saw there.
+
+    In a perturbed pass the layer pools in its followers' place, before its activation:
+    `x -> z -> pooled -> activation`.
+
+    Attributes:
+        info: What was settled about the layer on the first batch.
+        rule: The layer's rule, with this batch's statistics held if it is a BatchNorm's.
+        indices: The index of each of the rule's variables among the network's weights.
+        x: The input, (examples, ...), with zeros for what is not finite.
+        z: The pre-activation: (examples, units) in a Dense layer, a feature map in a convolution.
+        pooled: `z` after the followers' max-pooling. Without such a pooling, it is `z` itself.
+        has_statistics: Whether the layer is a BatchNorm that took this batch's mean and variance.
+        notes: For a recurrent cell, how far each gate moves the state, shaped like `z`; else None.
+            `CellRule.filtered` takes them.
+    """
 
     def __init__(
         self,
@@ -81,15 +137,20 @@ class LayerRecord:
         moments: Sequence[Tensor] = (),
         notes: Tensor | None = None,
     ) -> None:
-        """`z` is the pre-activation. A recurrent cell has `notes`, for its rule's `filtered`."""
-        self.info, self.rule, self.indices = info, info.rule.holding(moments), info.rule.indices
-        self.x, self.z, self.pooled = finite_part(x), z, info.followers.pooled(z)
-        self.has_statistics, self.notes = bool(moments), notes
-        self._kernel = next((variable.value for variable in self.rule.variables), ops.ones(()))
+        self.info = info
+        self.rule = info.rule.holding(moments)
+        self.indices = info.rule.indices
+        self.x = finite_part(x)
+        self.z = z
+        self.pooled = info.followers.pooled(z)
+        self.has_statistics = bool(moments)
+        self.notes = notes
+        # The kernel is read here, while the clean pass's scope is open. A BatchNorm may have none.
+        self._kernel = self.rule.variables[0].value if self.rule.variables else ops.ones(())
 
     @property
     def target(self) -> Tensor:
-        """What a movement is added to."""
+        """The clean value of the tensor that `rerun` adds a movement to: `z` or `pooled`."""
         return self.z if self.info.on_weights else self.pooled
 
     def rerun(
@@ -98,67 +159,96 @@ class LayerRecord:
         z: Tensor | Callable[[Tensor], Tensor] | None = None,
         seen: list[Seen] | None = None,
     ) -> Calls:
-        """For a pass in which the `target` is moved. The layer then adds its call to `seen`.
+        """Makes the calls that replace the layer and its pooling in a perturbed pass.
 
-        `z` stands in for the layer's product: the pre-activation, or a function of the inputs.
+        Nothing runs until a pass is given them. Without arguments, they compute what the layer
+        does, but for holding a BatchNorm's statistics.
+
+        Args:
+            movement: A tensor shaped like `target`, which is added there.
+            z: Saves the layer its product: the pre-activation, or a function from the inputs to
+                it. Pass `self.z` where neither the layer's input nor its weights have changed.
+            seen: A list, to which the layer's call appends what it got and computed.
         """
-        followers, on_weights = self.info.followers, self.info.on_weights
+        followers = self.info.followers
+        on_weights = self.info.on_weights
 
         def call(inputs: Tensor, *args: Tree, **options: Tree) -> Tensor:
-            own = self.rule.pre_activation(inputs, **options) if z is None else z
-            own = own(inputs) if callable(own) else own
+            if z is None:
+                units = self.rule.pre_activation(inputs, **options)
+            elif callable(z):
+                units = z(inputs)
+            else:
+                units = z
             if movement is not None and on_weights:
-                own = own + ops.cast(movement, own.dtype)
-            own = self.pooled if own is self.z else followers.pooled(own)
+                units = units + ops.cast(movement, units.dtype)
+            # The clean pre-activation has been pooled already.
+            pooled = self.pooled if units is self.z else followers.pooled(units)
             if movement is not None and not on_weights:
-                own = own + ops.cast(movement, own.dtype)
+                pooled = pooled + ops.cast(movement, pooled.dtype)
             if seen is not None:
-                seen.append(Seen(inputs, options.get("mask"), own))
-            return self.rule.activate(own)
+                seen.append(Seen(inputs, options.get("mask"), pooled))
+            return self.rule.activate(pooled)
 
         return {self.info.layer: call, **followers.calls}
 
     def response(self, direction: Direction, sigma: Tensor) -> Tensor:
-        return self._parted(self.rule.response(self._merged(self.x), direction, sigma))
+        """How far the weights' noise moves `z`, in its shape: `sigma x E`, for the clean `x`."""
+        movement = self.rule.response(self._merge_uses(self.x), direction, sigma)
+        return self._split_uses(movement)
 
-    def project(self, credit: Tensor) -> Tensor:
-        return self._parted(self.rule.project(self._merged(self.x), self._merged(credit)))
+    def project(self, weighted_responses: Tensor) -> Tensor:
+        """Divides a tensor shaped like `z` by each example's `|x_i|^2`: see `LayerRule.project`."""
+        x = self._merge_uses(self.x)
+        return self._split_uses(self.rule.project(x, self._merge_uses(weighted_responses)))
 
-    def to_weights(self, credit: Tensor) -> list[Tensor]:
-        credit = ops.cast(credit, self.info.layer.variable_dtype)
-        return self.rule.to_weights(self._merged(self.x), self._merged(credit))
+    def to_weights(self, gradient: Tensor) -> list[Tensor]:
+        """From the gradient g of `z` to that of the weights at `indices`: `sum_i x_i^T g_i`."""
+        gradient = ops.cast(gradient, self.info.layer.variable_dtype)
+        return self.rule.to_weights(self._merge_uses(self.x), self._merge_uses(gradient))
 
     def some_inputs(self, count: int) -> Tensor:
-        return self.rule.some_inputs(self._merged(self.x), count)
+        """A sample of the rows that the weights multiply, for preconditioning: (count, fan-in)."""
+        return self.rule.some_inputs(self._merge_uses(self.x), count)
 
     def input_norm(self) -> Tensor:
-        return ops.cast(self.rule.input_norm(self._merged(self.x)), keras.config.floatx())
+        """A scalar: how far noise of sigma 1 on each weight moves a unit. About `|x_i|`."""
+        return ops.cast(self.rule.input_norm(self._merge_uses(self.x)), keras.config.floatx())
 
     def extent(self) -> Extent:
-        return self.rule.extent(self._merged(self.x), self.pooled, self._kernel)
+        """How large `pooled` is, in three scalars by which the layer's noise is sized."""
+        return self.rule.extent(self._merge_uses(self.x), self.pooled, self._kernel)
 
-    def unpooled(self, credit: Tensor) -> Tensor:
-        return self.info.followers.unpooled(credit, self.z, self.pooled)
+    def unpooled(self, gradient: Tensor) -> Tensor:
+        """From the gradient of `pooled` to that of `z`. Only each window's winners get any."""
+        return self.info.followers.unpooled(gradient, self.z, self.pooled)
 
     def activate(self, z: Tensor) -> Tensor:
-        """By the layer's own activation and by its followers', if each unit has one of its own."""
-        return self.info.followers.activate(self.rule.activate(z)) if self.info.elementwise else z
+        """Applies the layer's activation and its followers', but only if they act unit by unit."""
+        if not self.info.elementwise:
+            return z
+        return self.info.followers.activate(self.rule.activate(z))
 
     def where_active(self, values: Tensor, plus: Tensor, minus: Tensor) -> Tensor:
-        """Zero for the units whose output is the same at both of these pre-activations."""
+        """`values`, with zero where a unit has the same output at both of these pre-activations.
+
+        Such a unit, as a ReLU that stays off, cannot have changed the score.
+        """
         if not self.info.elementwise:
             return values
         return ops.where(self.activate(plus) == self.activate(minus), 0.0, values)
 
-    def _merged(self, values: Tensor) -> Tensor:
+    def _merge_uses(self, values: Tensor) -> Tensor:
+        """Brings a tensor to the shape that the rule takes. Only a `RepeatedRecord` needs to."""
         return values
 
-    def _parted(self, values: Tensor) -> Tensor:
+    def _split_uses(self, values: Tensor) -> Tensor:
+        """The reverse of `_merge_uses`."""
         return values
 
 
 class RepeatedRecord(LayerRecord):
-    """Of a layer that is called many times. Its tensors are stacked as (examples, calls, ...)."""
+    """The record of a layer that is called many times. Its tensors are (examples, uses, ...)."""
 
     def rerun(
         self,
@@ -166,16 +256,18 @@ class RepeatedRecord(LayerRecord):
         z: Tensor | Callable[[Tensor], Tensor] | None = None,
         seen: list[Seen] | None = None,
     ) -> Calls:
-        """It always computes its products, since a later call may follow a layer that has moved."""
-        return {} if movement is None else {self.info.layer: self.info.uses(movement)}
+        """Ignores `seen`, and `z` too, since a later call may follow a layer that has moved."""
+        if movement is None:
+            return {}
+        return {self.info.layer: self.info.uses(movement)}
 
-    def _merged(self, values: Tensor) -> Tensor:
-        """With the calls as further examples, where the layer cannot take them as they are."""
+    def _merge_uses(self, values: Tensor) -> Tensor:
+        """To (examples * uses, ...), where the layer cannot take the uses as a further axis."""
         if self.rule.takes_any_rank:
             return values
         return ops.reshape(values, (-1, *ops.shape(values)[2:]))
 
-    def _parted(self, values: Tensor) -> Tensor:
+    def _split_uses(self, values: Tensor) -> Tensor:
         if self.rule.takes_any_rank:
             return values
         return ops.reshape(values, (*ops.shape(self.x)[:2], *ops.shape(values)[1:]))

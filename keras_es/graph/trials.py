@@ -1,10 +1,9 @@
-"""Experiments on real numbers, which show what may be done with a layer, and what may not."""
+"""Experiments on the first batch, which show what may be done with a layer, and what may not."""
 
 import bisect
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -22,46 +21,63 @@ from keras_es.sampling import noise
 
 # Repeating these is far quicker than drawing more. No side of a tensor is likely to be this prime.
 _NOISE = np.random.default_rng(0).standard_normal(65_537, "float32")
-_SMALL = 0.01  # of a layer's outputs: a movement to which most networks respond linearly
-_MOST_AMPLIFIED = 6.0
-# Sizes of noise, over the variable's own size. The first is about what any variable gets.
-_SIZES = (0.125, 0.25, 0.5, 1.0)
-_TINY = 0.003  # any smooth layer is linear over this
-_TOLERANCE = 0.3
-_MOST_STEEPENING = 3.0  # of a smooth layer, from the tiny noise to the largest
+_WEIGHT_NOISE = 0.5  # for `Trials.scope`, where a trial must see through kernels of zeros
+_SMALL_SHIFT = 0.01  # of a layer's outputs: a movement to which most networks respond linearly
+# How many times further the predictions may move when a layer's positions move apart than when
+# they all move alike.
+_MOST_AMPLIFICATION = 6.0
+_RULE_NOISE = 0.3  # the standard deviation of the noise on the weights with which a rule is checked
 
 
 class Trials:
-    """Runs the network on the first batch, with some of its layers changed."""
+    """Runs the network on the first batch, with some of its layers changed.
+
+    Attributes:
+        random_state: The states of the random generators, which are the same in all trials.
+    """
 
     def __init__(self, pure: PureNetwork, batch: Batch) -> None:
-        self._pure, self._x, self._size = pure, batch.x, int(batch.size)
+        self._pure = pure
+        self._x = batch.x
+        self._batch_size = int(batch.size)
         self.random_state = pure.random_state(noise.key_of(0))
 
     def scope(self, scrambled: float = 0.0) -> Scope:
-        """With this much noise on all weights, since a kernel of zeros would hide what follows."""
-        values = {id(v): v.value + scrambled * e for v, e in self._noise} if scrambled else {}
-        return Scope(lambda v: values[id(v)] if id(v) in values else self.random_state(v))
+        """A scope for one trial.
+
+        Args:
+            scrambled: The size of a fixed noise on all weights, over that of a newly initialised
+                weight. Without any, a kernel of zeros would hide what follows it.
+        """
+        values = {}
+        if scrambled:
+            for variable, drawn in zip(self._pure.weights, self._random_weights, strict=True):
+                values[id(variable)] = variable.value + scrambled * drawn
+        return self._scope_with(values)
 
     def scope_of_random_weights(self) -> Scope:
-        """For a trial that must come out the same when a run is resumed."""
-        values = {id(v): ops.convert_to_tensor(e) for v, e in self._noise}
-        return Scope(lambda v: values[id(v)] if id(v) in values else self.random_state(v))
+        """A scope with fixed random weights, for a trial that a resumed run must repeat exactly."""
+        values = {}
+        for variable, drawn in zip(self._pure.weights, self._random_weights, strict=True):
+            values[id(variable)] = ops.convert_to_tensor(drawn)
+        return self._scope_with(values)
 
     def run(self, calls: Calls, scrambled: float = 0.0) -> Tree:
+        """The predictions with these layers' calls replaced. `scrambled` is as for `scope`."""
         with self.scope(scrambled):
             return self._pure.run(self._x, calls)
 
     def couples_examples(self) -> bool:
         """Whether an example's prediction depends on the rest of its batch."""
-        x, size = self._x, self._size
-        if any(leaf is None or leaf.shape[:1] != (size,) for leaf in keras.tree.flatten(x)):
+        size = self._batch_size
+        if any(leaf is None or leaf.shape[:1] != (size,) for leaf in keras.tree.flatten(self._x)):
             return True
 
-        def predict(rows: np.ndarray) -> Tree:
-            others = np.where(rows, np.roll(np.arange(size), 1), np.arange(size))
+        def predict(is_replaced: np.ndarray) -> Tree:
+            indices = np.arange(size)
+            indices = np.where(is_replaced, np.roll(indices, 1), indices)  # by its neighbour
             with self.scope():
-                return self._pure.run(trees.take(x, others), {})
+                return self._pure.run(trees.take(self._x, indices), {})
 
         try:
             return not rows_stay_apart(predict, size)
@@ -69,232 +85,302 @@ class Trials:
             return True
 
     def stay_apart(self, records: Sequence[LayerRecord], moved: Sequence[LayerRecord]) -> bool:
-        """Whether moving some examples at `moved` leaves the others' predictions alone."""
+        """Whether moving some examples at the `moved` layers leaves the others' predictions alone.
 
-        def predict(rows: np.ndarray) -> Tree:
-            moves = {record: nudge(record.target, rows) for record in moved}
-            return self.run(merged(record.rerun(moves.get(record)) for record in records))
+        All of `records`, which include `moved`, are rerun, so their BatchNorms hold the statistics.
+        """
 
-        return not moved or rows_stay_apart(predict, self._size)
+        def predict(is_nudged: np.ndarray) -> Tree:
+            movements = {record: nudge(record.target, is_nudged) for record in moved}
+            return self.run(merged(record.rerun(movements.get(record)) for record in records))
+
+        return not moved or rows_stay_apart(predict, self._batch_size)
 
     def screens_off(self, call: Call) -> bool:
         """Whether no weight changes the predictions while this call's output is held."""
-        return same_rows(*(self.run({call.operation: call.replay}, size) for size in (0, 1)))
+        replay = {call.operation: call.replay}
+        return same_rows(self.run(replay), self.run(replay, scrambled=1))
 
     def are_sole_readers(self, chains: Iterable[Sequence[Call]]) -> bool:
-        """Whether, in each of these chains of calls, only the last one's output counts."""
-        held, spoilt = dict[keras.Layer, Any](), dict[keras.Layer, Any]()
-        for *inner, last in chains:
-            held |= {call.operation: _giving([call.outputs]) for call in (*inner, last)}
-            spoilt[last.operation] = _giving([last.outputs])
-            for call in inner:
-                moved = call.outputs + nudge(call.outputs, np.ones(call.outputs.shape[0], bool))
-                spoilt[call.operation] = _giving([moved])
-        return same_rows(self.run(held), self.run(spoilt))
+        """Whether, in each of these chains of calls, only the last call's output counts.
+
+        That output is held, and the others are spoilt. The predictions must then stay as they are.
+        """
+        unchanged: dict[keras.Layer, Callable[..., Tree]] = {}
+        spoilt: dict[keras.Layer, Callable[..., Tree]] = {}
+        for chain in chains:
+            for call in chain:
+                unchanged[call.operation] = _make_replay([call.outputs])
+            *earlier, last = chain
+            spoilt[last.operation] = _make_replay([last.outputs])
+            for call in earlier:
+                all_rows = np.ones(call.outputs.shape[0], bool)
+                moved = call.outputs + nudge(call.outputs, all_rows)
+                spoilt[call.operation] = _make_replay([moved])
+        return same_rows(self.run(unchanged), self.run(spoilt))
 
     def reaches(
         self, records: Sequence[LayerRecord], tokens: int | None
     ) -> dict[keras.Layer, Reach]:
-        """A layer reaches no fewer tokens than those after it, so each reach is a last stretch."""
+        """The reach of each layer for which that is less than `Reach.ALL`.
+
+        Args:
+            records: The layers, in the order of their calls.
+            tokens: How many scores an example has, if it has one for each position; else None.
+        """
         if tokens is None:
             return {}
+        records = [record for record in records if _has_one_row_per_token(record, tokens)]
 
-        def has_positions(record: LayerRecord) -> bool:
-            shape, rule = tuple(record.pooled.shape), record.rule
-            has_more = isinstance(rule, MatrixRule) and rule.rows(record.x).shape[1] != tokens
-            return len(shape) > 2 and shape[1] == tokens and not has_more
-
-        def holds(reach: Reach, start: int) -> bool:
-            def predict(positions: np.ndarray) -> Tree:
-                calls = (r.rerun(nudge(r.target, positions, 1)) for r in records[start:])
-                return self.run(merged(calls), 0.5)
+        def holds_from(reach: Reach, start: int) -> bool:
+            def predict(is_nudged: np.ndarray) -> Tree:
+                calls = merged(
+                    record.rerun(nudge(record.target, is_nudged, axis=1))
+                    for record in records[start:]
+                )
+                return self.run(calls, _WEIGHT_NOISE)
 
             return stays_within(reach, predict, tokens)
 
-        records, found, start = list(filter(has_positions, records)), dict[keras.Layer, Reach](), 0
+        # A layer reaches no fewer tokens than those after it. So a reach holds from some layer to
+        # the last, and bisection finds that layer.
+        reach_by_layer = {}
+        start = 0
         for reach in (Reach.LATER, Reach.OWN):
-            key = functools.partial(holds, reach)
-            start = bisect.bisect_left(range(len(records)), True, start, key=key)
-            found |= {record.info.layer: reach for record in records[start:]}
-        return found
+            holds = functools.partial(holds_from, reach)
+            start = bisect.bisect_left(range(len(records)), True, lo=start, key=holds)
+            for record in records[start:]:
+                reach_by_layer[record.info.layer] = reach
+        return reach_by_layer
 
-    def differentiated(self, layers: Sequence[keras.Layer]) -> list[keras.Layer]:
-        """Those whose outputs cannot be reused, as where the network takes a derivative."""
+    def find_differentiated_layers(self, layers: Sequence[keras.Layer]) -> list[keras.Layer]:
+        """The layers whose outputs cannot be replayed, as where the network takes a derivative."""
         tape = Tape(self._pure, layers)
-        with self.scope(0.5) as scope:
-            plain = tape.run(self._x), list(scope.losses)
+        with self.scope(_WEIGHT_NOISE) as scope:
+            predictions = tape.run(self._x)
+            plain = (predictions, list(scope.losses))
 
-        def replayed(chosen: Sequence[keras.Layer]) -> Tree:
-            calls = {one: _giving([call.outputs for call in tape.of[one]]) for one in chosen}
-            with self.scope(0.5) as scope:
-                return self._pure.run(self._x, calls), list(scope.losses)
+        def run_replaying(chosen: Sequence[keras.Layer]) -> Tree:
+            calls = {}
+            for layer in chosen:
+                calls[layer] = _make_replay([call.outputs for call in tape.of[layer]])
+            with self.scope(_WEIGHT_NOISE) as scope:
+                predictions = self._pure.run(self._x, calls)
+                return predictions, list(scope.losses)
 
-        return _failing(lambda chosen: agrees(lambda: replayed(chosen), plain), layers)
+        def can_replay(chosen: Sequence[keras.Layer]) -> bool:
+            return agrees(lambda: run_replaying(chosen), plain)
 
-    def differenced(self, layers: Sequence[keras.Layer]) -> list[keras.Layer]:
-        """Those between whose positions the network takes small differences.
+        return _find_failing(can_replay, layers)
 
-        Credit on units needs the predictions to move about as far when a layer's positions all
+    def find_finite_differences(self, layers: Sequence[keras.Layer]) -> list[keras.Layer]:
+        """The layers between whose positions the network takes small differences.
+
+        An estimate on units needs the predictions to move about as far when a layer's positions all
         move alike, as when each moves apart. A finite difference cancels the first.
         """
-        plain = keras.tree.flatten(self.run({}, 0.5)) if layers else []
+        if not layers:
+            return []
+        plain = keras.tree.flatten(self.run({}, _WEIGHT_NOISE))
 
-        def response(chosen: Sequence[keras.Layer], apart: bool) -> float:
-            rng = np.random.default_rng(0) if apart else None
-            calls = {
-                layer: functools.partial(_shifted, self._pure.call_of(layer), seed, rng)
-                for seed, layer in enumerate(chosen)
-            }
-            pairs = zip(keras.tree.flatten(self.run(calls, 0.5)), plain, strict=True)
-            changes = (ops.cast(a, "float32") - ops.cast(b, "float32") for a, b in pairs)
-            return sum(float(ops.mean(ops.abs(finite_part(change)))) for change in changes)
+        def measure_change(chosen: Sequence[keras.Layer], apart: bool) -> float:
+            sign_rng = np.random.default_rng(0) if apart else None
+            calls = {}
+            for seed, layer in enumerate(chosen):
+                call = self._pure.call_of(layer)
+                calls[layer] = functools.partial(_call_and_shift, call, seed, sign_rng)
+            shifted = keras.tree.flatten(self.run(calls, _WEIGHT_NOISE))
+            total = 0.0
+            for after, before in zip(shifted, plain, strict=True):
+                change = ops.cast(after, "float32") - ops.cast(before, "float32")
+                total += float(ops.mean(ops.abs(finite_part(change))))
+            return total
 
-        return _failing(
-            lambda chosen: not response(chosen, True) > _MOST_AMPLIFIED * response(chosen, False),
-            layers,
-        )
+        def takes_no_differences(chosen: Sequence[keras.Layer]) -> bool:
+            change_apart = measure_change(chosen, apart=True)
+            change_alike = measure_change(chosen, apart=False)
+            is_amplified = change_apart > _MOST_AMPLIFICATION * change_alike
+            return not is_amplified
+
+        return _find_failing(takes_no_differences, layers)
+
+    def _scope_with(self, values: Mapping[int, Tensor]) -> Scope:
+        """A scope with the trials' random state, and with `values` for variables, by their `id`."""
+
+        def lookup(variable: keras.Variable) -> Tensor | None:
+            if id(variable) in values:
+                return values[id(variable)]
+            return self.random_state(variable)
+
+        return Scope(lookup)
 
     @functools.cached_property
-    def _noise(self) -> list[tuple[keras.Variable, np.ndarray]]:
+    def _random_weights(self) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
-        return [
-            (v, (rng.normal(size=v.shape) / math.sqrt(math.prod(v.shape[:-1]))).astype(v.dtype))
-            for v in self._pure.weights
-        ]
+        return [draw_weights(weight, rng).astype(weight.dtype) for weight in self._pure.weights]
 
 
-def rule_holds(rule: LayerRule, call: Call, for_probes: bool = False) -> bool:
-    """Whether it computes what the layer does in this call, and how the weights move that."""
-    layer, options, moments = rule.layer, call.options, list[Tensor]()
-    x, rng = finite_part(rule.record(call.x)), np.random.default_rng(0)
-    with Scope():
-        with compat.noting_moments(layer, moments):
-            plain = layer.call(x, **options)
-        rule = rule.holding(moments)
-        if not agrees(lambda: rule.activate(rule.pre_activation(x, **options)), plain):
-            return False
-        probed = rule if for_probes and isinstance(rule, WeightRule) else None
-        shapes = probed.noise_shapes(x) if probed else [v.shape for v in rule.variables]
-        drawn = [
-            (0.3 * rng.standard_normal(s, "float32")).astype(layer.variable_dtype) for s in shapes
-        ]
-        noises, ends = probed.for_variables(drawn) if probed else drawn, []
-        for sign in (1, -1):
-            pairs = zip(rule.variables, noises, strict=True)
-            with Scope.of({id(variable): variable.value + sign * e for variable, e in pairs}):
-                ends.append(ops.cast(rule.pre_activation(x, **options), layer.variable_dtype))
-        change = (ends[0] - ends[1]) / 2
-        if probed:  # every example gets the same noise
-            used = (e * any(e is one for one in noises) for e in drawn)
-            each = [ops.array(np.stack([e] * x.shape[0])) for e in used]
-            return agrees(lambda: probed.example_response(x, each), change)
-
-        def transposed() -> Tensor:
-            pairs = zip(rule.to_weights(x, change), noises, strict=True)
-            return sum(ops.sum(slope * e) for slope, e in pairs)
-
-        return agrees(transposed, ops.sum(ops.square(change)))
+def draw_weights(like: keras.Variable, rng: np.random.Generator) -> np.ndarray:
+    """Gaussian values for a variable, about as large as newly initialised ones: 1/sqrt(fan-in)."""
+    return rng.normal(size=like.shape) / math.sqrt(math.prod(like.shape[:-1]))
 
 
-def step_size(call: Call, variable: keras.Variable, own: list[keras.Variable]) -> float | None:
-    """If the call reads the variable in steps: the size of a noise that spans them, or the largest.
-
-    The layer's `own` weights are drawn at random, so that a resumed run finds the same.
-    """
-    rng = np.random.default_rng(0)
-
-    def drawn(like: keras.Variable) -> np.ndarray:
-        return rng.normal(size=like.shape) / math.sqrt(math.prod(like.shape[:-1]))
-
-    start, direction = {id(v): drawn(v) for v in own}, drawn(variable)
-
-    @functools.cache
-    def outputs(size: float) -> np.ndarray:
-        values = start | {id(variable): start[id(variable)] + size * direction}
-        result = call.rerun({}, {id(v): ops.array(values[id(v)], v.dtype) for v in own})
-        parts = filter(ops.is_tensor, keras.tree.flatten(result))
-        return np.hstack([ops.convert_to_numpy(ops.cast(p, "float32")).ravel() for p in parts])
-
-    def is_linear(size: float) -> bool:
-        half, whole = outputs(size / 2) - outputs(0), outputs(size) - outputs(0)
-        return bool(np.linalg.norm(whole - 2 * half) < _TOLERANCE * np.linalg.norm(whole))
-
-    def slope(size: float) -> float:
-        return float(np.linalg.norm(outputs(size) - outputs(0))) / size
-
-    if not np.isfinite(outputs(0)).all() or is_linear(_SIZES[0]):
-        return None
-    # Tiny noise may cross no step, and still move a scale that is taken from the weights.
-    if is_linear(_TINY) and slope(_SIZES[-1]) < _MOST_STEEPENING * slope(_TINY):
-        return None
-    if np.array_equal(outputs(4 * _SIZES[-1]), outputs(0)):  # the layer does not use it
-        return None
-    return next(filter(is_linear, _SIZES), _SIZES[-1])
-
-
-def stays_within(reach: Reach, predict: Callable[[np.ndarray], Tree], length: int) -> bool:
-    """Whether `predict`, which nudges the chosen positions, changes no token out of reach."""
-
-    def by_token(positions: np.ndarray) -> Tree:
-        return keras.tree.map_structure(lambda v: ops.swapaxes(v, 0, 1), predict(positions))
-
-    places, plain = np.arange(length), by_token(np.zeros(length, bool))
-    trials = [places >= start for start in {1, 2, length // 2 | 1} if start < length]
-    if reach is Reach.OWN:
-        trials += [places == 0, places < length // 2, places % 2 == 0]
-    return all(same_rows(plain, by_token(some), ~some) for some in trials)
+def nudge(z: Tensor, rows: np.ndarray, axis: int = 0) -> Tensor:
+    """A large random movement for `z`. It is zero where the mask `rows`, along `axis`, is False."""
+    values = np.resize(_NOISE, z.shape)
+    later_axes = [1] * (values.ndim - axis - 1)
+    values *= rows.reshape(-1, *later_axes)
+    return ops.cast(values, z.dtype) * (1 + ops.abs(z))
 
 
 def same_rows(first: Tree, second: Tree, rows: np.ndarray | None = None) -> bool:
-    """Whether two trees of per-example tensors agree on the chosen examples, or else on all."""
-    for a, b in zip(keras.tree.flatten(first), keras.tree.flatten(second), strict=True):
-        a, b = (ops.convert_to_numpy(ops.cast(value, "float32")) for value in (a, b))
-        if rows is not None and a.shape[:1] == rows.shape:
-            a, b = a[rows], b[rows]
-        if not np.allclose(a, b, rtol=1e-6, atol=0, equal_nan=True):
+    """Whether two trees of (examples, ...) agree where the mask `rows` is True, or else on all."""
+    for leaves in zip(keras.tree.flatten(first), keras.tree.flatten(second), strict=True):
+        arrays = [ops.convert_to_numpy(ops.cast(leaf, "float32")) for leaf in leaves]
+        if rows is not None and arrays[0].shape[:1] == rows.shape:
+            arrays = [array[rows] for array in arrays]
+        if not np.allclose(arrays[0], arrays[1], rtol=1e-6, atol=0, equal_nan=True):
             return False
     return True
 
 
-def nudge(z: Tensor, rows: np.ndarray, axis: int = 0) -> Tensor:
-    """A large random movement of the chosen rows of a pre-activation."""
-    values = np.resize(_NOISE, z.shape)
-    values *= rows.reshape(-1, *[1] * (values.ndim - axis - 1))
-    return ops.cast(values, z.dtype) * (1 + ops.abs(z))
-
-
 def rows_stay_apart(predict: Callable[[np.ndarray], Tree], size: int) -> bool:
-    """Whether `predict`, which nudges the chosen examples, leaves the others' predictions alone."""
-    even, first_half = np.arange(size) % 2 == 0, np.arange(size) < size // 2
-    plain = predict(np.zeros_like(even))
-    return all(same_rows(plain, predict(rows), ~rows) for rows in (even, first_half))
+    """Whether changing some of `size` examples leaves the predictions of the others alone.
+
+    `predict` takes a mask of (size,), and changes the examples where that is True.
+    """
+    indices = np.arange(size)
+    plain = predict(np.zeros(size, bool))
+    masks = [indices % 2 == 0, indices < size // 2]
+    return all(same_rows(plain, predict(mask), ~mask) for mask in masks)
 
 
-def _shifted(
+def stays_within(reach: Reach, predict: Callable[[np.ndarray], Tree], length: int) -> bool:
+    """Whether changing some of `length` positions changes no token that is out of their reach.
+
+    `predict` takes a mask of (length,), and changes the positions where that is True. It returns a
+    tree of (examples, length, ...).
+    """
+
+    def predict_by_token(mask: np.ndarray) -> Tree:
+        return keras.tree.map_structure(lambda leaf: ops.swapaxes(leaf, 0, 1), predict(mask))
+
+    positions = np.arange(length)
+    plain = predict_by_token(np.zeros(length, bool))
+    odd_middle = length // 2 | 1
+    masks = [positions >= start for start in {1, 2, odd_middle} if start < length]
+    if reach is Reach.OWN:
+        masks += [positions == 0, positions < length // 2, positions % 2 == 0]
+    return all(same_rows(plain, predict_by_token(mask), ~mask) for mask in masks)
+
+
+def _has_one_row_per_token(record: LayerRecord, tokens: int) -> bool:
+    """Whether the layer's units are (examples, tokens, ...), with one row of inputs for each."""
+    rule = record.rule
+    if isinstance(rule, MatrixRule) and rule.rows(record.x).shape[1] != tokens:
+        return False
+    shape = tuple(record.pooled.shape)
+    return len(shape) > 2 and shape[1] == tokens
+
+
+def _call_and_shift(
     call: Callable[..., Tensor],
     seed: int,
-    apart: np.random.Generator | None,
+    sign_rng: np.random.Generator | None,
     /,
     *args: Tree,
     **options: Tree,
 ) -> Tensor:
-    """The call's output, with all of an example's positions moved alike, or else each `apart`."""
-    shape = tuple((output := call(*args, **options)).shape)
-    step = np.random.default_rng(seed).standard_normal(
-        (shape[0], *[1] * (len(shape) - 2), shape[-1])
-    )
-    if apart:
-        step = step * apart.choice([-1, 1], (*shape[:-1], 1))
-    return output + ops.cast(_SMALL * step, output.dtype) * ops.std(finite_part(output))
+    """The call's output, (examples, *positions, units), with a small shift for each example.
+
+    All of an example's positions move alike, unless `sign_rng` gives each a sign of its own.
+    """
+    output = call(*args, **options)
+    shape = tuple(output.shape)
+    position_axes = [1] * (len(shape) - 2)
+    shift = np.random.default_rng(seed).standard_normal((shape[0], *position_axes, shape[-1]))
+    if sign_rng is not None:
+        shift = shift * sign_rng.choice([-1, 1], (*shape[:-1], 1))
+    return output + ops.cast(_SMALL_SHIFT * shift, output.dtype) * ops.std(finite_part(output))
 
 
-def _giving(outputs: list[Tree]) -> Callable[..., Tree]:
-    waiting = iter(outputs)
-    return lambda *_, **__: next(waiting)
+def _make_replay(outputs: list[Tree]) -> Callable[..., Tree]:
+    """A layer's `call` for one pass, which ignores its inputs and returns these outputs in turn."""
+    remaining = iter(outputs)
+    return lambda *_, **__: next(remaining)
 
 
-def _failing(
-    holds: Callable[[Sequence[keras.Layer]], bool], layers: Sequence[keras.Layer]
+def _find_failing(
+    passes: Callable[[Sequence[keras.Layer]], bool], layers: Sequence[keras.Layer]
 ) -> list[keras.Layer]:
-    """They are tried one by one only if they fail together."""
-    return [] if not layers or holds(layers) else [one for one in layers if not holds([one])]
+    """The layers that fail a trial. They are tried one by one only if they fail together."""
+    if not layers or passes(layers):
+        return []
+    return [layer for layer in layers if not passes([layer])]
+
+
+# The check of a rule against its layer.
+
+
+def rule_holds(rule: LayerRule, call: Call, for_probes: bool = False) -> bool:
+    """Whether the rule computes what its layer does in this call, and how the weights move that.
+
+    The second is checked on `to_weights`; or, `for_probes` on weights, on `example_response`.
+    """
+    options = call.options
+    x = finite_part(rule.record(call.x))
+    moments: list[Tensor] = []
+    with Scope():
+        with compat.noting_moments(rule.layer, moments):
+            plain = rule.layer.call(x, **options)
+        rule = rule.holding(moments)
+        if not agrees(lambda: rule.activate(rule.pre_activation(x, **options)), plain):
+            return False
+        if for_probes and isinstance(rule, WeightRule):
+            return _example_response_holds(rule, x, options)
+        return _to_weights_holds(rule, x, options)
+
+
+def _to_weights_holds(rule: LayerRule, x: Tensor, options: dict[str, Tree]) -> bool:
+    """If noise E moves `z` by m, and `to_weights` is the transpose, `to_weights(m) . E = m . m`."""
+    noises = _draw_noises(rule, [variable.shape for variable in rule.variables])
+    movement = _measure_response(rule, x, options, noises)
+
+    def product_with_noise() -> Tensor:
+        pairs = zip(rule.to_weights(x, movement), noises, strict=True)
+        return sum(ops.sum(gradient * drawn) for gradient, drawn in pairs)
+
+    return agrees(product_with_noise, ops.sum(ops.square(movement)))
+
+
+def _example_response_holds(rule: WeightRule, x: Tensor, options: dict[str, Tree]) -> bool:
+    """The same noise for every example must move `z` as that noise on the weights does."""
+    noises = _draw_noises(rule, rule.noise_shapes(x))
+    movement = _measure_response(rule, x, options, rule.for_variables(noises))
+    trained = rule.for_variables(list(range(len(noises))))
+    example_noises = []
+    for index, drawn in enumerate(noises):
+        applied = drawn if index in trained else np.zeros_like(drawn)
+        example_noises.append(ops.array(np.stack([applied] * x.shape[0])))
+    return agrees(lambda: rule.example_response(x, example_noises), movement)
+
+
+def _draw_noises(rule: LayerRule, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    dtype = rule.layer.variable_dtype
+    return [(_RULE_NOISE * rng.standard_normal(shape, "float32")).astype(dtype) for shape in shapes]
+
+
+def _measure_response(
+    rule: LayerRule, x: Tensor, options: dict[str, Tree], noises: list[np.ndarray]
+) -> Tensor:
+    """`(z(W + E) - z(W - E)) / 2`, where `noises` has the E of each of the rule's variables."""
+
+    def pre_activation_at(sign: int) -> Tensor:
+        values = {}
+        for variable, drawn in zip(rule.variables, noises, strict=True):
+            values[id(variable)] = variable.value + sign * drawn
+        with Scope.of(values):
+            return ops.cast(rule.pre_activation(x, **options), rule.layer.variable_dtype)
+
+    return (pre_activation_at(1) - pre_activation_at(-1)) / 2

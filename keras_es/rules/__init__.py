@@ -1,27 +1,5 @@
-"""Private: one rule for each family of layers. A new family is a class, and a line here."""
+"""Private: one rule for each family of layers. `base.py` says what a rule is."""
 
-from keras_es.rules.base import LayerRule
-from keras_es.rules.cells import GRUCellRule, LSTMCellRule, SimpleRNNCellRule
-from keras_es.rules.conv import DepthwiseConvRule, GroupedConvRule, PlainConvRule, SeparableConvRule
-from keras_es.rules.dense import DenseRule, EinsumDenseRule, EmbeddingRule, MatrixEinsumRule
-from keras_es.rules.lora import MatrixSecondFactorRule, SecondFactorRule
-from keras_es.rules.normalization import BatchNormalizationRule, NormalizationRule
+from keras_es.rules.families import FAMILIES
 
-# The first that serves a layer is taken.
-FAMILIES: tuple[type[LayerRule], ...] = (
-    DenseRule,
-    MatrixSecondFactorRule,
-    SecondFactorRule,
-    MatrixEinsumRule,
-    EinsumDenseRule,
-    SimpleRNNCellRule,
-    LSTMCellRule,
-    GRUCellRule,
-    EmbeddingRule,
-    PlainConvRule,
-    GroupedConvRule,
-    DepthwiseConvRule,
-    SeparableConvRule,
-    NormalizationRule,
-    BatchNormalizationRule,
-)
+__all__ = ["FAMILIES"]

@@ -1,11 +1,30 @@
-"""What a layer's rule says: how its weights move its pre-activation, and the transpose of that."""
+"""A layer's rule: how its weights move its pre-activation, and the transpose of that.
+
+A layer with a rule computes `activation(z)`, where the pre-activation `z` is linear in the layer's
+weights: `z = x W + b` in a Dense layer. So a strategy need not search among the weights. It
+estimates each example's gradient `g_i` with respect to `z_i`, which has far fewer numbers, and the
+rule makes the weights' gradient of that exactly. For a Dense layer under `PerExampleES`:
+
+1. `response` says how far the noise `E_p` of pair p moves example i: `sigma x_i E_p`.
+2. The strategy sums those movements over the pairs, each times the change in the example's score.
+   On average, that sum is in proportion to `|x_i|^2 g_i`.
+3. `project` divides by `|x_i|^2`.
+4. `to_weights` gives `sum_i x_i^T g_i`.
+
+A strategy may find `g_i` in another way: by a feedback matrix, by a local head, or by probes that
+move the units themselves. Step 4 stays the same.
+
+A convolution meets the same noise at every position, so it has no steps 2 and 3. It gets `g_i` in
+one of those other ways, and step 4 sums `patch^T g` over the examples and the positions. Or else
+the noise on its weights is weighed by the scores directly: by the batch's under `PerExampleES`, and
+by each example's under `Layerwise`, for which see `WeightRule`.
+"""
 
 import abc
 import contextlib
-import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
 
 import keras
 import numpy as np
@@ -14,60 +33,37 @@ from keras import ops
 from keras_es.core import Tensor, Tree, compat
 from keras_es.core.compat import Scope, overriding
 from keras_es.core.trees import finite_part
+from keras_es.rules.uses import WeightUses
 from keras_es.sampling.candidates import Direction
 from keras_es.sampling.scales import Extent, root_mean_square
 
 
-class Uses:
-    """A layer's `call` for one pass. `movement` is for all uses, as (examples, uses, ...)."""
-
-    def __init__(
-        self,
-        call_through: Callable[["Uses"], Callable[..., Tree]],
-        loop: keras.Layer | None,
-        movement: Tensor | None = None,
-    ) -> None:
-        """Without a movement, it records."""
-        self._call, self.loop, self._movement = call_through(self), loop, movement
-        self.seen = list[list[Tensor]]()  # each use's input, pre-activation and note, on that axis
-        self.place: Tensor = 0  # of the next use
-        self.stride: Tensor = 1
-
-    def __call__(self, *args: Tree, **options: Tree) -> Tree:
-        return self._call(*args, **options)
-
-    @property
-    def records(self) -> bool:
-        return self._movement is None
-
-    def note(self, notes: list[Tensor]) -> None:
-        """Record one more tensor with each of the latest uses."""
-        for seen, note in zip(self.seen[-len(notes) :], notes, strict=True):
-            seen.append(ops.expand_dims(note, 1))
-
-    def product(self, x: Tensor, z: Tensor) -> Tensor:
-        """One use. From its input and pre-activation, to the pre-activation to go on with."""
-        self.seen.append([ops.expand_dims(x, 1), ops.expand_dims(z, 1)])
-        if self._movement is not None:
-            z += ops.cast(ops.take(self._movement, self.place, axis=1), z.dtype)
-        self.place += self.stride
-        return z
-
-
 class LayerRule(abc.ABC):
-    """Serves one layer, whose pre-activation is linear in its own weights.
+    """The mathematics of one layer whose pre-activation is linear in its weights.
 
-    A subclass serves one family of layers. `x` is always an input as `record` gives it.
+    A subclass serves one family of layers. In every method, `x` is a batch of the layer's inputs,
+    as `record` gives it. `z` is the pre-activation, which has the shape of the layer's output, and
+    `gradient` is each example's gradient with respect to `z`, in the same shape.
+
+    Args:
+        layer: A layer that the class `serves`.
+        positions: The index of each trainable variable among the network's weights, by its `id`.
+
+    Attributes:
+        variables: The layer's kernels, and then its bias if that is trainable.
+        indices: The index of each of `variables` among the network's weights.
     """
 
-    layer_types: tuple[type, ...]
-    kernel_names: tuple[str, ...] = ("kernel",)
-    has_one_matrix = False  # whether its variables act as one, on rows that `some_inputs` gives
-    takes_any_rank = False  # whether its input may have further axes after the examples'
-    is_followed_by_candidates = False  # whether they size its noise by its input, by `response`
+    layer_types: tuple[type, ...]  # Keras's classes in this family
+    kernel_names: tuple[str, ...] = ("kernel",)  # the layer's attributes that hold its kernels
+    # Whether `variables`, stacked, are one matrix, which multiplies rows as `some_inputs` gives.
+    has_one_matrix = False
+    # Whether `x` may have further axes after the examples'.
+    takes_any_rank = False
+    # Whether whole-model candidates size the layer's noise by its input, and use its `response`.
+    is_followed_by_candidates = False
 
     def __init__(self, layer: keras.Layer, positions: dict[int, int]) -> None:
-        """`positions` gives each trainable variable's place among the weights, by its `id`."""
         self.layer = layer
         self.bias = getattr(layer, "bias", None)
         self.variables = [getattr(layer, name) for name in self.kernel_names]
@@ -75,168 +71,215 @@ class LayerRule(abc.ABC):
             self.variables.append(self.bias)
         self.indices = tuple(positions[id(variable)] for variable in self.variables)
 
+    # Which layers the rule serves.
+
     @classmethod
     def serves(cls, layer: keras.Layer, positions: dict[int, int]) -> bool:
         """Whether the layer is of this family, and its kernels are trainable."""
-        return cls.is_stock(layer) and all(
-            id(getattr(layer, name)) in positions for name in cls.kernel_names
-        )
+        if not cls.is_stock(layer):
+            return False
+        return all(id(getattr(layer, name)) in positions for name in cls.kernel_names)
 
     @classmethod
     def is_stock(cls, layer: keras.Layer) -> bool:
-        """Whether the layer computes just what one of Keras's own classes does."""
+        """Whether the layer computes just what one of Keras's own `layer_types` does."""
         methods = ("call", "convolution_op", *cls.kernel_names)
-        stock = compat.is_stock(layer, cls.layer_types, methods)
-        altered = layer.quantization_mode or getattr(layer, "lora_enabled", False)
-        return stock and layer.built and not altered
+        is_unchanged = compat.is_stock(layer, cls.layer_types, methods)
+        is_altered = bool(layer.quantization_mode or getattr(layer, "lora_enabled", False))
+        return is_unchanged and layer.built and not is_altered
+
+    # The layer's `call`, in two halves.
 
     def record(self, x: Tensor) -> Tensor:
-        """The layer's input in the form that the other methods take."""
+        """Converts the layer's raw input to what the other methods take: dense, in one dtype."""
         return ops.cast(ops.convert_to_tensor(x, sparse=False), self.layer.variable_dtype)
 
     def holding(self, moments: Sequence[Tensor]) -> Self:
-        """The rule for passes that keep these statistics of a batch, if the layer takes any."""
+        """The rule with a batch's mean and variance held fixed. Only a BatchNorm's differs."""
         return self
 
     def pre_activation(self, x: Tensor, **options: Tree) -> Tensor:
+        """`z`: the layer's output before its activation, with the weights of the current scope."""
         with overriding(self.layer, activation=None):
             return type(self.layer).call(self.layer, x, **options)
 
     def activate(self, z: Tensor) -> Tensor:
+        """The layer's output, from its pre-activation."""
         activation = getattr(self.layer, "activation", None)
-        return z if activation is None else activation(z)
+        if activation is None:
+            return z
+        return activation(z)
 
     @property
     def is_elementwise(self) -> bool:
-        return is_elementwise(self.activate, self.variables[0].shape[-1], self.layer.variable_dtype)
+        """Whether each unit's activation depends on that unit alone."""
+        units = self.variables[0].shape[-1]
+        return is_elementwise(self.activate, units, self.layer.variable_dtype)
 
-    def call_through(self, uses: Uses) -> Callable[..., Tree]:
-        """The layer's `call`, in which `uses` may replace each pre-activation."""
+    def make_call(self, uses: WeightUses) -> Callable[..., Tree]:
+        """A `call` for the layer, in which `uses` records and may move each pre-activation."""
 
         def call(inputs: Tensor, *args: Tree, **options: Tree) -> Tensor:
-            return self.activate(uses.product(self.record(inputs), self.pre_activation(inputs)))
+            z = uses.record_and_move(self.record(inputs), self.pre_activation(inputs))
+            return self.activate(z)
 
         return call
 
+    # From noise on the weights to the units, and from gradients at the units to the weights.
+
     def response(self, x: Tensor, direction: Direction, sigma: Tensor) -> Tensor:
-        """How far the pre-activation moves when the weights move by `sigma * direction`."""
-        values = {} if self.bias is None else {id(self.bias): ops.zeros(self.bias.shape, x.dtype)}
+        """How far `z` moves when the weights move by `sigma * direction`: `sigma (x E_W + E_b)`.
+
+        Since `z` is linear in the weights, this is the layer run with the noise for its weights.
+
+        Args:
+            x: The layer's input.
+            direction: The noise on every weight of the network. Only `indices` are read.
+            sigma: A scalar.
+
+        Returns:
+            A tensor shaped like `z`.
+        """
+        values = {}
+        if self.bias is not None:  # a frozen bias does not move
+            values[id(self.bias)] = ops.zeros(self.bias.shape, x.dtype)
         for variable, index in zip(self.variables, self.indices, strict=True):
             values[id(variable)] = sigma * direction[index].formed()
         with Scope.of(values):
             return ops.cast(self.pre_activation(x), sigma.dtype)
 
-    @abc.abstractmethod
-    def to_weights(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        """The transpose of that: sum_i x_i^T credit_i, for each variable."""
-
-    @abc.abstractmethod
-    def input_norm(self, x: Tensor) -> Tensor:
-        """How far noise of sigma 1 on each weight moves a unit."""
-
-    def extent(self, x: Tensor, z: Tensor, kernel: Tensor) -> Extent:
-        """Of the pre-activation `z`, which `kernel` made of `x`."""
-        size, weight = root_mean_square(z), root_mean_square(kernel)
-        z = ops.cast(finite_part(z), size.dtype)
-        expected = ops.cast(self.input_norm(x), z.dtype) * weight
-        # One number has no spread.
-        return Extent(ops.where(ops.size(z) > 1, ops.std(z), expected), size, expected)
-
-    def some_inputs(self, x: Tensor, count: int) -> Tensor:
-        """`count` of the rows that its variables multiply."""
-        raise NotImplementedError
-
     def can_project(self, x: Tensor) -> bool:
         """Whether `project` is exact for an input of this shape."""
         return False
 
-    def project(self, x: Tensor, credit: Tensor) -> Tensor:
-        """Credit on the units, over the square of how far noise on the weights moves them."""
+    def project(self, x: Tensor, weighted_responses: Tensor) -> Tensor:
+        """Divides by the variance that unit noise on the weights gives each unit: `r_i / |x_i|^2`.
+
+        An example with a large input is moved further by the same noise, and so is its score. This
+        takes both out of a sum of responses times changes of score, and leaves a multiple of each
+        example's gradient. The argument and the result are shaped like `z`.
+        """
         raise NotImplementedError
 
+    @abc.abstractmethod
+    def to_weights(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+        """The gradient of each of `variables`, in its shape: the transpose of `response`.
+
+        That is `sum_i x_i^T gradient_i` for a kernel, and `sum_i gradient_i` for a bias.
+        """
+
+    # What sizes the noise, and what the preconditioner needs.
+
+    @abc.abstractmethod
+    def input_norm(self, x: Tensor) -> Tensor:
+        """A scalar: how far noise of sigma 1 on each weight moves a unit. About `|x_i|`."""
+
+    def extent(self, x: Tensor, z: Tensor, kernel: Tensor) -> Extent:
+        """How large the pre-activation `z` is, which `kernel` made of `x`. Three scalars."""
+        size = root_mean_square(z)
+        weight_size = root_mean_square(kernel)
+        z = ops.cast(finite_part(z), size.dtype)
+        expected = ops.cast(self.input_norm(x), z.dtype) * weight_size
+        std = ops.where(ops.size(z) > 1, ops.std(z), expected)  # one number has no spread
+        return Extent(std, size, expected)
+
+    def some_inputs(self, x: Tensor, count: int) -> Tensor:
+        """A sample of the rows that the weights multiply, where the rule `has_one_matrix`.
+
+        The result is (count, fan-in). Its last column is 1 if the bias is trainable.
+        """
+        raise NotImplementedError
+
+    # What `Layerwise` plans by.
+
     def is_probed_on_weights(self, units: int) -> bool:
-        """Whether `Layerwise` perturbs its weights, and not an example's `units` units in it."""
+        """Whether `Layerwise` perturbs the weights, and not an example's `units` units."""
         return False
 
     def weights_reached(self, units: int) -> int:
-        """How many of its weights one example can move."""
+        """How many weights get a gradient from one example, whose `z` has `units` numbers."""
         return sum(math.prod(variable.shape) for variable in self.variables)
 
-    def _with_constant(self, rows: Tensor) -> Tensor:
-        """With the input that a trainable bias multiplies."""
-        if len(self.variables) == len(self.kernel_names):
+    @property
+    def _has_trainable_bias(self) -> bool:
+        return len(self.variables) > len(self.kernel_names)
+
+    def _append_bias_input(self, rows: Tensor) -> Tensor:
+        """Appends to (..., fan-in) the column of ones that a trainable bias multiplies, if any."""
+        if not self._has_trainable_bias:
             return rows
         return ops.concatenate([rows, ops.ones_like(rows[..., :1])], -1)
 
 
 class WeightRule(LayerRule):
-    """A layer that uses its weights in many places, and can be probed on them."""
+    """For a layer that applies a few weights at many positions: a convolution or a normalisation.
+
+    Such a layer may have fewer weights than an example has units. `Layerwise` then gives each
+    example its own noise on the weights, and `example_response` turns that into a movement of `z`.
+    """
 
     def is_probed_on_weights(self, units: int) -> bool:
         return True
 
     def noise_shapes(self, x: Tensor) -> list[tuple[int, ...]]:
+        """The shapes of the tensors that make up one example's noise."""
         return [tuple(variable.shape) for variable in self.variables]
 
-    def for_variables(self, parts: list[Tree]) -> list[Tree]:
-        """Of one part for each of `noise_shapes`, those that belong to `variables`."""
-        return parts
+    def for_variables(self, by_noise_shape: list[Tree]) -> list[Tree]:
+        """From an item for each of `noise_shapes`, picks the item for each of `variables`."""
+        return by_noise_shape
 
     def split(self, x: Tensor, rows: Tensor) -> list[Tensor]:
-        """From one row for each example to a stack for each of `noise_shapes`."""
+        """Cuts (examples, numbers) into an (examples, *shape) for each of `noise_shapes`."""
         shapes = self.noise_shapes(x)
-        spans = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+        pieces = split_columns(rows, [math.prod(shape) for shape in shapes])
         return [
-            ops.reshape(rows[:, a:b], (-1, *s)) for s, (a, b) in zip(shapes, spans, strict=True)
+            ops.reshape(piece, (-1, *shape)) for piece, shape in zip(pieces, shapes, strict=True)
         ]
 
     @abc.abstractmethod
     def example_response(self, x: Tensor, noises: list[Tensor]) -> Tensor:
-        """How far the pre-activation moves when each example has its own change of the weights."""
+        """How far `z` moves when each example has its own noise on the weights: `x_i E_i`.
+
+        `noises` has an (examples, *shape) for each of `noise_shapes`. The result is shaped like z.
+        """
 
 
 def is_elementwise(activate: Callable[[Tensor], Tensor], width: int, dtype: str) -> bool:
-    """Whether an activation commutes with a shuffle of its entries, as softmax does not."""
+    """Whether an activation of `width` units commutes with a shuffle, as softmax does not."""
+
+    def run(values: np.ndarray) -> np.ndarray:
+        return ops.convert_to_numpy(ops.cast(activate(ops.array(values, dtype)), "float32"))
+
     rng = np.random.default_rng(0)
     z = rng.normal(size=(8, width))
     order = rng.permutation(z.size)
-    with Scope(), contextlib.suppress(Exception):  # it may need more axes
-        plain, shuffled = (
-            ops.convert_to_numpy(ops.cast(activate(ops.array(values, dtype)), "float32"))
-            for values in (z, z.ravel()[order].reshape(z.shape))
-        )
-        same = np.allclose(plain.ravel()[order], shuffled.ravel(), rtol=1e-4, equal_nan=True)
-        return plain.shape == z.shape and same
+    with Scope(), contextlib.suppress(Exception):  # the activation may need more axes
+        outputs = run(z)
+        shuffled_after = outputs.ravel()[order]
+        shuffled_before = run(z.ravel()[order].reshape(z.shape)).ravel()
+        commutes = np.allclose(shuffled_after, shuffled_before, rtol=1e-4, equal_nan=True)
+        return outputs.shape == z.shape and commutes
     return False
 
 
 def fan_in_norm(x: Tensor, fan_in: int) -> Tensor:
-    """The root mean square norm of `fan_in` entries of `x`, and of a constant input of 1."""
+    """The root mean square norm of `fan_in` entries of `x` and a bias's constant input of 1."""
     squares = ops.square(ops.cast(x, keras.config.floatx()))
     return ops.sqrt(fan_in * ops.mean(squares) + 1.0)
 
 
-class Slide(NamedTuple):
-    """How a window moves along one axis."""
-
-    places: Tensor
-    stride: int = 1
-    offsets: Sequence[int] = (0,)
+def split_columns(x: Tensor, widths: Iterable[int]) -> list[Tensor]:
+    """Cuts the last axis into consecutive pieces of these widths."""
+    pieces = []
+    start = 0
+    for width in widths:
+        pieces.append(x[..., start : start + width])
+        start += width
+    return pieces
 
 
 def some_examples(x: Tensor, count: int) -> Tensor:
-    """Evenly spaced ones."""
-    rows = ops.arange(count, dtype="int") * ops.cast(ops.shape(x)[0], "int") // count
-    return ops.take(x, rows, axis=0)
-
-
-def one_window_each(x: Tensor, slides: list[Slide]) -> Tensor:
-    """From (examples, *sides, channels) to (examples, window * channels)."""
-    count, rng = x.shape[0], np.random.default_rng(0)
-    cells = ops.arange(count, dtype="int")[:, None]
-    for length, slide in zip(ops.shape(x)[1:-1], slides, strict=True):
-        shares = ops.array(rng.permutation(count)[:, None], "int")
-        starts = (2 * shares + 1) * ops.cast(slide.places, "int") // (2 * count) * slide.stride
-        cells = (cells * ops.cast(length, "int") + starts)[..., None]
-        cells = ops.reshape(cells + ops.array(slide.offsets, "int"), (count, -1))
-    return ops.reshape(ops.take(ops.reshape(x, (-1, x.shape[-1])), cells, axis=0), (count, -1))
+    """`count` evenly spaced examples of a batch. A smaller batch has its examples repeated."""
+    indices = ops.arange(count, dtype="int") * ops.cast(ops.shape(x)[0], "int") // count
+    return ops.take(x, indices, axis=0)

@@ -1,65 +1,83 @@
-"""The rules for convolutions."""
+"""The rules for convolutions.
+
+A convolution is a Dense layer on each patch of its input: `z[position] = patch[position] W + b`.
+Given each example's gradient on the feature map, `to_weights` sums `patch^T gradient` over the
+examples and the positions. The strategy supplies that gradient, as `base.py` describes.
+
+Here `patches` is always (examples, window, channels, positions), where `window` is the product of
+the layer's `kernel_size`.
+"""
 
 import math
-from typing import NamedTuple
 
 import keras
 from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import Tensor
-from keras_es.rules.base import Slide, WeightRule, fan_in_norm, one_window_each, some_examples
+from keras_es.rules.base import WeightRule, fan_in_norm, some_examples
+from keras_es.rules.patches import extract_patches, kernel_axes, pad_input, to_channels_last
+from keras_es.rules.windows import Slide, one_window_each
 
-# Credit on units skips those that cannot move and can be decorrelated, so they may be the more.
+# An estimate on units skips those that cannot move, and can be preconditioned. So units are probed
+# even where an example has this many times as many of them as the layer has weights.
 _UNITS_PER_WEIGHT = 2
 
 
 class ConvRule(WeightRule):
+    """What all convolutions share. As it stands, it computes Conv1D to Conv3D, with any groups."""
+
     layer_types: tuple[type, ...] = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
 
     def input_norm(self, x: Tensor) -> Tensor:
         return fan_in_norm(x, math.prod(self.variables[0].shape[:-1]))
 
-    def example_response(self, x: Tensor, noises: list[Tensor]) -> Tensor:
-        rows, sides = _patches(self.layer, x)
-        count = len(self.kernel_names)
-        change = self._kernel_response(rows, *noises[:count])
-        if len(noises) > count:
-            change += noises[count][..., None]
-        change = ops.reshape(change, (-1, change.shape[1], *sides))
-        return ops.moveaxis(change, 1, -1) if self.layer.data_format == "channels_last" else change
-
-    def to_weights(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        """The sum over examples and places of `patch^T credit`."""
-        credit = self._channels_last(credit)
-        bias = ops.sum(credit, tuple(range(ops.ndim(credit) - 1)))
-        sums = [*self._kernel_sums(x, credit), bias]
+    def to_weights(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+        """Sums `patch^T gradient` over examples and positions; for the bias, `gradient` alone."""
+        gradient = to_channels_last(self.layer, gradient)
+        gradients = self._kernel_gradients(x, gradient)
+        if self._has_trainable_bias:
+            gradients.append(ops.sum(gradient, tuple(range(ops.ndim(gradient) - 1))))
         # A trace loses these shapes where a side of the input is unknown.
-        return [ops.reshape(s, v.shape) for s, v in zip(sums, self.variables, strict=False)]
+        return [
+            ops.reshape(values, variable.shape)
+            for values, variable in zip(gradients, self.variables, strict=True)
+        ]
 
-    def _kernel_sums(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        """`credit` has its channels last."""
-        return [_by_group(_patches(self.layer, x)[0], credit, self.layer.groups)]
+    def example_response(self, x: Tensor, noises: list[Tensor]) -> Tensor:
+        patches = extract_patches(self.layer, x)
+        kernel_noises = noises[: len(self.kernel_names)]
+        movement = self._kernel_response(patches.values, kernel_noises)
+        if self._has_trainable_bias:
+            movement += noises[-1][..., None]
+        movement = ops.reshape(movement, (-1, movement.shape[1], *patches.output_sides))
+        if self.layer.data_format == "channels_last":
+            return ops.moveaxis(movement, 1, -1)
+        return movement
 
-    def _channels_last(self, maps: Tensor) -> Tensor:
-        return maps if self.layer.data_format == "channels_last" else ops.moveaxis(maps, 1, -1)
+    def _kernel_gradients(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+        """Each kernel's gradient, up to a reshape, from a `gradient` with its channels last."""
+        patches = extract_patches(self.layer, x).values
+        return [_correlate_by_group(patches, gradient, self.layer.groups)]
 
-    def _kernel_response(self, rows: Tensor, *kernels: Tensor) -> Tensor:
-        """From (examples, window, channels, places) to (examples, filters, places)."""
-        (window, channels), groups, filters = rows.shape[1:3], self.layer.groups, self.layer.filters
+    def _kernel_response(self, patches: Tensor, kernel_noises: list[Tensor]) -> Tensor:
+        """Each example's patches times its noise on the kernels: (examples, filters, positions)."""
+        window, channels = patches.shape[1:3]
+        groups = self.layer.groups
+        filters = self.layer.filters
+        (noise,) = kernel_noises
         if groups == 1:
-            return _mixed(_middle(rows, window * channels), kernels[0])
-        rows = _middle(rows, window, groups, channels // groups)
-        kernel = ops.reshape(
-            kernels[0], (-1, window, channels // groups, groups, filters // groups)
-        )
-        return _middle(ops.einsum("bwgcp,bwcgf->bgfp", rows, kernel), filters)
+            return _pointwise_conv(_reshape_middle(patches, window * channels), noise)
+        patches = _reshape_middle(patches, window, groups, channels // groups)
+        noise = ops.reshape(noise, (-1, window, channels // groups, groups, filters // groups))
+        return _reshape_middle(ops.einsum("bwgcp,bwcgf->bgfp", patches, noise), filters)
 
 
 class PlainConvRule(ConvRule):
-    """Without groups, a convolution can also be perturbed on its feature maps."""
+    """A convolution without groups. It is one matrix, and can also be probed on its feature map."""
 
-    has_one_matrix = is_followed_by_candidates = True
+    has_one_matrix = True
+    is_followed_by_candidates = True
 
     @classmethod
     def is_stock(cls, layer: keras.Layer) -> bool:
@@ -69,38 +87,33 @@ class PlainConvRule(ConvRule):
         return units > _UNITS_PER_WEIGHT * self.weights_reached(units)
 
     def some_inputs(self, x: Tensor, count: int) -> Tensor:
-        x, sides = self._covered(some_examples(x, count))
+        """One patch from each of `count` examples."""
+        padded = pad_input(self.layer, some_examples(x, count))
         slides = [
-            Slide(side, axis.stride, list(range(0, axis.reach + 1, axis.dilation)))
-            for side, axis in zip(sides, _axes(self.layer), strict=True)
+            Slide(side, axis.stride, list(axis.offsets))
+            for side, axis in zip(padded.output_sides, kernel_axes(self.layer), strict=True)
         ]
-        return self._with_constant(one_window_each(x, slides))
+        return self._append_bias_input(one_window_each(padded.values, slides))
 
-    def _kernel_sums(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        if (kernel := backend.correlate(self._channels_last(x), credit, self.layer)) is not None:
-            return [kernel]
+    def _kernel_gradients(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+        """Forms no patches: the kernel's gradient is itself a convolution, of `x` by `gradient`."""
+        kernel_gradient = backend.correlate(to_channels_last(self.layer, x), gradient, self.layer)
+        if kernel_gradient is not None:
+            return [kernel_gradient]
         # With the examples as channels, strides and dilations change places.
-        kernel = ops.conv(
-            ops.swapaxes(self._covered(x)[0], 0, -1),
-            ops.moveaxis(credit, 0, -2),
-            self.layer.dilation_rate,
+        channels_first = ops.conv(
+            ops.swapaxes(pad_input(self.layer, x).values, 0, -1),
+            ops.moveaxis(gradient, 0, -2),
+            strides=self.layer.dilation_rate,
             data_format="channels_last",
             dilation_rate=self.layer.strides,
         )
-        return [ops.moveaxis(kernel, 0, -2)]
-
-    def _covered(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """What the kernel passes over, padding included; and the output's sides."""
-        x, margins, cuts, sides = self._channels_last(x), [(0, 0)], [slice(None)], []
-        for length, axis in zip(ops.shape(x)[1:-1], _axes(self.layer), strict=True):
-            before, side = axis.fit(length)
-            margins.append((before, axis.pad))
-            cuts.append(slice((side - 1) * axis.stride + axis.reach + 1))
-            sides.append(side)
-        return ops.pad(x, [*margins, (0, 0)])[tuple(cuts)], sides
+        return [ops.moveaxis(channels_first, 0, -2)]
 
 
 class GroupedConvRule(ConvRule):
+    """A convolution whose channels and filters are divided into groups."""
+
     is_followed_by_candidates = True
 
     @classmethod
@@ -109,116 +122,95 @@ class GroupedConvRule(ConvRule):
 
 
 class DepthwiseConvRule(ConvRule):
+    """A convolution in which each channel is a group of its own."""
+
     layer_types = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
 
     def input_norm(self, x: Tensor) -> Tensor:
         return fan_in_norm(x, math.prod(self.layer.kernel_size))
 
-    def _kernel_response(self, rows: Tensor, *kernels: Tensor) -> Tensor:
-        return _depthwise(rows, kernels[0])
+    def _kernel_gradients(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+        patches = extract_patches(self.layer, x).values
+        return [_correlate_by_group(patches, gradient, groups=patches.shape[2])]
 
-    def _kernel_sums(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        rows = _patches(self.layer, x)[0]
-        return [_by_group(rows, credit, rows.shape[2])]
+    def _kernel_response(self, patches: Tensor, kernel_noises: list[Tensor]) -> Tensor:
+        return _depthwise_conv(patches, kernel_noises[0])
 
 
 class SeparableConvRule(ConvRule):
+    """A depthwise convolution and then a pointwise one. `z` is linear in each kernel by itself."""
+
     layer_types = (keras.layers.SeparableConv1D, keras.layers.SeparableConv2D)
     kernel_names = ("depthwise_kernel", "pointwise_kernel")
 
     def input_norm(self, x: Tensor) -> Tensor:
         return fan_in_norm(x, math.prod(self.layer.kernel_size) + self.variables[1].shape[-2])
 
-    def _kernel_response(self, rows: Tensor, *kernels: Tensor) -> Tensor:
-        depthwise, pointwise = (ops.cast(v, rows.dtype)[None] for v in self.variables[:2])
-        pairs = ((kernels[0], pointwise), (depthwise, kernels[1]))  # each kernel's own change
-        return sum(_mixed(_depthwise(rows, first), second) for first, second in pairs)
-
-    def _kernel_sums(self, x: Tensor, credit: Tensor) -> list[Tensor]:
-        rows = _patches(self.layer, x)[0]
-        depthwise, pointwise = (ops.cast(v, rows.dtype)[None] for v in self.variables[:2])
-        mixing = ops.transpose(ops.reshape(pointwise, pointwise.shape[-2:]))
+    def _kernel_gradients(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+        patches = extract_patches(self.layer, x).values
+        depthwise, pointwise = self._kernels_for_all_examples(patches.dtype)
+        pointwise_matrix = ops.reshape(pointwise, pointwise.shape[-2:])
+        # "Between" is the depthwise convolution's output, which is the pointwise one's input.
+        gradient_between = ops.matmul(gradient, ops.transpose(pointwise_matrix))
+        patches_between = _depthwise_conv(patches, depthwise)[:, None]
         return [
-            _by_group(rows, ops.matmul(credit, mixing), rows.shape[2]),
-            _by_group(_depthwise(rows, depthwise)[:, None], credit, 1),
+            _correlate_by_group(patches, gradient_between, groups=patches.shape[2]),
+            _correlate_by_group(patches_between, gradient, groups=1),
         ]
 
+    def _kernel_response(self, patches: Tensor, kernel_noises: list[Tensor]) -> Tensor:
+        """To first order: the sum of what each kernel's noise does while the other is unchanged."""
+        depthwise, pointwise = self._kernels_for_all_examples(patches.dtype)
+        depthwise_noise, pointwise_noise = kernel_noises
+        by_depthwise = _pointwise_conv(_depthwise_conv(patches, depthwise_noise), pointwise)
+        by_pointwise = _pointwise_conv(_depthwise_conv(patches, depthwise), pointwise_noise)
+        return by_depthwise + by_pointwise
 
-def _by_group(rows: Tensor, credit: Tensor, groups: int) -> Tensor:
-    """Each group's patches times its filters' credit, as (window, channels, groups, filters)."""
-    window, channels = rows.shape[1:3]
-    credit = ops.reshape(credit, (-1, ops.shape(rows)[-1], groups, credit.shape[-1] // groups))
-    return ops.einsum("bwgcp,bpgf->wcgf", _middle(rows, window, groups, channels // groups), credit)
-
-
-def _mixed(rows: Tensor, kernels: Tensor) -> Tensor:
-    kernels = ops.reshape(kernels, (-1, rows.shape[1], kernels.shape[-1]))
-    return ops.matmul(ops.swapaxes(kernels, 1, 2), rows)
-
-
-def _depthwise(rows: Tensor, kernels: Tensor) -> Tensor:
-    (window, channels), multiplier = rows.shape[1:3], kernels.shape[-1]
-    kernels = ops.reshape(kernels, (-1, window, channels, multiplier, 1))
-    return _middle(ops.sum(rows[:, :, :, None] * kernels, 1), channels * multiplier)
-
-
-def _middle(x: Tensor, *sides: int) -> Tensor:
-    """`x`, with other axes between its first and its last."""
-    return ops.reshape(x, (-1, *sides, ops.shape(x)[-1]))
-
-
-class _Axis(NamedTuple):
-    """How a kernel moves along one side of its input."""
-
-    size: int
-    stride: int
-    dilation: int
-    padding: str
-
-    @property
-    def reach(self) -> int:
-        return self.dilation * (self.size - 1)
-
-    @property
-    def pad(self) -> int:
-        """As many zeros as either end can need."""
-        return 0 if self.padding == "valid" else self.reach
-
-    def fit(self, length: Tensor) -> tuple[Tensor, Tensor]:
-        """The zeros that come before an input of this length, and the output's side."""
-        side = (length + self.pad - self.reach - 1) // self.stride + 1
-        if self.padding != "same":
-            return self.pad, side
-        needed = (side - 1) * self.stride + self.reach + 1 - length
-        return (needed + abs(needed)) // 4, side  # the smaller half, or none
-
-
-def _axes(layer: keras.Layer) -> list[_Axis]:
-    parts = zip(layer.kernel_size, layer.strides, layer.dilation_rate, strict=True)
-    return [_Axis(*part, layer.padding) for part in parts]
-
-
-def _patches(layer: keras.Layer, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """What the kernel sees, as (examples, window, channels, places); and the output's sides.
-
-    The places come last, so that each copy moves long runs of numbers. A side of the input may be
-    known only when the step runs.
-    """
-    x = ops.moveaxis(x, -1, 1) if layer.data_format == "channels_last" else x
-    channels, sides = x.shape[1], list[Tensor]()
-    for place, axis in reversed(list(enumerate(_axes(layer), 2))):
-        before, side = axis.fit(ops.shape(x)[place])
-        if axis.pad:
-            x = ops.pad(
-                x, [(before, axis.pad) if i == place else (0, 0) for i in range(ops.ndim(x))]
-            )
-        firsts = range(0, axis.reach + 1, axis.dilation)
-        cuts = (slice(first, first + (side - 1) * axis.stride + 1, axis.stride) for first in firsts)
-        x = ops.concatenate([x[(*[slice(None)] * place, cut)] for cut in cuts], 1)
-        sides.insert(0, side)
-    return ops.reshape(x, (-1, math.prod(layer.kernel_size), channels, math.prod(sides))), sides
+    def _kernels_for_all_examples(self, dtype: str) -> list[Tensor]:
+        """The depthwise and the pointwise kernel, each with a first axis of 1."""
+        return [ops.cast(kernel, dtype)[None] for kernel in self.variables[:2]]
 
 
 def convolves(layer: keras.Layer) -> bool:
+    """Whether the layer is a convolution of any kind, with a rule or without."""
     # Every convolution in Keras has this attribute, and there is no public base class.
     return hasattr(layer, "kernel_size")
+
+
+def _correlate_by_group(patches: Tensor, gradient: Tensor, groups: int) -> Tensor:
+    """Sums `patch^T gradient` over examples and positions, within each group.
+
+    `gradient` is (examples, *sides, filters). The result is (window, a group's channels, groups,
+    a group's filters).
+    """
+    window, channels = patches.shape[1:3]
+    positions = ops.shape(patches)[-1]
+    gradient = ops.reshape(gradient, (-1, positions, groups, gradient.shape[-1] // groups))
+    patches = _reshape_middle(patches, window, groups, channels // groups)
+    return ops.einsum("bwgcp,bpgf->wcgf", patches, gradient)
+
+
+def _pointwise_conv(inputs: Tensor, kernels: Tensor) -> Tensor:
+    """From (examples, channels, positions) to (examples, filters, positions).
+
+    `kernels` is (examples or 1, ..., filters), with `channels` numbers for each filter.
+    """
+    kernels = ops.reshape(kernels, (-1, inputs.shape[1], kernels.shape[-1]))
+    return ops.matmul(ops.swapaxes(kernels, 1, 2), inputs)
+
+
+def _depthwise_conv(patches: Tensor, kernels: Tensor) -> Tensor:
+    """From patches to (examples, channels * multiplier, positions).
+
+    `kernels` is (examples or 1, *kernel_size, channels, multiplier).
+    """
+    window, channels = patches.shape[1:3]
+    multiplier = kernels.shape[-1]
+    kernels = ops.reshape(kernels, (-1, window, channels, multiplier, 1))
+    outputs = ops.sum(patches[:, :, :, None] * kernels, 1)
+    return _reshape_middle(outputs, channels * multiplier)
+
+
+def _reshape_middle(x: Tensor, *sides: int) -> Tensor:
+    """From (examples, ..., positions) to (examples, *sides, positions)."""
+    return ops.reshape(x, (-1, *sides, ops.shape(x)[-1]))

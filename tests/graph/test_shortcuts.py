@@ -64,11 +64,9 @@ def stacked_difference(u, t):
 class Slope(keras.Model):
     def __init__(self, derivative):
         super().__init__()
-        self.derivative, self.hidden, self.last = (
-            derivative,
-            layers.Dense(8, "tanh"),
-            layers.Dense(1),
-        )
+        self.derivative = derivative
+        self.hidden = layers.Dense(8, "tanh")
+        self.last = layers.Dense(1)
         self.hidden.build((None, 1))
         self.last.build((None, 8))
 
