@@ -9,12 +9,12 @@ from keras_es.core import checks
 __all__ = ["BlackBox", "Gym", "Minimize", "NumPy"]
 
 BEHAVIORS = ("final_state", "reward_to_go")
-MOST_WORKERS = {"processes": 1024, "ray": 100_000}
+MOST_WORKERS = {"processes": 1024, "ray": 100_000}  # by the engine
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OnWorkers:
-    """A function of the user's that other processes may run."""
+    """The settings of a fitness that other processes may run. `BlackBox` describes each."""
 
     workers: int = 1
     timeout: float | None = None
@@ -26,9 +26,8 @@ class OnWorkers:
         checks.integer("workers", self.workers, minimum=1, maximum=MOST_WORKERS[self.engine])
         if self.timeout is not None:
             checks.positive("timeout", self.timeout)
-        if self.address is not None and not (
-            self.engine == "ray" and isinstance(self.address, str)
-        ):
+        is_ray_address = self.engine == "ray" and isinstance(self.address, str)
+        if self.address is not None and not is_ray_address:
             raise ValueError(
                 '`address` is the text that `ray.init` takes, and needs `engine="ray"`. '
                 f"Received: address={self.address!r}, engine={self.engine!r}"
@@ -40,7 +39,7 @@ class NumPy(OnWorkers):
     """A fitness written in plain Python, such as a solver's plan or a scikit-learn score.
 
     If it gives a value for each example, `PerExampleES` and `Layerwise` perturb the network's
-    last units to find each example's slopes. So a step solves each example `probes + 1` times,
+    last units to find each example's gradient. So a step solves each example `probes + 1` times,
     whatever the population, and all of those rows go to the function in one call. Under the other
     strategies, the function scores every candidate. So it does for a network with fewer weights
     than an example has outputs, whose default population is then `probes`.
@@ -79,7 +78,8 @@ class NumPy(OnWorkers):
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise TypeError(f"`fn` must be a function (y_true, y_pred). Received: fn={self.fn!r}")
-        if checks.integer("probes", self.probes, minimum=2, maximum=2**12) % 2:
+        probes = checks.integer("probes", self.probes, minimum=2, maximum=2**12)
+        if probes % 2:
             raise ValueError(
                 f"Probes come in mirrored pairs, so `probes` must be even. Use {self.probes + 1}. "
                 f"Received: probes={self.probes}"

@@ -1,11 +1,10 @@
 """Layers that backprop cannot pass, for networks that an `ESModel` trains."""
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import keras
 import numpy as np
@@ -17,6 +16,8 @@ from keras_es.core import Tensor, Tree, compat
 from keras_es.sampling.seeds import draw_row_seeds, key_of_state
 
 __all__ = ["NumPy"]
+
+_Shape: TypeAlias = tuple[int | None, ...]
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -71,8 +72,8 @@ class NumPy(keras.layers.Layer):
     def fn(self, fn: Callable[[Any], Any]) -> None:
         if not callable(fn):
             raise TypeError(f"`fn` must be a function of a batch. Received: fn={fn!r}")
-        is_named = getattr(fn, "__name__", "<lambda>") != "<lambda>"
         self._function = fn
+        is_named = getattr(fn, "__name__", "<lambda>") != "<lambda>"
         self._fn_name = keras.saving.get_registered_name(fn) if is_named else None
         takes_seed = takes_argument(fn, "seed")
         if takes_seed and self._generator is None:
@@ -88,10 +89,8 @@ class NumPy(keras.layers.Layer):
             super().__setattr__(name, value)
 
     def compute_output_shape(self, input_shape: Tree) -> Tree:
-        while not isinstance(input_shape, tuple) or isinstance(input_shape[0], tuple | list | dict):
-            is_dict = isinstance(input_shape, dict)
-            input_shape = input_shape[min(input_shape) if is_dict else 0]
-        return self._outputs.pack(self._outputs.resolve_shapes(input_shape))
+        shapes = self._outputs.resolve_shapes(_first_shape(input_shape))
+        return self._outputs.pack(shapes)
 
     def call(self, inputs: Tree) -> Tree:
         dtype = keras.backend.result_type(self.compute_dtype, "float32")
@@ -100,29 +99,35 @@ class NumPy(keras.layers.Layer):
         if self._generator is not None:
             seeds = draw_row_seeds(key_of_state(self._generator.next()), input_shape[0])
 
-        def stack(x: Tensor | None) -> Tensor | None:
+        def as_one_batch(x: Tensor | None) -> Tensor | None:
+            """From (examples, ...) to (1, examples, ...): the host takes a stack of batches."""
             if x is None:
                 return None
-            is_float = keras.backend.is_float_dtype(x.dtype)
-            return ops.expand_dims(ops.cast(x, dtype) if is_float else x, 0)
+            if keras.backend.is_float_dtype(x.dtype):
+                x = ops.cast(x, dtype)
+            return ops.expand_dims(x, 0)
 
         # The host gives all outputs of an example end to end, as one row.
         shapes = self._outputs.resolve_shapes(input_shape)
-        edges = [0, *itertools.accumulate(math.prod(shape[1:]) for shape in shapes)]
-        rows = self._host(keras.tree.map_structure(stack, (inputs, seeds)), edges[-1], dtype)
-        rows = ops.cast(ops.squeeze(rows, 0), self.compute_dtype)
+        widths = [math.prod(shape[1:]) for shape in shapes]
+        arguments = keras.tree.map_structure(as_one_batch, (inputs, seeds))
+        rows = ops.squeeze(self._host(arguments, sum(widths), dtype), 0)
+        rows = ops.cast(rows, self.compute_dtype)
         outputs = []
-        for shape, (start, end) in zip(shapes, itertools.pairwise(edges), strict=True):
-            outputs.append(ops.reshape(rows[:, start:end], shape))
+        start = 0
+        for shape, width in zip(shapes, widths, strict=True):
+            outputs.append(ops.reshape(rows[:, start : start + width], shape))
+            start += width
         return self._outputs.pack(outputs)
 
     def get_config(self) -> dict[str, Any]:
         name = self._fn_name
-        if name and self.fn is not _lost:
+        if name and self.fn is not _missing_function:
             first_with_name = compat.notes_of_this_save().setdefault(name, self.fn)
-            name = name if first_with_name == self.fn else None
-        own = {"fn": _FunctionName(name or "", self.fn), "output_shape": self._outputs.given}
-        return super().get_config() | own
+            if first_with_name != self.fn:  # loading would find the other function
+                name = None
+        config = {"fn": _FunctionName(name or "", self.fn), "output_shape": self._outputs.given}
+        return super().get_config() | config
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -131,30 +136,27 @@ class NumPy(keras.layers.Layer):
         if isinstance(name, _FunctionName):
             fn = name.function
         else:
-            found = map(
-                keras.saving.get_registered_object, filter(None, (name, config.get("name")))
-            )
-            fn = next(filter(callable, found), _lost)
+            fn = _find_function(function_name=name, layer_name=config.get("name"))
         layer = cls(fn, **config)
         layer._fn_name = str(name) if name else None  # so that saving it again loses nothing
         return layer
 
     def _to_rows(self, result: Any, arguments: Tree) -> np.ndarray:
-        """The function's outputs end to end, as (examples, numbers)."""
-        shapes = self._outputs.resolve_shapes(_first_input(arguments[0]).shape)
-        parts = self._outputs.unpack(result)
-        arrays = list(map(_as_numbers, parts))
-        found = [None if array is None else array.shape for array in arrays]
-        if found != shapes:
+        """Checks what the function returned, and puts it end to end, as (examples, numbers)."""
+        inputs, _ = arguments
+        shapes = self._outputs.resolve_shapes(_first_input(inputs).shape)
+        outputs = self._outputs.unpack(result)
+        returned_shapes = [_shape_of_numbers(output) for output in outputs]
+        if returned_shapes != shapes:
             given = f"{result!r:.200}"
-            if found and None not in found:
-                given = f"shape {self._outputs.pack(found)}"
+            if returned_shapes and None not in returned_shapes:
+                given = f"shape {self._outputs.pack(returned_shapes)}"
             raise ValueError(
                 f"The function of the layer {self.name!r} must return numbers of shape "
                 f"{self._outputs.pack(shapes)}: a row for each example, in the layer's "
                 f"`output_shape`. Received: {given}"
             )
-        return np.hstack([np.reshape(part, (len(part), -1)) for part in parts])
+        return np.hstack([np.reshape(output, (len(output), -1)) for output in outputs])
 
 
 class _Outputs:
@@ -167,9 +169,9 @@ class _Outputs:
     def __init__(self, output_shape: Any) -> None:
         self._keys = list(output_shape) if isinstance(output_shape, dict) else None
         is_sequence = isinstance(output_shape, list | tuple)
-        self._is_list = is_sequence and any(isinstance(s, list | tuple) for s in output_shape)
+        self._is_list = is_sequence and any(isinstance(item, list | tuple) for item in output_shape)
         try:
-            self._shapes = list(map(_read_shape, self.unpack(output_shape)))
+            self._shapes = [_read_shape(shape) for shape in self.unpack(output_shape)]
         except TypeError:
             raise ValueError(
                 "`output_shape` must be whole numbers or None: the shape of one example's output, "
@@ -178,14 +180,16 @@ class _Outputs:
             ) from None
         self.given = self.pack(self._shapes)
 
-    def pack(self, parts: list[Any]) -> Tree:
-        """From a part for each output to the structure of the layer's outputs."""
+    def pack(self, items: list[Any]) -> Tree:
+        """From a list with an item for each output, to the structure of the layer's outputs."""
         if self._keys is not None:
-            return dict(zip(self._keys, parts, strict=True))
-        return list(parts) if self._is_list else parts[0]
+            return dict(zip(self._keys, items, strict=True))
+        if self._is_list:
+            return list(items)
+        return items[0]
 
     def unpack(self, tree: Tree) -> list[Any]:
-        """The reverse of `pack`. It gives no parts for a tree of another structure."""
+        """The reverse of `pack`. A tree of another structure gives an empty list."""
         if self._keys is not None:
             has_keys = isinstance(tree, dict) and tree.keys() == set(self._keys)
             return [tree[key] for key in self._keys] if has_keys else []
@@ -195,28 +199,27 @@ class _Outputs:
 
     def resolve_shapes(self, input_shape: Sequence[Any]) -> list[tuple[Any, ...]]:
         """Each output's shape, with the batch's axis, where the first input has this one."""
-        resolved = []
-        for shape in self._shapes:
-            if shape is None:
-                resolved.append(tuple(input_shape))
-                continue
-            has_batch_axis = shape[:1] == (None,) and len(shape) >= len(input_shape)
-            sides = list(shape) if has_batch_axis else [None, *shape]
-            if None in sides[len(input_shape) :]:
-                raise ValueError(
-                    "A None in `output_shape` stands for the input's side at that place, and the "
-                    f"input of shape {tuple(input_shape)} has none there. Give that side as a "
-                    f"number. Received: output_shape={self.given}"
-                )
-            resolved.append(
-                tuple(
-                    input_shape[axis] if side is None else side for axis, side in enumerate(sides)
-                )
+        return [self._resolve_shape(shape, input_shape) for shape in self._shapes]
+
+    def _resolve_shape(self, shape: _Shape | None, input_shape: Sequence[Any]) -> tuple[Any, ...]:
+        if shape is None:
+            return tuple(input_shape)
+        has_batch_axis = shape[:1] == (None,) and len(shape) >= len(input_shape)
+        sides = list(shape) if has_batch_axis else [None, *shape]
+        if None in sides[len(input_shape) :]:
+            raise ValueError(
+                "A None in `output_shape` stands for the input's side at that place, and the "
+                f"input of shape {tuple(input_shape)} has none there. Give that side as a "
+                f"number. Received: output_shape={self.given}"
             )
-        return resolved
+        for axis, side in enumerate(sides):
+            if side is None:
+                sides[axis] = input_shape[axis]
+        return tuple(sides)
 
 
-def _read_shape(shape: Any) -> tuple[int | None, ...] | None:
+def _read_shape(shape: Any) -> _Shape | None:
+    """One output's shape as a tuple. Raises `TypeError` for a side that is no integer or None."""
     if shape is None:
         return None
     sides = shape if np.iterable(shape) else [shape]
@@ -224,23 +227,50 @@ def _read_shape(shape: Any) -> tuple[int | None, ...] | None:
 
 
 def _first_input(inputs: Tree) -> Any:
-    """In a dict, that of the least key."""
+    """The first array in a tree of them."""
     while isinstance(inputs, dict | list | tuple):
-        inputs = inputs[min(inputs) if isinstance(inputs, dict) else 0]
+        inputs = _first_item(inputs)
     return inputs
 
 
-def _as_numbers(result: Any) -> np.ndarray | None:
+def _first_shape(shapes: Tree) -> _Shape:
+    """The first shape in a tree of them. A shape is a tuple that holds no further containers."""
+    while not isinstance(shapes, tuple) or isinstance(shapes[0], dict | list | tuple):
+        shapes = _first_item(shapes)
+    return shapes
+
+
+def _first_item(container: Tree) -> Tree:
+    """The first item of a list or a tuple; of a dict, the item with the least key."""
+    if isinstance(container, dict):
+        return container[min(container)]
+    return container[0]
+
+
+def _shape_of_numbers(output: Any) -> tuple[int, ...] | None:
+    """The shape of one of a function's outputs; or None, if that is no array of real numbers."""
     try:
-        values = np.asarray(result)
+        values = np.asarray(output)
     except ValueError:  # rows of unlike shapes
         return None
-    return values if values.dtype.kind in "biuf" else None
+    return values.shape if values.dtype.kind in "biuf" else None
 
 
 def _call_function(fn: Callable[..., Any], takes_seed: bool, arguments: Tree) -> Any:
     inputs, seeds = arguments
-    return fn(inputs, seed=seeds.astype("int64")) if takes_seed else fn(inputs)
+    if takes_seed:
+        return fn(inputs, seed=seeds.astype("int64"))
+    return fn(inputs)
+
+
+def _find_function(function_name: str | None, layer_name: str | None) -> Callable[[Any], Any]:
+    """The function that Keras knows by either name, or else one that raises when it is called."""
+    for name in (function_name, layer_name):
+        if name:
+            function = keras.saving.get_registered_object(name)
+            if callable(function):
+                return function
+    return _missing_function
 
 
 class _FunctionName(str):
@@ -260,7 +290,8 @@ class _FunctionName(str):
         return str, (str(self),)
 
 
-def _lost(inputs: Tree) -> None:
+def _missing_function(inputs: Tree) -> None:
+    """Stands in for a function that loading has not found."""
     raise ValueError(
         "The file could not hold this layer's function, or this process lacks it, or another "
         "function had the same name. Set `network.get_layer(name).fn = ...`, pass it among the "
@@ -268,15 +299,19 @@ def _lost(inputs: Tree) -> None:
     )
 
 
+# For this package's own use.
+
+
 def within(network: keras.Model) -> list[NumPy]:
-    """For this package's own use, as the next two are."""
+    """The network's `NumPy` layers, at any depth."""
     return [layer for layer in compat.layers_of(network) if isinstance(layer, NumPy)]
 
 
 def hosts_of(network: keras.Model) -> list[Host]:
+    """What calls the function of each of the network's `NumPy` layers."""
     return [layer._host for layer in within(network)]
 
 
 def named(layer: NumPy, name: str) -> compat.Context:
-    """Meanwhile, its config has this name for its function."""
+    """A context in which the layer's config has this name for its function."""
     return compat.overriding(layer, _fn_name=name)
