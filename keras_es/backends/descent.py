@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
+from typing import NamedTuple
 
 import keras
 from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import State, Tensor, compat
-from keras_es.core.compat import unscaled, updaters
 
 
 def build(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> None:
+    """Make the optimizer's slots for these weights, unless it has slots already."""
     if not optimizer.built:
         optimizer.build(weights)
 
@@ -23,48 +24,66 @@ def descend(
     gradients: list[Tensor],
     rate: Tensor | None,
 ) -> State:
-    """The state after one update, with every learning rate multiplied by `rate`.
+    """Return the state after one update, with every learning rate multiplied by the scalar `rate`.
 
-    A `LossScaleOptimizer` is passed by. Its scale guards a backward pass against underflow, and
+    `weights` are the variables whose values `state.weights` holds. No variable changes.
+
+    A `LossScaleOptimizer` is bypassed. Its scale guards a backward pass against underflow, and
     grows until that pass overflows. An estimate never would, so the scale itself would overflow.
     """
-    inner, variables = unscaled(optimizer), State(weights, [], optimizer.variables, {})
-    start = len(variables.slots) - len(inner.variables)  # the wrapper's own come first
-    held, given = (whole._replace(slots=whole.slots[start:]) for whole in (variables, state))
+    inner_optimizer = compat.without_loss_scaling(optimizer)
+    all_slots = optimizer.variables
+    wrapper_slot_count = len(all_slots) - len(inner_optimizer.variables)  # these slots come first
+    inner_variables = State(weights, buffers=[], slots=all_slots[wrapper_slot_count:], extras={})
+    inner_state = state._replace(slots=state.slots[wrapper_slot_count:])
     with contextlib.ExitStack() as stack:
-        for part in updaters(optimizer) if rate is not None else []:
-            stack.enter_context(compat.scaling_learning_rate(part, rate))
-        moved = backend.descend(inner, held, given, gradients)
-    return moved._replace(slots=state.slots[:start] + moved.slots)
+        if rate is not None:
+            for updater in compat.updaters(optimizer):
+                stack.enter_context(compat.scaling_learning_rate(updater, rate))
+        updated = backend.descend(inner_optimizer, inner_variables, inner_state, gradients)
+    return updated._replace(slots=state.slots[:wrapper_slot_count] + updated.slots)
 
 
 def learning_rate(optimizer: keras.Optimizer) -> Tensor:
-    """The present rate. For a `MultiOptimizer`, it is the largest that any weight has."""
-    rates = (part.learning_rate for part in updaters(optimizer) if part.built)
-    return functools.reduce(ops.maximum, map(ops.convert_to_tensor, rates))
+    """Return the present learning rate. Of a `MultiOptimizer`, return the largest in use."""
+    updaters = [updater for updater in compat.updaters(optimizer) if updater.built]
+    rates = [ops.convert_to_tensor(updater.learning_rate) for updater in updaters]
+    return functools.reduce(ops.maximum, rates)
 
 
 def average_slots(optimizer: keras.Optimizer, variables: State) -> dict[int, int]:
-    """By the place of each weight that has a moving average: that one's place among the slots."""
-    places = {id(v): place for part in variables[:3] for place, v in enumerate(part)}
-    return {
-        places[id(weight)]: places[id(average)]
-        for part in updaters(optimizer)
-        for average, weight in zip(
-            compat.averages(part), compat.updated_weights(part), strict=False
-        )
-        if id(average) in places and id(weight) in places
-    }
+    """Map the index of each weight that has a moving average to that average's index in `slots`."""
+    index_by_id = {}
+    for group in (variables.weights, variables.buffers, variables.slots):
+        for index, variable in enumerate(group):
+            index_by_id[id(variable)] = index
+    slot_by_weight = {}
+    for updater in compat.updaters(optimizer):
+        for weight, average in _list_averaged_weights(updater):
+            if id(weight) in index_by_id and id(average) in index_by_id:
+                slot_by_weight[index_by_id[id(weight)]] = index_by_id[id(average)]
+    return slot_by_weight
 
 
 def start_averages(optimizer: keras.Optimizer) -> None:
-    """Give the moving averages of `use_ema` the weights, until the first update replaces them.
+    """Set the moving averages of `use_ema` to the weights, if there has been no update yet.
 
     Keras starts them at zero, and `fit` ends by copying them into the network. That would erase a
     network that has had no update, such as an elite that no walker has beaten.
     """
-    for part in updaters(optimizer):
-        pairs = zip(compat.unused_averages(part), compat.updated_weights(part), strict=False)
-        for average, weight in pairs:
-            if average is not None:
+    for updater in compat.updaters(optimizer):
+        averaged_weights = _list_averaged_weights(updater)
+        if averaged_weights and not compat.has_stepped(updater):
+            for weight, average in averaged_weights:
                 average.assign(weight.value)
+
+
+class _AveragedWeight(NamedTuple):
+    weight: keras.Variable
+    average: keras.Variable  # the weight's moving average, which is one of the optimizer's slots
+
+
+def _list_averaged_weights(updater: keras.Optimizer) -> list[_AveragedWeight]:
+    """List the weights of which an unwrapped optimizer keeps a moving average."""
+    pairs = zip(compat.updated_weights(updater), compat.moving_averages(updater), strict=False)
+    return [_AveragedWeight(weight, average) for weight, average in pairs if average is not None]

@@ -1,4 +1,8 @@
-"""Calls a user's NumPy function from a compiled step: a fitness, or a layer's."""
+"""Calls a user's NumPy function from a compiled step: a fitness, or a layer's.
+
+A batch is a tree of the function's arguments, each of shape (examples, ...) or None. Its examples
+are also called rows.
+"""
 
 import contextlib
 import functools
@@ -7,7 +11,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import keras
 import numpy as np
@@ -15,34 +19,44 @@ import numpy as np
 from keras_es.backends import backend
 from keras_es.backends.sameness import give_same_results
 from keras_es.core import Tensor, Tree, compat
+from keras_es.core.trees import map_present
 
+# The relative error up to which a row's results in two different batches count as the same.
 _ROUNDING = 1e-5
-# A backend may make two calls at once, which few functions expect. A lock could not be copied.
+# A backend may make two calls at once, which few functions expect, so each host has a lock. The
+# locks are kept here because a host that held one could not be copied.
 _LOCKS = weakref.WeakKeyDictionary["Host", Any]()
+
+# The function's result for one batch, or None where the call has run out of time. The tuple of one
+# item tells that case from a function that returns None.
+Answer: TypeAlias = tuple[Any] | None
 
 
 class Workers(Protocol):
-    """Other processes that have the function."""
+    """Other processes that can call the function."""
 
     def pieces(self, rows: int) -> int:
-        """Into how many to cut that many rows."""
+        """Return the number of pieces into which to cut a batch of that many rows."""
 
-    def map(self, batches: list[Tree]) -> list[tuple[Any] | None]:
-        """The function's result for each; or None where it has run out of time."""
+    def map(self, batches: list[Tree]) -> list[Answer]:
+        """Call the function on each batch."""
 
 
 class Host:
     """Calls a function on a batch that comes in many copies, one for each candidate or probe.
 
-    They all go to the function in one call, once it has shown that its rows do not depend on each
+    All copies go to the function in one call, once it has shown that its rows do not depend on each
     other. Otherwise each copy has a call of its own.
 
     Attributes:
-        error: What the function has raised, on its way through the backend.
-        solves: The rows that the function has been given, for whoever counts them to reset.
-        failures: Likewise, the rows whose result was not finite, or that ran out of time.
-        joins: Whether copies may share a call. None until a batch has told.
-        workers: If set, they call the function.
+        function: The user's function, of one batch.
+        error: The error that the function has raised, while it is on its way through the backend.
+        solves: The number of rows that the function has been given. Its reader resets it.
+        failures: The number of rows whose result was not finite, or that ran out of time. Its
+            reader resets it.
+        joins: Whether the rows are independent, so that copies may share a call. None until a batch
+            has shown which.
+        workers: The processes that call the function, or None to call it in this one.
     """
 
     def __init__(
@@ -51,157 +65,203 @@ class Host:
         function: Callable[[Tree], Any],
         to_rows: Callable[[Any, Tree], np.ndarray],
     ) -> None:
-        """`to_rows` checks a result against its arguments, and gives it as (examples, width)."""
+        """Wrap a function, which errors will call `name`.
+
+        `to_rows(result, batch)` checks the function's result, and gives it as (examples, width).
+        """
         self.function = function
         self.error: BaseException | None = None
         self.workers: Workers | None = None
         self.solves = 0
         self.failures = 0
         self.joins: bool | None = None
-        self._subject = name
+        self._function_name = name
         self._to_rows = to_rows
+        # While `remembering`: each row's result, by the digest of the arguments that it depends on.
         self._memory: dict[bytes, np.ndarray] | None = None
 
     def replace(self, function: Callable[[Tree], Any]) -> None:
+        """Call another function from here on, whose rows may depend on each other or not."""
         self.function = function
         self.joins = None
 
     def remembering(self) -> compat.Context:
-        """Meanwhile, the same arguments get the same result, even from a random function.
+        """Within the block, the same arguments get the same result, even from a random function.
 
-        That holds for each row, if the rows are independent, and otherwise for a whole batch.
+        That holds for each row if the rows are independent, and otherwise for a whole batch.
         """
         return compat.overriding(self, _memory={})
 
     def __call__(self, stacks: Tree, width: int | Tensor, dtype: str) -> Tensor:
-        """From arguments of (copies, examples, ...) to results of (copies, examples, width).
+        """Map arguments of shape (copies, examples, ...) to results of (copies, examples, width).
 
-        The argument that differs between the copies comes first.
+        The argument that differs between the copies must come first.
         """
-        leaves = keras.tree.flatten(stacks)
-        is_given = [leaf is not None for leaf in leaves]
-        form = keras.tree.map_structure(lambda _: 0, stacks)
+        # The backend passes on only the leaves that are not None. `on_arrays` rebuilds the tree,
+        # and holds on to no tensor of the trace.
+        is_present = [leaf is not None for leaf in keras.tree.flatten(stacks)]
+        structure = keras.tree.map_structure(lambda _: 0, stacks)
         lock = _LOCKS.setdefault(self, threading.RLock())
 
         def on_arrays(arrays: list[np.ndarray]) -> np.ndarray:
-            waiting = iter(arrays)
-            filled = [next(waiting) if given else None for given in is_given]
+            remaining = iter(arrays)
+            leaves = [next(remaining) if present else None for present in is_present]
             try:
                 with lock:
-                    return self._solve(keras.tree.pack_sequence_as(form, filled)).astype(dtype)
+                    copies = keras.tree.pack_sequence_as(structure, leaves)
+                    return self._solve_copies(copies).astype(dtype)
             except BaseException as error:
-                self.error = error if self.error is None else self.error
+                if self.error is None:
+                    self.error = error
                 raise
 
         with own_errors([self]):
-            return backend.call_on_host(on_arrays, _arrays(stacks), (width,), dtype)
+            return backend.call_on_host(on_arrays, _list_arrays(stacks), (width,), dtype)
 
-    def _solve(self, stacks: Tree) -> np.ndarray:
-        copies, size = _arrays(stacks)[0].shape[:2]
-        if self.joins is None and (copies > 1 or self.workers or self._memory is not None):
-            self.joins = self._has_independent_rows(_at(stacks, -1))
+    def _solve_copies(self, stacks: Tree) -> np.ndarray:
+        """Map arrays of shape (copies, examples, ...) to results of (copies, examples, width)."""
+        copy_count, example_count = _list_arrays(stacks)[0].shape[:2]
+        independence_matters = (
+            copy_count > 1 or self.workers is not None or self._memory is not None
+        )
+        if self.joins is None and independence_matters:
+            last_copy = _take(stacks, -1)
+            self.joins = self._test_independence(last_copy)
+
         if self.joins:
-            rows = keras.tree.map_structure(lambda x: x if x is None else np.concatenate(x), stacks)
-            count = self.workers.pieces(copies * size) if self.workers else 1
-            batches = [_at(rows, part) for part in np.array_split(np.arange(copies * size), count)]
+            all_rows = map_present(np.concatenate, stacks)
+            row_count = copy_count * example_count
+            pieces = np.array_split(np.arange(row_count), self._count_pieces(row_count))
+            batches = [_take(all_rows, piece) for piece in pieces]
         else:
-            batches = [_at(stacks, copy) for copy in range(copies)]
-        values = np.concatenate(self._recall(batches))
-        self.failures += int(np.sum(~np.isfinite(values).all(1)))
-        return values.reshape(copies, size, values.shape[1])
+            batches = [_take(stacks, copy) for copy in range(copy_count)]
 
-    def _recall(self, batches: list[Tree]) -> list[np.ndarray]:
-        """Each batch's rows, with those that are remembered in place of the new ones."""
-        if self._memory is None:
-            return self._compute_rows(batches)
-        # The function may write to its arguments, so these come first.
-        digests = list(map(self._digest_rows, batches))
-        recalled = []
-        for keys, rows in zip(digests, self._compute_rows(batches), strict=True):
-            recalled.append(np.array(list(map(self._memory.setdefault, keys, rows))))
-        return recalled
+        results = np.concatenate(self._solve_or_recall(batches))  # (copies * examples, width)
+        is_failure = ~np.isfinite(results).all(axis=1)
+        self.failures += int(np.sum(is_failure))
+        return results.reshape(copy_count, example_count, results.shape[1])
+
+    def _count_pieces(self, row_count: int) -> int:
+        """Return the number of calls among which to share that many independent rows."""
+        if self.workers is None:
+            return 1
+        return self.workers.pieces(row_count)
+
+    def _solve_or_recall(self, batches: list[Tree]) -> list[np.ndarray]:
+        """Return each batch's results, as (examples, width), preferring remembered rows."""
+        memory = self._memory
+        if memory is None:
+            return self._solve_batches(batches)
+        # The function may write to its arguments, so take the digests before calling it.
+        digests_by_batch = [self._digest_rows(batch) for batch in batches]
+        new_results = self._solve_batches(batches)
+        results = []
+        for digests, new_rows in zip(digests_by_batch, new_results, strict=True):
+            pairs = zip(digests, new_rows, strict=False)
+            results.append(np.array([memory.setdefault(digest, row) for digest, row in pairs]))
+        return results
 
     def _digest_rows(self, batch: Tree) -> list[bytes]:
-        """For each row, a digest of all that its result may depend on."""
-        places = range(len(_arrays(batch)[0]))
+        """Return for each row a digest of all the arguments that its result may depend on."""
+        indices = range(_count_rows(batch))
         if self.joins:
-            return [_digest(_at(batch, place)) for place in places]
-        whole = _digest(batch)
-        return [whole + str(place).encode() for place in places]
+            return [_digest(_take(batch, index)) for index in indices]
+        batch_digest = _digest(batch)
+        return [batch_digest + str(index).encode() for index in indices]
 
-    def _compute_rows(self, batches: list[Tree]) -> list[np.ndarray]:
-        """For each batch, its results as (examples, width)."""
-        results = attempt(self._subject, "", self._call_function, batches)
-        rows = []
-        for result, batch in zip(results, batches, strict=True):
-            count = len(_arrays(batch)[0])
-            value = np.full(count, np.nan) if result is None else result[0]
-            if self.joins and self.workers and count == 1 and np.ndim(value) == 0:
-                value = np.ravel(value)  # the function has squeezed a piece of one row
-            rows.append(self._to_rows(value, batch))
-        return rows
+    def _solve_batches(self, batches: list[Tree]) -> list[np.ndarray]:
+        """Return each batch's results, as (examples, width). They are NaN where time ran out."""
+        answers = attempt(self._function_name, "", self._call_function, batches)
+        results = []
+        for answer, batch in zip(answers, batches, strict=True):
+            row_count = _count_rows(batch)
+            if answer is None:
+                result = np.full(row_count, np.nan)
+            else:
+                (result,) = answer
+            is_piece_of_one_row = self.joins and self.workers is not None and row_count == 1
+            if is_piece_of_one_row and np.ndim(result) == 0:  # the function has squeezed it
+                result = np.ravel(result)
+            results.append(self._to_rows(result, batch))
+        return results
 
-    def _call_function(self, batches: list[Tree]) -> list[tuple[Any] | None]:
-        self.solves += sum(len(_arrays(batch)[0]) for batch in batches)
-        if self.workers:
+    def _call_function(self, batches: list[Tree]) -> list[Answer]:
+        self.solves += sum(_count_rows(batch) for batch in batches)
+        if self.workers is not None:
             return self.workers.map(batches)
         return [(self.function(batch),) for batch in batches]
 
-    def _has_independent_rows(self, batch: Tree) -> bool | None:
-        """Whether the batch's pieces give the same in a larger batch. None if it cannot tell."""
-        first = _arrays(batch)[0]
-        if any(x.shape[:1] != first.shape[:1] for x in _arrays(batch)):
+    # Finding out whether the function's rows are independent.
+
+    def _test_independence(self, batch: Tree) -> bool | None:
+        """Whether pieces of the batch give the same results apart as in a larger batch.
+
+        Return None if this batch cannot show it.
+        """
+        arrays = _list_arrays(batch)
+        first_argument = arrays[0]
+        if any(array.shape[:1] != first_argument.shape[:1] for array in arrays):
             return False
-        if np.all(first == first[:1]) or not np.isfinite(first).any():
+        has_equal_rows = np.all(first_argument == first_argument[:1])
+        if has_equal_rows or not np.isfinite(first_argument).any():
             return None
-        count = max(self.workers.pieces(len(first)) if self.workers else 1, 2)
-        # In order of size, the pieces are unlike the whole, so a coupling stands out from noise.
-        order = np.argsort(first.reshape(len(first), -1)[:, 0], kind="stable")
+        row_count = len(first_argument)
+        piece_count = max(self._count_pieces(row_count), 2)
+        # Pieces of sorted rows are unlike the whole batch, so a coupling stands out from noise.
+        first_entries = first_argument.reshape(row_count, -1)[:, 0]
+        order = np.argsort(first_entries, kind="stable")
         try:
-            return self._compare_pieces(batch, np.array_split(order, count))
-        except Exception:  # it may take one size alone; other errors come again
+            return self._compare_apart_with_together(batch, np.array_split(order, piece_count))
+        except Exception:  # the function may take one size only; any other error will come again
             return False
 
-    def _compare_pieces(self, batch: Tree, pieces: list[np.ndarray]) -> bool | None:
-        """Whether these sets of rows give the same apart as together. None if none is in time."""
-        results = self._call_function([_at(batch, piece) for piece in pieces])
-        pieces = [piece for piece, result in zip(pieces, results, strict=True) if result]
-        if not pieces:
-            return None
-        unused = [list(filter(None, results))]
-        twice = np.hstack(2 * pieces)
+    def _compare_apart_with_together(self, batch: Tree, pieces: list[np.ndarray]) -> bool | None:
+        """Whether some pieces of a batch give the same results in separate calls as in one.
 
-        def read(result: tuple[Any] | None, part: Tree) -> np.ndarray:
-            if result is None:
-                raise TimeoutError
-            count = len(_arrays(part)[0])
-            if not np.isscalar(result[0]) and getattr(result[0], "ndim", None) != 0:
-                return self._to_rows(result[0], part).astype("float64")
-            if count > 1:
-                raise ValueError("One number for several rows is a score of their batch.")
-            return self._to_rows(np.ravel(result[0]), part).astype("float64")
+        Each piece is an array of row indices. Return None if too many calls run out of time.
+        """
+        answers = self._call_function([_take(batch, piece) for piece in pieces])
+        pairs = zip(pieces, answers, strict=True)
+        timely_pieces = [piece for piece, answer in pairs if answer is not None]
+        if not timely_pieces:
+            return None
+        # The first run of `solve_apart` uses these answers, which saves it the calls.
+        unused_answers: list[Answer] | None = [answer for answer in answers if answer is not None]
+        # The joint call has every row twice, as a call with several copies of the batch would.
+        every_row_twice = np.hstack(2 * timely_pieces)
 
         def solve_apart() -> np.ndarray:
-            parts = [_at(batch, piece) for piece in pieces]
-            found = unused.pop() if unused else self._call_function(parts)
-            return np.vstack(2 * list(map(read, found, parts)))
+            nonlocal unused_answers
+            small_batches = [_take(batch, piece) for piece in timely_pieces]
+            answers = unused_answers
+            unused_answers = None
+            if answers is None:
+                answers = self._call_function(small_batches)
+            pairs = zip(answers, small_batches, strict=True)
+            results = [self._read_test_answer(answer, small) for answer, small in pairs]
+            return np.vstack(2 * results)
 
         def solve_together() -> np.ndarray:
-            whole = _at(batch, twice)
-            return read(self._call_function([whole])[0], whole)
+            large_batch = _take(batch, every_row_twice)
+            answer = self._call_function([large_batch])[0]
+            return self._read_test_answer(answer, large_batch)
 
         try:
             return give_same_results(solve_apart, solve_together, _ROUNDING)
         except TimeoutError:
             return None
 
-
-def _digest(tree: Tree) -> bytes:
-    digest = hashlib.blake2b(digest_size=16)
-    for array in _arrays(tree):
-        digest.update(str(np.shape(array)).encode())
-        digest.update(np.asarray(array).tobytes())
-    return digest.digest()
+    def _read_test_answer(self, answer: Answer, batch: Tree) -> np.ndarray:
+        """Return the results of a call in the test of independence, as (examples, width)."""
+        if answer is None:
+            raise TimeoutError
+        (result,) = answer
+        is_one_number = np.isscalar(result) or getattr(result, "ndim", None) == 0
+        if is_one_number:
+            if _count_rows(batch) > 1:
+                raise ValueError("One number for several rows is a score of their batch.")
+            result = np.ravel(result)
+        return self._to_rows(result, batch).astype("float64")
 
 
 def takes_argument(function: Callable[..., Any], name: str) -> bool:
@@ -215,36 +275,57 @@ def takes_argument(function: Callable[..., Any], name: str) -> bool:
 
 
 def attempt(name: str, advice: str, function: Callable[..., Any], *args: Any) -> Any:
-    """The result of a user's function. An error of its own gets a note that names it."""
+    """Call a user's function. An error that it raises gets a note with `name` and `advice`."""
     try:
         return function(*args)
     except StopIteration as error:  # Keras would take it for the end of the data
         raise RuntimeError(f"{name} raised StopIteration.") from error
     except Exception as error:
-        if (note := f"{name} raised this.{advice}") not in getattr(error, "__notes__", ()):
+        note = f"{name} raised this.{advice}"
+        if note not in getattr(error, "__notes__", ()):
             error.add_note(note)
         raise
 
 
 @contextlib.contextmanager
 def own_errors(hosts: Iterable[Host]) -> Iterator[None]:
-    """A backend keeps only the text of a callback's error. This raises the error itself."""
-    for host in (hosts := list(hosts)):
+    """If one of the hosts' functions fails within the block, raise the very error that it raised.
+
+    A backend keeps only the text of such an error, inside an error of its own.
+    """
+    hosts = list(hosts)
+    for host in hosts:
         host.error = None
     try:
         yield
-    except BaseException as wrapped:
-        own = next((host.error for host in hosts if host.error is not None), wrapped)
+    except BaseException as caught:
+        original_errors = [host.error for host in hosts if host.error is not None]
         for host in hosts:
             host.error = None
-        if own is wrapped:
+        if not original_errors or original_errors[0] is caught:
             raise
-        raise own from own.__cause__
+        original = original_errors[0]
+        raise original from original.__cause__
 
 
-def _arrays(tree: Tree) -> list[np.ndarray]:
-    return [x for x in keras.tree.flatten(tree) if x is not None]
+def _list_arrays(tree: Tree) -> list[np.ndarray]:
+    """List the leaves that are not None."""
+    return [leaf for leaf in keras.tree.flatten(tree) if leaf is not None]
 
 
-def _at(tree: Tree, rows: int | np.ndarray) -> Tree:
-    return keras.tree.map_structure(lambda x: x if x is None else x[rows], tree)
+def _count_rows(batch: Tree) -> int:
+    return len(_list_arrays(batch)[0])
+
+
+def _take(tree: Tree, indices: int | np.ndarray) -> Tree:
+    """Index every array of the tree along its first axis."""
+    return map_present(lambda array: array[indices], tree)
+
+
+def _digest(tree: Tree) -> bytes:
+    """Hash the shapes and the contents of all arrays in the tree."""
+    digest = hashlib.blake2b(digest_size=16)
+    for array in _list_arrays(tree):
+        digest.update(str(np.shape(array)).encode())
+        digest.update(np.asarray(array).tobytes())
+    return digest.digest()

@@ -19,106 +19,117 @@ from typing import Any, NamedTuple, TypeAlias
 import keras
 import numpy as np
 
-# The `id` of an object, and the name or key of one of its values. None stands for its whole form.
-Place: TypeAlias = tuple[int, Hashable]
+# Where a value is kept: the `id` of the object that holds it, and its name or key in that object.
+# The key None stands for the object as a whole, such as a list's items or the set of a dict's keys.
+Location: TypeAlias = tuple[int, Hashable]
 
+_ROOTS: Location = (0, None)  # the list of the functions that a snapshot starts from
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 # Python, Keras or Gymnasium calls these methods, so the user's own code need not name them.
 _ENTRY_POINTS = frozenset(
     {"__init__", "__call__", "__getitem__", "call", "update_state", "result", "reset", "step"}
 )
-_MOST_COMPARED_BYTES = 2**26  # of one array; a larger one is compared at evenly spaced entries
+# An array of more bytes than this is compared at evenly spaced entries only.
+_MOST_COMPARED_BYTES = 2**26
 
 
 class Global(NamedTuple):
     """A name in one of the user's modules, or in a class there."""
 
-    module: str
+    module: str  # the module's name
     owner: str  # the class's qualified name, or "" for the module itself
-    name: str
+    name: str  # the name of the global variable or the class attribute
 
 
 class Snapshot:
     """The values that some functions can reach at one moment.
 
-    It follows closures, default arguments, containers, the attributes that the code names, and the
-    globals and methods of the user's own code. It does not enter a library's modules or classes.
+    A snapshot follows closures, default arguments, containers, the attributes that the code names,
+    and the globals and methods of the user's own code. It does not enter a library's modules or
+    classes.
 
     Attributes:
-        names: Of the attributes that the code reads.
-        variables: The Keras variables among the values.
-        globals: Those of the values that a module or a class holds.
+        names: The names of the attributes that the code reads.
+        variables: The Keras variables that the code can reach.
+        globals: The values that the code reads from a module or a class.
     """
 
     def __init__(self, roots: Sequence[object], names: Iterable[str] = ()) -> None:
+        """Start from the functions `roots`. `names` are attributes that they are known to read."""
         self.names = {*names, *_ENTRY_POINTS}
-        known = 0
-        while known < len(self.names):  # code that is met late may name parts of earlier objects
-            known = len(self.names)
+        # Code that is met late may name attributes of objects that were met earlier. So walk again
+        # until no new name turns up.
+        name_count = 0
+        while name_count < len(self.names):
+            name_count = len(self.names)
             self._walk(roots)
 
-    def changed_places(self, earlier: "Snapshot") -> set[Place]:
-        """Those that both have, with different values."""
-        shared = self._marks.keys() & earlier._marks.keys()
-        return {place for place in shared if self._marks[place] != earlier._marks[place]}
+    def changed_places(self, earlier: "Snapshot") -> set[Location]:
+        """Return the locations that both snapshots have, but with different values."""
+        now = self._fingerprints
+        before = earlier._fingerprints
+        shared = now.keys() & before.keys()
+        return {location for location in shared if now[location] != before[location]}
 
     def note_variables(self) -> None:
-        """Count the variables' present values too. Otherwise only their identities count."""
+        """Record the present values of the Keras variables. Otherwise only identities count."""
         for variable in self.variables:
-            self._marks[id(variable), None] = _mark(variable.numpy())
+            self._fingerprints[id(variable), None] = _fingerprint(variable.numpy())
 
     def _walk(self, roots: Sequence[object]) -> None:
+        """Record every value that can be reached from `roots`, forgetting any earlier walk."""
         self.variables: list[keras.Variable] = []
         self.globals: dict[Global, object] = {}
-        self._marks: dict[Place, object] = {(0, None): tuple(map(_mark, roots))}
-        self._visited: dict[int, object] = {}  # kept alive, so that no `id` is used again
+        self._fingerprints: dict[Location, object] = {_ROOTS: _fingerprint_each(roots)}
+        self._visited: dict[int, object] = {}  # keeps objects alive, so that no `id` is used again
         waiting = list(roots)
         while waiting:
-            thing = waiting.pop()
-            if type(thing) not in _SCALARS and id(thing) not in self._visited:
-                self._visited[id(thing)] = thing
-                waiting.extend(self._visit(thing))
+            value = waiting.pop()
+            if type(value) in _SCALARS or id(value) in self._visited:
+                continue
+            self._visited[id(value)] = value
+            waiting.extend(self._visit(value))
 
-    def _visit(self, thing: Any) -> Iterable[object]:
-        """Note the object's values, and return those that are to be visited in turn."""
-        if isinstance(thing, keras.Variable):
-            self.variables.append(thing)
+    def _visit(self, value: Any) -> list[object]:
+        """Record what one object holds, and return the objects that are to be visited from it."""
+        if isinstance(value, keras.Variable):
+            self.variables.append(value)
             return []
-        if isinstance(thing, types.FunctionType):
-            return self._visit_function(thing)
-        if isinstance(thing, types.MethodType):
-            return [thing.__self__, thing.__func__]
-        if isinstance(thing, functools.partial):
-            return [thing.func, thing.args, thing.keywords]
-        if isinstance(thing, property):
-            return [thing.fget]
-        if isinstance(thing, staticmethod | classmethod):
-            return [thing.__func__]
-        if isinstance(thing, types.ModuleType):
-            return self._visit_globals(vars(thing), self.names)
-        if isinstance(thing, type):
-            return self._visit_class(thing)
-        if isinstance(thing, dict):
-            return [type(thing), *self._note(thing, thing)]
-        if isinstance(thing, _SEQUENCES):
-            self._marks[id(thing), None] = tuple(map(_mark, thing))
-            return [type(thing), *thing]
-        return self._visit_instance(thing)
+        if isinstance(value, types.FunctionType):
+            return self._visit_function(value)
+        if isinstance(value, types.MethodType):
+            return [value.__self__, value.__func__]
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, staticmethod | classmethod):
+            return [value.__func__]
+        if isinstance(value, types.ModuleType):
+            return self._visit_globals(vars(value), self.names)
+        if isinstance(value, type):
+            return self._visit_class(value)
+        if isinstance(value, dict):
+            self._record(value, value)
+            return [type(value), *value.values()]
+        if isinstance(value, _SEQUENCES):
+            self._fingerprints[id(value), None] = _fingerprint_each(value)
+            return [type(value), *value]
+        return self._visit_instance(value)
 
     def _visit_function(self, function: types.FunctionType) -> list[object]:
-        read = _names_in(function.__code__)
-        self.names |= read.attributes
-        cells = {}
-        for position, cell in enumerate(function.__closure__ or ()):
-            with contextlib.suppress(ValueError):  # it has no value yet
-                cells[position] = cell.cell_contents
+        names = _find_names_read(function.__code__)
+        self.names |= names.attributes
+        closure = _read_closure(function)
+        self._record(function, closure)
+        global_values = self._visit_globals(function.__globals__, names.globals)
         return [
             function.__defaults__,
             function.__kwdefaults__,
             vars(function),
-            *self._note(function, cells),
-            *self._visit_globals(function.__globals__, read.globals),
+            *closure.values(),
+            *global_values,
         ]
 
     def _visit_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> list[object]:
@@ -127,99 +138,107 @@ class Snapshot:
             return []
         values = _pick(namespace, names)
         for name, value in values.items():
-            self._marks[id(namespace), name] = _mark(value)
+            self._fingerprints[id(namespace), name] = _fingerprint(value)
             self.globals[Global(module, "", name)] = value
         return list(values.values())
 
-    def _visit_class(self, kind: type) -> list[object]:
-        if _is_library(str(kind.__module__)):
+    def _visit_class(self, cls: type) -> list[object]:
+        if _is_library_class(cls):
             return []
-        values = _pick(vars(kind), self.names)
-        for name, value in values.items():
-            self.globals[Global(kind.__module__, kind.__qualname__, name)] = value
-        return [*kind.__bases__, *self._note(kind, values)]
+        attributes = _pick(vars(cls), self.names)
+        for name, value in attributes.items():
+            self.globals[Global(cls.__module__, cls.__qualname__, name)] = value
+        self._record(cls, attributes)
+        return [*cls.__bases__, *attributes.values()]
 
-    def _visit_instance(self, thing: Any) -> list[object]:
-        kind = type(thing)
-        attributes = _attributes_of(thing)
-        is_layer = isinstance(thing, keras.Layer)
-        # A library's methods are not read, so any attribute of a loss or the like may count.
-        may_wrap = (callable(thing) or dataclasses.is_dataclass(kind)) and not is_layer
-        is_of_library = any(_is_library(str(base.__module__)) for base in kind.__mro__[:-1])
-        if not (may_wrap and is_of_library):
+    def _visit_instance(self, instance: Any) -> list[object]:
+        attributes = _read_attributes(instance)
+        if not _may_read_any_attribute(instance):
             attributes = _pick(attributes, self.names)
-        variables = thing.variables if is_layer else []
-        return [kind, *variables, *self._note(thing, attributes)]
+        variables = instance.variables if isinstance(instance, keras.Layer) else []
+        self._record(instance, attributes)
+        return [type(instance), *variables, *attributes.values()]
 
-    def _note(self, owner: object, values: dict[Any, object]) -> list[object]:
-        self._marks[id(owner), None] = frozenset(values)
+    def _record(self, owner: object, values: dict[Any, object]) -> None:
+        """Record which keys `owner` has, and a fingerprint of the value at each."""
+        self._fingerprints[id(owner), None] = frozenset(values)
         for key, value in values.items():
-            self._marks[id(owner), (key,)] = _mark(value)
-        return list(values.values())
+            # The tuple keeps a dict's key None apart from the None that stands for the whole dict.
+            self._fingerprints[id(owner), (key,)] = _fingerprint(value)
 
 
 class Watch:
-    """Tells whether anything but some functions themselves has changed what they read.
+    """Tells whether what some functions read has been changed, other than by those functions.
 
     Attributes:
         latest: The snapshot of the last check.
     """
 
     def __init__(self, roots: Callable[[], Sequence[object]], reads_variables: bool) -> None:
-        """With `reads_variables`, assigning a Keras variable is a change too."""
+        """Watch the functions that `roots()` lists.
+
+        With `reads_variables`, assigning to a Keras variable is a change too.
+        """
         self._roots = roots
         self._reads_variables = reads_variables
-        self._own_places: set[Place] = set()
+        self._ignored: set[Location] = set()  # the locations that the functions change themselves
+        self._has_snapshot = False
         self.latest = Snapshot([])
-        self._has_looked = False
 
     def has_changed(self) -> bool:
-        """Since the last check. The first check finds no change."""
-        had_looked = self._has_looked
-        return bool(self._look() - self._own_places) and had_looked
+        """Whether anything has changed since the last check. The first check finds no change."""
+        is_first_check = not self._has_snapshot
+        changes = self._take_snapshot() - self._ignored
+        return bool(changes) and not is_first_check
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
-        """Use it straight after a check, around a call of the functions.
+        """Wrap a call of the watched functions, straight after a check.
 
         What they change themselves, such as a count of calls or a cache, is ignored from then on.
         """
         try:
             yield
         finally:
-            self._own_places |= self._look()
+            self._ignored |= self._take_snapshot()
 
-    def _look(self) -> set[Place]:
+    def _take_snapshot(self) -> set[Location]:
+        """Replace `latest`, and return the locations whose values differ from the previous one."""
         earlier = self.latest
         self.latest = Snapshot(self._roots(), earlier.names)
-        self._has_looked = True
+        self._has_snapshot = True
         if self._reads_variables:
             self.latest.note_variables()
         return self.latest.changed_places(earlier)
 
 
-def _mark(value: Any) -> object:
-    """Something that stays equal while the value does: its content, or else its identity."""
+def _fingerprint(value: Any) -> object:
+    """Return something that stays equal while the value does: its content, or else its identity."""
     if type(value) in _SCALARS or isinstance(value, np.generic):
         return (type(value), value)
     if isinstance(value, np.ndarray):
         stride = 1 + value.nbytes // _MOST_COMPARED_BYTES
         compared = value if stride == 1 else value.flat[::stride]
         return (value.shape, value.dtype, zlib.crc32(compared.tobytes()))
-    if isinstance(value, types.MethodType):  # each access makes another
+    if isinstance(value, types.MethodType):  # each access to a method makes a new object
         return (id(value.__self__), id(value.__func__))
     return id(value)
 
 
-class _Names(NamedTuple):
+def _fingerprint_each(values: Iterable[object]) -> tuple[object, ...]:
+    return tuple(_fingerprint(value) for value in values)
+
+
+class _NamesRead(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]
 
 
 @functools.lru_cache(1024)
-def _names_in(code: types.CodeType) -> _Names:
-    """What the code and the functions within it read. Any text may be a name for `getattr`."""
+def _find_names_read(code: types.CodeType) -> _NamesRead:
+    """Find the names that the code and the functions within it read."""
     global_names = set()
+    # Any string in the code may be a name for `getattr`.
     attributes = {constant for constant in code.co_consts if isinstance(constant, str)}
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -228,27 +247,57 @@ def _names_in(code: types.CodeType) -> _Names:
             attributes.add(instruction.argval)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            inner = _names_in(constant)
+            inner = _find_names_read(constant)
             global_names |= inner.globals
             attributes |= inner.attributes
-    return _Names(frozenset(global_names), frozenset(attributes))
+    return _NamesRead(frozenset(global_names), frozenset(attributes))
 
 
-def _attributes_of(thing: object) -> dict[str, object]:
-    """Those in its `__dict__` and its `__slots__`. No property is evaluated."""
+def _read_closure(function: types.FunctionType) -> dict[int, object]:
+    """Return the values that a function has captured, by the index of their cells."""
+    if function.__closure__ is None:
+        return {}
+    values = {}
+    for index, cell in enumerate(function.__closure__):
+        with contextlib.suppress(ValueError):  # the cell has no value yet
+            values[index] = cell.cell_contents
+    return values
+
+
+def _read_attributes(instance: object) -> dict[str, object]:
+    """Return the attributes in an object's `__dict__` and `__slots__`. No property is evaluated."""
     attributes = {}
     with contextlib.suppress(AttributeError, TypeError):
-        attributes.update(object.__getattribute__(thing, "__dict__"))
-    for kind in type(thing).__mro__:
-        if "__slots__" in vars(kind) and not _is_library(str(kind.__module__)):
-            for name, member in vars(kind).items():
-                if isinstance(member, types.MemberDescriptorType) and hasattr(thing, name):
-                    attributes[name] = getattr(thing, name)
+        attributes.update(object.__getattribute__(instance, "__dict__"))
+    for cls in type(instance).__mro__:
+        if "__slots__" not in vars(cls) or _is_library_class(cls):
+            continue
+        for name, member in vars(cls).items():
+            if isinstance(member, types.MemberDescriptorType) and hasattr(instance, name):
+                attributes[name] = getattr(instance, name)
     return attributes
 
 
+def _may_read_any_attribute(instance: object) -> bool:
+    """Whether the object is a library's callable or dataclass, such as a loss, but not a layer.
+
+    A snapshot does not read a library's methods, so it cannot know which attributes they use.
+    """
+    cls = type(instance)
+    if isinstance(instance, keras.Layer):
+        return False
+    if not (callable(instance) or dataclasses.is_dataclass(cls)):
+        return False
+    return any(_is_library_class(base) for base in cls.__mro__[:-1])  # all bases but `object`
+
+
 def _pick(namespace: Any, names: Iterable[str]) -> dict[str, object]:
+    """Return the namespace's entries of these names, sorted by name."""
     return {name: namespace[name] for name in sorted(names) if name in namespace}
+
+
+def _is_library_class(cls: type) -> bool:
+    return _is_library(str(cls.__module__))
 
 
 def _is_library(module: str) -> bool:

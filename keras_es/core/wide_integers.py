@@ -9,40 +9,53 @@ from keras_es.core import Tensor, Tree
 
 
 class WideIntegers(NamedTuple):
-    """An array of int64 as its upper and lower 32 bits, each of the array's shape."""
+    """An array of 64-bit integers as two arrays of the same shape."""
 
-    high: Tensor
-    low: Tensor
+    high: Tensor  # the upper 32 bits: int32, or uint32 if the array was unsigned
+    low: Tensor  # the lower 32 bits, as uint32
 
 
 def split_wide_integers(labels: Tree) -> Tree:
-    """The labels, with `WideIntegers` for each NumPy array whose values 32 bits cannot hold."""
+    """Replace each NumPy array whose values 32 bits cannot hold with `WideIntegers`."""
 
     def split(leaf: Any) -> Any:
         if not is_wide(leaf):
             return leaf
-        kind = leaf.dtype.kind
-        return WideIntegers((leaf >> 32).astype(f"{kind}4"), leaf.astype("uint32"))
+        high = (leaf >> 32).astype(_with_32_bits(leaf.dtype))
+        return WideIntegers(high=high, low=leaf.astype("uint32"))
 
     return keras.tree.map_structure(split, labels)
 
 
-def is_wide(leaf: Any) -> bool:
-    """Whether it is a NumPy array of integers that would wrap round in 32 bits."""
-    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "iu":
-        return False
-    return bool(np.any(leaf != leaf.astype(f"{leaf.dtype.kind}4")))
-
-
 def join_wide_integers(labels: Tree) -> Tree:
-    """The reverse of `split_wide_integers`. All integers come as int64, or uint64 if they were."""
+    """Undo `split_wide_integers`. All integers come back as int64, but for those of uint64."""
 
-    def join(part: Any) -> Any:
-        if isinstance(part, WideIntegers):
-            dtype = f"{part.high.dtype.kind}8"
-            return part.high.astype(dtype) << 32 | part.low.astype(dtype)
-        if isinstance(part, np.ndarray) and part.dtype.kind in "iu" and part.dtype.itemsize < 8:
-            return part.astype("int64")
-        return None  # look further within it
+    def join(node: Any) -> Any:
+        if isinstance(node, WideIntegers):
+            dtype = _with_64_bits(node.high.dtype)
+            return (node.high.astype(dtype) << 32) | node.low.astype(dtype)
+        if _is_integer_array(node) and node.dtype.itemsize < 8:
+            return node.astype("int64")
+        return None  # `traverse` then looks inside the node
 
     return keras.tree.traverse(join, labels)
+
+
+def is_wide(leaf: Any) -> bool:
+    """Whether `leaf` is a NumPy array of integers that would wrap round in 32 bits."""
+    if not _is_integer_array(leaf):
+        return False
+    narrowed = leaf.astype(_with_32_bits(leaf.dtype))
+    return bool(np.any(leaf != narrowed))
+
+
+def _is_integer_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+
+
+def _with_32_bits(dtype: np.dtype) -> str:
+    return "uint32" if dtype.kind == "u" else "int32"
+
+
+def _with_64_bits(dtype: np.dtype) -> str:
+    return "uint64" if dtype.kind == "u" else "int64"

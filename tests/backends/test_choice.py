@@ -20,4 +20,4 @@ print(*compiled().fit(*regression_data(), epochs=9, verbose=0).history["loss"])
 def test_another_backend_is_refused(monkeypatch):
     monkeypatch.setattr("keras.backend.backend", lambda: "torch")
     with pytest.raises(ImportError, match=r"=tensorflow or KERAS_BACKEND=jax.*backend='torch'"):
-        runpy.run_path(str(ROOT / "keras_es/backends/__init__.py"))
+        runpy.run_path(str(ROOT / "keras_es/backends/choice.py"))

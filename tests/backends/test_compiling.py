@@ -62,7 +62,7 @@ def test_the_program_does_not_grow_with_the_square_of_the_variables():
 
 def test_a_slow_first_step_names_the_wait_and_the_way_out(monkeypatch, caplog):
     told = threading.Event()
-    monkeypatch.setattr("keras_es.backends.base._PATIENCE", 0.0)
+    monkeypatch.setattr("keras_es.backends.waiting._SECONDS_BEFORE_WARNING", 0.0)
     monkeypatch.setattr(caplog.handler, "flush", told.set)
 
     def prepare(data):

@@ -1,0 +1,1 @@
+"""The step on JAX, where a compiled function is handed every variable's value."""
