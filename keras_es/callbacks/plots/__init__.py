@@ -1,0 +1,1 @@
+"""The callbacks that draw a picture. Only these need matplotlib."""
