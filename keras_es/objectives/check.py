@@ -1,263 +1,208 @@
 """Checks an objective on numbers, not on trust."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import keras
 import numpy as np
-from keras import ops
 
 from keras_es.backends.sameness import give_same_results
-from keras_es.core import Batch, Tensor, Tree, compat
-from keras_es.core.compat import Scope
+from keras_es.core import Batch, Tree, compat
 from keras_es.core.trees import to_tensors
 from keras_es.graph.records import Reach
 from keras_es.graph.trials import same_rows, stays_within
-from keras_es.objectives import NotPerExample, Objective
+from keras_es.objectives.base import NotPerExample, Objective
 from keras_es.objectives.function_scorer import BroadcastError
 from keras_es.objectives.host_scorer import HostScorer
+from keras_es.objectives.samples import Sampler, Samples, mix_rows, roll_rows
 from keras_es.objectives.scorers import FitnessObjective
 
-_SIZE = 16
-_ROUNDING = 1e-6
-# With more outputs than this for each example, as a language model has, fewer examples are tried.
-_MANY_OUTPUTS, _SMALL_SIZE = 2**16, 4
-_Score = Callable[[Batch, Tree], Tensor]
-
-
-class _Samples(NamedTuple):
-    labels: Tree
-    weights: Tree
-    near: Tree  # predictions that are the real ones, or keep some of them
-    far: Tree
+_ROUNDING = 1e-6  # by which two calls of a NumPy fitness may differ
 
 
 class ObjectiveCheck:
-    """Tries an objective on a few of a batch's examples, with two sets of predictions.
-
-    The real predictions alone will not do: a new network's may all be equal, which would hide a
-    coupling. A function in `keras.ops` gets made-up ones. One in NumPy may raise on those, so it
-    gets only what the network can put out.
-    """
+    """Tries an objective on a few of a batch's examples, with the predictions of `Samples`."""
 
     def __init__(
         self, batch: Batch, predictions: Tree, predict_perturbed: Callable[[], Tree] | None = None
     ) -> None:
         """Without `predict_perturbed`, NumPy gets the real predictions in another order."""
         leaves = keras.tree.flatten([batch.y, batch.sample_weight, predictions])
-        self._has_rows = all(v is None or v.shape[:1] == (batch.size,) for v in leaves)
-        if not self._has_rows:
-            return
-        outputs = sum(math.prod(p.shape[1:]) for p in keras.tree.flatten(predictions))
-        self._size = _SMALL_SIZE if outputs > _MANY_OUTPUTS else _SIZE
-        self._given = [batch.y, batch.sample_weight, predictions]
-        self._predict_perturbed = predict_perturbed
-        self._batch_size = int(batch.size)
-
-    @functools.cached_property
-    def _rows(self) -> np.ndarray:
-        """The examples to try. Those with a rare label come first, or a ranking could be silent."""
-        order = np.random.default_rng(0).permutation(self._batch_size)
-        labels = [
-            ops.convert_to_numpy(y) for y in keras.tree.flatten(self._given[0]) if y is not None
-        ]
-        if labels:
-            by_example = labels[0].reshape(self._batch_size, -1)
-            _, firsts = np.unique(by_example[order, :1].ravel(), return_index=True)
-            order = np.r_[order[np.sort(firsts)], np.delete(order, firsts)]
-        return np.resize(order, self._size)
-
-    def _pick_rows(self, tree: Tree) -> Tree:
-        return _map(lambda value: ops.convert_to_numpy(value)[self._rows], tree)
-
-    @functools.cached_property
-    def _made_up(self) -> _Samples:
-        rng = np.random.default_rng(0)
-        labels, weights, predictions = self._pick_rows(self._given)
-        near = _map(lambda p: _scramble(p, 0.8, rng), predictions)
-        far = _map(lambda p: _scramble(p, 0.0, rng), predictions)
-        return _Samples(labels, weights, near, far)
-
-    @functools.cached_property
-    def _possible(self) -> _Samples:
-        labels, weights, predictions = self._pick_rows(self._given)
-        if self._predict_perturbed:
-            far = self._pick_rows(self._predict_perturbed())
-        else:
-            far = _map(lambda p: np.roll(p, 1, 0), predictions)
-        return _Samples(labels, weights, predictions, far)
-
-    def _samples_for(self, objective: Objective) -> _Samples:
-        return self._possible if objective.calls_host else self._made_up
+        self._has_rows = all(leaf is None or leaf.shape[:1] == (batch.size,) for leaf in leaves)
+        if self._has_rows:
+            self._labels = batch.y
+            self._sampler = Sampler(batch, predictions, predict_perturbed)
 
     def check_per_example(self, objective: Objective) -> None:
         """Raise `NotPerExample` unless each example's score depends on its own prediction alone."""
         if not self._has_rows:
             raise NotPerExample("the network's outputs do not have one row for each example")
         try:
-            with _uncounted(objective):
-                for samples in self._vary_labels(objective):
-                    self._check_independence(objective, samples)
+            with _not_counting_failures(objective):
+                samples = self._choose_samples(objective)
+                self._check_independence(objective, samples)
+                relabelled = self._relabel(objective, samples)
+                if relabelled is not None:
+                    self._check_independence(objective, relabelled)
         except NotPerExample:
             raise
-        except Exception as error:  # it has worked on the real batch
-            reason = f"it fails on {self._size} of the batch's examples with other predictions"
+        except Exception as error:  # the objective has worked on the real batch
+            size = self._sampler.size
+            reason = f"it fails on {size} of the batch's examples with other predictions"
             raise NotPerExample(f"{reason} ({error})") from error
 
-    def tokens(self, objective: Objective) -> int | None:
-        """How many an example has, if each has a score that depends on its own prediction alone."""
+    def count_tokens(self, objective: Objective) -> int | None:
+        """How many tokens an example has, if each one's score depends on its prediction alone."""
         if not self._has_rows or objective.calls_host:  # NumPy gives one value for an example
             return None
-        samples = self._made_up
+        samples = self._sampler.made_up
         if keras.tree.is_nested(samples.near) or samples.near.ndim < 3:
             return None
-        length = samples.near.shape[1]
-
-        def scores(positions: np.ndarray) -> np.ndarray:
-            chosen = positions.reshape(-1, *[1] * (samples.near.ndim - 2))
-            mixed = np.where(chosen, samples.far, samples.near)
-            values = _run(objective.per_token, samples, mixed)
-            if values.shape != (self._size, length):
-                raise NotPerExample
-            return values
-
-        try:
-            return length if length > 2 and stays_within(Reach.OWN, scores, length) else None
-        except Exception:  # whatever it is, the examples can still be credited
+        tokens = samples.near.shape[1]
+        if tokens <= 2:
             return None
 
-    def _vary_labels(self, objective: Objective) -> Iterator[_Samples]:
-        """The samples; then with other labels, since a ranking is silent on a batch of one class.
+        def score_tokens(is_changed: np.ndarray) -> np.ndarray:
+            """Scores of (examples, tokens), with other predictions at the changed tokens."""
+            aligned = is_changed.reshape((-1,) + (1,) * (samples.near.ndim - 2))
+            mixed = np.where(aligned, samples.far, samples.near)
+            scores = samples.evaluate(objective.per_token, mixed)
+            if scores.shape != (self._sampler.size, tokens):
+                raise NotPerExample
+            return scores
 
-        A function in NumPy gets made-up labels only if it has been silent.
-        """
-        samples = self._samples_for(objective)
-        yield samples
-        if objective.calls_host:
-            values = [_run(objective.per_example, samples, p) for p in (samples.near, samples.far)]
-            if len(np.unique(values)) > 1:
-                return
-        flipped = _flip_labels(samples, self._size)
         try:
-            _run(objective.per_example, flipped, flipped.near)
-        except Exception:  # it may refuse labels that are made up
-            return
-        yield flipped
-
-    def _check_independence(self, objective: Objective, samples: _Samples) -> None:
-        near = _run(objective.per_example, samples, samples.near)
-        if near.shape != (self._size,):
-            raise NotPerExample("it does not give one value for each example")
-        for changed in _subsets(self._size):
-            mixed = _blend(changed, samples.far, samples.near)
-            if objective.calls_host:
-                is_same = _keeps_values(objective, samples, mixed, ~changed)
-            else:
-                is_same = same_rows(near, _run(objective.per_example, samples, mixed), ~changed)
-            if not is_same:
-                raise NotPerExample("an example's value changes with the others' predictions")
-        if objective.calls_host:  # its total is the mean of those values by construction
-            return
-        far = _run(objective.per_example, samples, samples.far)
-        # The difference leaves out the regularisers.
-        totals = [_run(objective.total, samples, p) for p in (samples.near, samples.far)]
-        error = abs(totals[0] - totals[1] - np.mean(near - far))
-        if error > 1e-3 * (np.abs(totals).sum() + np.abs([near, far]).mean()):
-            raise NotPerExample("the batch's value is not the mean of its examples' values")
+            are_independent = stays_within(Reach.OWN, score_tokens, tokens)
+        except Exception:  # whatever it is, each example still has a score
+            return None
+        return tokens if are_independent else None
 
     def check_pairing(self, objective: Objective) -> None:
         """Refuse a fitness in which (N, 1) and (N,) broadcast, even if it then takes a mean.
 
         Such a score ignores which prediction goes with which label, until the labels are reshaped.
         """
-        if not self._has_rows:
+        if not self._has_rows or not _is_one_number_per_example(self._labels):
             return
-        y = self._given[0]
-        if y is None or keras.tree.is_nested(y) or math.prod(y.shape[1:]) != 1:
-            return
-        samples = self._samples_for(objective)
+        samples = self._choose_samples(objective)
         if not objective.calls_host:
-            samples = _flip_labels(samples, self._size)
-        y = samples.labels
-        reshaped = samples._replace(labels=y[:, None] if y.ndim == 1 else y.ravel())
-        with _uncounted(objective):
-            if self._minds_order(objective, samples) is not False:
-                return
-            if self._minds_order(objective, reshaped):
-                raise BroadcastError(f"Received: labels of shape {('N', *y.shape[1:])}")
+            samples = self._sampler.flip_labels(samples)
+        labels = samples.labels
+        if labels.ndim == 1:
+            reshaped = samples._replace(labels=labels[:, None])
+        else:
+            reshaped = samples._replace(labels=labels.ravel())
+        with _not_counting_failures(objective):
+            ignores_order = self._depends_on_order(objective, samples) is False
+            if ignores_order and self._depends_on_order(objective, reshaped):
+                raise BroadcastError(f"Received: labels of shape {('N', *labels.shape[1:])}")
 
-    def _minds_order(self, objective: Objective, samples: _Samples) -> bool | None:
-        """None where the objective fails, as it may on labels or a batch of another shape."""
+    def _choose_samples(self, objective: Objective) -> Samples:
+        if objective.calls_host:
+            return self._sampler.possible
+        return self._sampler.made_up
 
-        def total(shift: int) -> np.ndarray:
-            return _run(objective.total, samples, _map(lambda p: np.roll(p, shift, 0), samples.far))
+    def _relabel(self, objective: Objective, samples: Samples) -> Samples | None:
+        """The samples with made-up labels, since a ranking is silent on a batch of one class.
 
+        Returns None where the objective refuses such labels. A function in NumPy gets them only if
+        it has been silent on the real ones.
+        """
+        if objective.calls_host:
+            near_scores = samples.evaluate(objective.per_example, samples.near)
+            far_scores = samples.evaluate(objective.per_example, samples.far)
+            if len(np.unique([near_scores, far_scores])) > 1:
+                return None
+        relabelled = self._sampler.flip_labels(samples)
         try:
-            plain = total(0)
-            return not all(np.isclose(total(s), plain, 1e-5, 1e-7) for s in range(1, self._size))
+            relabelled.evaluate(objective.per_example, relabelled.near)
+        except Exception:
+            return None
+        return relabelled
+
+    def _check_independence(self, objective: Objective, samples: Samples) -> None:
+        """Changes the predictions of some examples, and expects the others' scores to stay."""
+        near_scores = samples.evaluate(objective.per_example, samples.near)
+        if near_scores.shape != (self._sampler.size,):
+            raise NotPerExample("it does not give one value for each example")
+        for is_changed in _separating_masks(self._sampler.size):
+            mixed = mix_rows(is_changed, samples.far, samples.near)
+            if objective.calls_host:
+                is_same = _solver_keeps_scores(objective, samples, mixed, ~is_changed)
+            else:
+                mixed_scores = samples.evaluate(objective.per_example, mixed)
+                is_same = same_rows(near_scores, mixed_scores, ~is_changed)
+            if not is_same:
+                raise NotPerExample("an example's value changes with the others' predictions")
+        if not objective.calls_host:  # in NumPy, the total is the examples' mean by construction
+            _check_total_is_mean(objective, samples, near_scores)
+
+    def _depends_on_order(self, objective: Objective, samples: Samples) -> bool | None:
+        """Whether the batch's score changes when the predictions go with other examples' labels.
+
+        Returns None where the objective fails, as it may on labels or a batch of another shape.
+        """
+        try:
+            unshifted = samples.evaluate(objective.total, roll_rows(samples.far, 0))
+            for shift in range(1, self._sampler.size):
+                shifted = samples.evaluate(objective.total, roll_rows(samples.far, shift))
+                if not np.isclose(shifted, unshifted, rtol=1e-5, atol=1e-7):
+                    return True
         except BroadcastError:
             return False
         except Exception:
             return None
+        return False
 
 
-def _run(score: _Score, samples: _Samples, predictions: Tree) -> np.ndarray:
-    y, weights, predictions = to_tensors([samples.labels, samples.weights, predictions])
-    with Scope():
-        return ops.convert_to_numpy(score(Batch(None, y, weights), predictions))
+def _is_one_number_per_example(labels: Tree) -> bool:
+    if labels is None or keras.tree.is_nested(labels):
+        return False
+    return math.prod(labels.shape[1:]) == 1
 
 
-def _keeps_values(objective: Objective, samples: _Samples, mixed: Tree, kept: np.ndarray) -> bool:
-    """Whether a NumPy fitness, which may be random, gives the `kept` rows the same in `mixed`."""
-    assert isinstance(objective, FitnessObjective) and isinstance(objective.scorer, HostScorer)
+def _check_total_is_mean(objective: Objective, samples: Samples, near_scores: np.ndarray) -> None:
+    """Compares two sets of predictions, since their difference leaves out the regularisers."""
+    far_scores = samples.evaluate(objective.per_example, samples.far)
+    near_total = samples.evaluate(objective.total, samples.near)
+    far_total = samples.evaluate(objective.total, samples.far)
+    error = abs(near_total - far_total - np.mean(near_scores - far_scores))
+    magnitude = np.abs([near_total, far_total]).sum() + np.abs([near_scores, far_scores]).mean()
+    if error > 1e-3 * magnitude:
+        raise NotPerExample("the batch's value is not the mean of its examples' values")
+
+
+def _solver_keeps_scores(
+    objective: Objective, samples: Samples, mixed: Tree, is_kept: np.ndarray
+) -> bool:
+    """Whether a NumPy fitness, which may be random, scores the kept rows the same in `mixed`."""
+    assert isinstance(objective, FitnessObjective)
     scorer = objective.scorer
+    assert isinstance(scorer, HostScorer)
 
     def solve(predictions: Tree) -> np.ndarray:
-        arguments = to_tensors([samples.labels, predictions, samples.weights])
+        arguments = to_tensors([samples.labels, predictions, samples.sample_weight])
         return scorer.solve_exactly(*arguments)
 
-    is_same = give_same_results(lambda: solve(samples.near), lambda: solve(mixed), _ROUNDING, kept)
+    is_same = give_same_results(
+        lambda: solve(samples.near), lambda: solve(mixed), _ROUNDING, is_kept
+    )
     if not is_same:
-        scorer.host.joins = False
+        scorer.host.joins = False  # so it never gets several candidates' rows as one batch
     return is_same
 
 
-def _uncounted(objective: Objective) -> compat.Context:
-    """Meanwhile, solves that fail do not count in the logs."""
-    host = objective.scorer.host if isinstance(objective, FitnessObjective) else None
-    return compat.overriding(host, failures=0) if host else contextlib.nullcontext()
+def _not_counting_failures(objective: Objective) -> compat.Context:
+    """A context in which solves that fail do not count in the logs."""
+    if isinstance(objective, FitnessObjective) and objective.scorer.host:
+        return compat.overriding(objective.scorer.host, failures=0)
+    return contextlib.nullcontext()
 
 
-def _flip_labels(samples: _Samples, size: int) -> _Samples:
-    """Every third label becomes 1 if it is 0, and otherwise 0."""
-    flipped = _map(lambda v: (v == 0).astype(v.dtype), samples.labels)
-    return samples._replace(labels=_blend(np.arange(size) % 3 == 0, flipped, samples.labels))
-
-
-def _scramble(values: np.ndarray, most_kept: float, rng: np.random.Generator) -> np.ndarray:
-    if not keras.backend.is_float_dtype(values.dtype):
-        return rng.integers(0, 2, values.shape).astype(values.dtype)
-    kept = rng.uniform(0, most_kept, values.shape)  # probabilities stay in (0, 1)
-    mixed = kept * np.nan_to_num(values) + (1 - kept) * rng.uniform(size=values.shape)
-    return mixed.astype(values.dtype)
-
-
-def _subsets(size: int) -> Iterator[np.ndarray]:
-    """Masks such that, for any two examples, some mask has the first and not the second."""
+def _separating_masks(size: int) -> Iterator[np.ndarray]:
+    """Masks of shape (size,). For any two examples, some mask has the first and not the second."""
     for bit in range((size - 1).bit_length()):
-        chosen = (np.arange(size) >> bit) % 2 == 1
-        yield from (chosen, ~chosen)
-
-
-def _map(function: Callable[..., np.ndarray], *trees: Tree) -> Tree:
-    return keras.tree.map_structure(lambda *v: None if v[0] is None else function(*v), *trees)
-
-
-def _blend(rows: np.ndarray, chosen: Tree, others: Tree) -> Tree:
-    def blended(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.where(rows.reshape((-1,) + (1,) * (a.ndim - 1)), a, b)
-
-    return _map(blended, chosen, others)
+        has_bit = (np.arange(size) >> bit) % 2 == 1
+        yield has_bit
+        yield ~has_bit

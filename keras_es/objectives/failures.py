@@ -25,11 +25,13 @@ class Outcomes(NamedTuple):
 
     @property
     def succeeded(self) -> Tensor:
+        """True for each example that has a finite value and a weight."""
         return ops.logical_and(ops.isfinite(self.values), self.weights != 0)
 
     def pack(self) -> Tensor:
-        """As one tensor of (4, examples), with the penalty repeated."""
-        return ops.stack(self._replace(penalty=self.penalty + ops.zeros_like(self.weights)))
+        """The four fields as one tensor of shape (4, examples), with the penalty repeated."""
+        penalties = self.penalty + ops.zeros_like(self.weights)
+        return ops.stack([self.values, self.remainders, self.weights, penalties])
 
 
 class Comparison(NamedTuple):
@@ -49,36 +51,54 @@ class Comparison(NamedTuple):
 
 
 def compare(stack: Outcomes) -> Comparison:
-    """From the outcomes of several networks on one batch, stacked along a first axis."""
+    """Scores several networks on one batch, so that a failure counts alike for all of them.
+
+    The fields of `stack` have the shape (networks, examples), and its penalty (networks,).
+    """
     succeeded = stack.succeeded
-    is_solvable = ops.any(succeeded, 0)
-    top = ops.where(ops.any(succeeded), highest(stack.values, succeeded), 0.0)
-    below_top = (stack.values - top) + stack.remainders
-    floor = failure_value(lowest(below_top, succeeded), highest(below_top, succeeded))
-    floor = ops.where(ops.any(succeeded), floor, 0.0)
+    has_success = ops.any(succeeded)
+    best = ops.where(has_success, highest(stack.values, succeeded), 0.0)
+
+    # What a failure counts for, measured from the best value of all.
+    below_best = (stack.values - best) + stack.remainders
+    floor = failure_value(lowest(below_best, succeeded), highest(below_best, succeeded))
+    floor = ops.where(has_success, floor, 0.0)
 
     # Each example is measured from its best value. One that fails for all adds only to the base.
-    references = ops.where(is_solvable, highest(stack.values, succeeded, 0)[0], top + floor)
-    failed_gaps = ops.where(is_solvable, (top - references) + floor, 0.0)
-    gaps = ops.where(succeeded, (stack.values - references) + stack.remainders, failed_gaps)
-    mean_gaps = ops.mean(gaps * stack.weights, 1) - stack.penalty
+    is_solvable = ops.any(succeeded, 0)  # (examples,)
+    best_by_example = highest(stack.values, succeeded, 0)[0]
+    references = ops.where(is_solvable, best_by_example, best + floor)
+    success_gaps = (stack.values - references) + stack.remainders
+    failure_gaps = ops.where(is_solvable, (best - references) + floor, 0.0)
+    gaps = ops.where(succeeded, success_gaps, failure_gaps)
+
+    mean_gaps = ops.mean(gaps * stack.weights, 1) - stack.penalty  # (networks,)
     has_score = ops.logical_or(ops.any(succeeded, 1), ops.all(stack.weights == 0, 1))
     base = ops.mean(references * stack.weights[0])
     return Comparison(base, ops.where(has_score, mean_gaps, np.nan))
 
 
-def compare_candidates(packed: Tensor, own: Outcomes) -> Scores:
-    """From the candidates' packed outcomes, as (candidates, 4, examples), and the network's own."""
-    everyone = ops.concatenate([packed, ops.cast(own.pack(), packed.dtype)[None]])
+def compare_candidates(packed: Tensor, clean: Outcomes) -> Scores:
+    """Scores the candidates beside the network without noise, whose outcomes are `clean`.
+
+    `packed` has each candidate's `Outcomes.pack()`, in the shape (candidates, 4, examples).
+    """
+    packed_clean = ops.cast(clean.pack(), packed.dtype)
+    everyone = ops.concatenate([packed, packed_clean[None]])
     values, remainders, weights, penalties = ops.unstack(everyone, 4, axis=1)
     comparison = compare(Outcomes(values, remainders, weights, penalties[:, 0]))
     gaps = comparison.gaps
-    return Scores(gaps[:-1], comparison.scores[:-1], lambda: (gaps[:-1], gaps[-1]))
+    return Scores(
+        compared=gaps[:-1],
+        logged=comparison.scores[:-1],
+        beside_clean=lambda: (gaps[:-1], gaps[-1]),
+    )
 
 
 def score_alone(outcomes: Outcomes) -> Comparison:
-    """`compare` for one network, whose own successes say what a failure counts for."""
-    return compare(keras.tree.map_structure(lambda part: ops.expand_dims(part, 0), outcomes))
+    """Scores one network, whose own successes say what a failure counts for. `gaps` is (1,)."""
+    stack = keras.tree.map_structure(lambda field: ops.expand_dims(field, 0), outcomes)
+    return compare(stack)
 
 
 class Tally(NamedTuple):
@@ -90,26 +110,27 @@ class Tally(NamedTuple):
 
     total: Tensor = 0.0  # of the successes' weighted values
     weight: Tensor = 0.0  # of all examples
-    failed_weight: Tensor = 0.0
-    rows: Tensor = 0.0
-    failures: Tensor = 0.0
-    worst: Tensor = np.inf  # of the successes
-    best: Tensor = -np.inf
+    failed_weight: Tensor = 0.0  # of the examples that have failed
+    rows: Tensor = 0.0  # the number of examples
+    failures: Tensor = 0.0  # the number of examples that have failed
+    worst: Tensor = np.inf  # of the successes' values
+    best: Tensor = -np.inf  # of the successes' values
     earlier_floor: Tensor = np.inf  # the value of a failure so far; infinite before any success
 
     def add(self, outcomes: Outcomes, weight: Tensor, rows: Tensor) -> "Tally":
-        """With a further batch of so many `rows`, whose examples have this `weight` together."""
+        """Counts a further batch of so many `rows`, whose examples have this `weight` in all."""
         succeeded = outcomes.succeeded
         failed = ops.logical_and(ops.logical_not(succeeded), outcomes.weights != 0)
-        total = ops.mean(ops.where(succeeded, outcomes.values * outcomes.weights, 0.0))
+        mean_value = ops.mean(ops.where(succeeded, outcomes.values * outcomes.weights, 0.0))
         failed_share = ops.mean(ops.where(failed, outcomes.weights, 0.0))
-        rows = ops.cast(rows, total.dtype)
+        rows = ops.cast(rows, mean_value.dtype)
+        failures = ops.round(rows * ops.mean(ops.cast(failed, mean_value.dtype)))
         return self._replace(
-            total=self.total + weight * total,
+            total=self.total + weight * mean_value,
             weight=self.weight + weight,
             failed_weight=self.failed_weight + weight * failed_share,
             rows=self.rows + rows,
-            failures=self.failures + ops.round(rows * ops.mean(ops.cast(failed, total.dtype))),
+            failures=self.failures + failures,
             worst=ops.minimum(self.worst, lowest(outcomes.values, succeeded)),
             best=ops.maximum(self.best, highest(outcomes.values, succeeded)),
         )
@@ -126,8 +147,11 @@ class Tally(NamedTuple):
 
     @property
     def mean(self) -> Tensor:
-        """Minus infinity if nothing has ever succeeded: unlike NaN, a callback can beat that."""
+        """The weighted mean of the values, with `floor` for each failure.
+
+        It is minus infinity if nothing has ever succeeded: unlike NaN, a callback can beat that.
+        """
         floor = self.floor
         floor = ops.where(ops.isfinite(floor), floor, -np.inf)
-        failed = ops.where(self.failed_weight != 0, self.failed_weight * floor, 0.0)
-        return ops.divide_no_nan(self.total + failed, self.weight)
+        failed_total = ops.where(self.failed_weight != 0, self.failed_weight * floor, 0.0)
+        return ops.divide_no_nan(self.total + failed_total, self.weight)

@@ -1,4 +1,4 @@
-"""The scorer of a `fitness.NumPy`."""
+"""The scorer of a `fitness.NumPy`. To solve a prediction is to call that function on it."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,8 @@ from keras_es.backends.host import Host, takes_argument
 from keras_es.core import Batch, Key, Tensor, Tree
 from keras_es.core.wide_integers import join_wide_integers
 from keras_es.fitness import NumPy
-from keras_es.objectives import NotPerExample
+from keras_es.objectives.base import NotPerExample
+from keras_es.objectives.base_scorer import BatchOutcomes
 from keras_es.objectives.failures import Outcomes, Tally
 from keras_es.objectives.function_scorer import FITNESS, FunctionScorer
 from keras_es.sampling import noise
@@ -24,7 +25,7 @@ class Solved(NamedTuple):
     """The function's float64 values, each as the sum of two numbers of the model's dtype."""
 
     values: Tensor  # not finite where a solve has failed
-    remainders: Tensor
+    remainders: Tensor  # what rounding has taken from the values
 
 
 class HostScorer(FunctionScorer):
@@ -41,60 +42,64 @@ class HostScorer(FunctionScorer):
         self.settings = settings
         self.read_key: Callable[[], Key] = functools.partial(noise.key_of, 0)
         function = functools.partial(_call_fitness, self.fn, self.takes_weights)
-        self.host = Host(FITNESS, function, self._to_rows)
-        self._latest = _Latest()
-        # It never advances. A step's passes replace its state, and evaluations all get the same.
+        self.host = Host(FITNESS, function, self._convert_to_rows)
+        self._latest = _LatestSolve()
+        # The generator never advances. A step's passes replace its state, and evaluations all get
+        # the same.
         is_seeded = takes_argument(self.fn, "seed")
         self._generator = keras.random.SeedGenerator(0) if is_seeded else None
 
     def per_example(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
-        self._latest.forget()  # only a real call tells `whole_batch`
+        self._latest.forget()  # only a real call sets `gave_one_number`
         values = super().per_example(y_true, y_pred, sample_weight)
-        if self.whole_batch:
+        if self.gave_one_number:
             raise NotPerExample("the fitness gives one number for the whole batch")
         return values
 
-    def outcomes(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> tuple[Outcomes, Tensor]:
+    def outcomes(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> BatchOutcomes:
         solved = self._solve_once(y_true, y_pred, sample_weight)
         return self._weigh_solved(solved, y_pred, sample_weight)
 
     def count(self, tally: Tally, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tally:
         solved = self._latest.find((y_true, y_pred, sample_weight))
-        if solved is None:  # so an example's seed follows from its place in the whole set
+        if solved is None:
+            # An example's seed follows from its index in the whole set.
             solved = self._solve(y_true, y_pred, sample_weight, first_row=tally.rows)
-        outcomes, weight = self._weigh_solved(solved, y_pred, sample_weight)
-        return tally.add(outcomes, weight, Batch(y_pred).size)
+        outcomes, batch_weight = self._weigh_solved(solved, y_pred, sample_weight)
+        return tally.add(outcomes, batch_weight, Batch(y_pred).size)
 
     def solve_exactly(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> np.ndarray:
-        """The examples' values in float64, from a new call. It works outside a trace only."""
-        values, remainders = map(ops.convert_to_numpy, self._solve(y_true, y_pred, sample_weight))
-        return values.astype("float64") + remainders
+        """The values in float64, as (examples,), from a new call. It works outside a trace only."""
+        solved = self._solve(y_true, y_pred, sample_weight)
+        values = ops.convert_to_numpy(solved.values).astype("float64")
+        return values + ops.convert_to_numpy(solved.remainders)
 
     def solve_probes(self, batch: Batch, predictions: Tree, probes: Tree) -> Outcomes:
-        """Solves the predictions and the stacked `probes` in one call.
+        """Solves the predictions and the `probes`, of shape (probes, examples, ...), in one call.
 
-        The values are (1 + probes, examples), with those of the predictions first.
+        The result's values and remainders have the shape (1 + probes, examples), with those of the
+        predictions first. Its weights have the shape (examples,).
         """
         stacks = keras.tree.map_structure(
-            lambda own, rest: ops.concatenate([own[None], rest]), predictions, probes
+            lambda clean, probed: ops.concatenate([clean[None], probed]), predictions, probes
         )
         values, remainders = self._solve_copies(batch.y, stacks, batch.sample_weight)
-        own = Solved(values[0], remainders[0])
-        self._latest.keep((batch.y, predictions, batch.sample_weight), own)
-        outcomes, _ = self._weigh_solved(own, predictions, batch.sample_weight)
+        clean = Solved(values[0], remainders[0])
+        self._latest.keep((batch.y, predictions, batch.sample_weight), clean)
+        outcomes, _ = self._weigh_solved(clean, predictions, batch.sample_weight)
         return outcomes._replace(values=self.sign * values, remainders=self.sign * remainders)
 
-    def _values(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
+    def _call_function(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Tensor:
         return self._solve_once(y_true, y_pred, sample_weight).values
 
-    def _weigh_solved(
-        self, solved: Solved, y_pred: Tree, sample_weight: Tree
-    ) -> tuple[Outcomes, Tensor]:
-        weights, weight = self._weigh(ops.ones_like(solved.values), y_pred, sample_weight)
-        outcomes = self._as_outcomes(solved.values, weights)
-        return outcomes._replace(remainders=self.sign * solved.remainders), weight
+    def _weigh_solved(self, solved: Solved, y_pred: Tree, sample_weight: Tree) -> BatchOutcomes:
+        weights, batch_weight = self._weigh(ops.ones_like(solved.values), y_pred, sample_weight)
+        outcomes = self._make_outcomes(solved.values, weights)
+        outcomes = outcomes._replace(remainders=self.sign * solved.remainders)
+        return BatchOutcomes(outcomes, batch_weight)
 
     def _solve_once(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> Solved:
+        """Solves one set of predictions, unless the latest call was on these very tensors."""
         arguments = (y_true, y_pred, sample_weight)
         solved = self._latest.find(arguments)
         if solved is None:
@@ -105,7 +110,7 @@ class HostScorer(FunctionScorer):
     def _solve(
         self, y_true: Tree, y_pred: Tree, sample_weight: Tree, first_row: Tensor = 0
     ) -> Solved:
-        """Of shape (examples,)."""
+        """Solves predictions of shape (examples, ...), for values of shape (examples,)."""
         stacks = keras.tree.map_structure(lambda output: ops.expand_dims(output, 0), y_pred)
         values, remainders = self._solve_copies(y_true, stacks, sample_weight, first_row)
         return Solved(values[0], remainders[0])
@@ -113,54 +118,69 @@ class HostScorer(FunctionScorer):
     def _solve_copies(
         self, y_true: Tree, stacks: Tree, sample_weight: Tree, first_row: Tensor = 0
     ) -> Solved:
-        """From predictions of (copies, examples, ...) to values of (copies, examples)."""
-        first = keras.tree.flatten(stacks)[0]
-        seeds = self._draw_seeds(ops.shape(first)[1], first_row)
+        """Solves predictions of shape (copies, examples, ...), for values of (copies, examples).
 
-        def repeat(value: Tensor | None) -> Tensor | None:
-            return None if value is None else ops.stack([value] * first.shape[0])
+        All copies get the same labels, sample weights and seeds.
+        """
+        first_output = keras.tree.flatten(stacks)[0]
+        copies = first_output.shape[0]
+        seeds = self._draw_seeds(ops.shape(first_output)[1], first_row)
 
-        stacks, *shared = keras.tree.map_structure(self._standard, (stacks, y_true, sample_weight))
-        shared = keras.tree.map_structure(repeat, [*shared, seeds])
-        return Solved(*ops.unstack(self.host((stacks, *shared), 2, self.dtype), 2, axis=-1))
+        def repeat(leaf: Tensor | None) -> Tensor | None:
+            if leaf is None:
+                return None
+            return ops.stack([leaf] * copies)
+
+        arguments = keras.tree.map_structure(self._standardize, (stacks, y_true, sample_weight))
+        stacks, y_true, sample_weight = arguments
+        repeated = keras.tree.map_structure(repeat, [y_true, sample_weight, seeds])
+        results = self.host((stacks, *repeated), 2, self.dtype)  # (copies, examples, 2)
+        values, remainders = ops.unstack(results, 2, axis=-1)
+        return Solved(values, remainders)
 
     def _draw_seeds(self, rows: Tensor, first_row: Tensor) -> Tensor | None:
+        """A seed for each of so many rows; None if the function takes no `seed`."""
         if self._generator is None:
             return None
-        of_pass = key_of_state(self._generator.state.value)
-        key = noise.fold_in(noise.fold_in(self.read_key(), of_pass.high), of_pass.low)
+        pass_key = key_of_state(self._generator.state.value)
+        key = noise.fold_in(self.read_key(), pass_key.high)
+        key = noise.fold_in(key, pass_key.low)
         return draw_row_seeds(key, rows, first_row)
 
-    def _standard(self, value: Tensor | None) -> Tensor | None:
-        """Integers keep their width on the way to the host."""
-        if value is not None and "int" in keras.backend.standardize_dtype(value.dtype):
-            return ops.convert_to_tensor(value)
-        return super()._standard(value)
+    def _standardize(self, argument: Tensor | None) -> Tensor | None:
+        """Casts floats to one dtype. Integers keep their width on the way to the host."""
+        if argument is not None and "int" in keras.backend.standardize_dtype(argument.dtype):
+            return ops.convert_to_tensor(argument)
+        return super()._standardize(argument)
 
-    def _to_rows(self, result: Any, arguments: Tree) -> np.ndarray:
-        """As (examples, 2): the two parts of `Solved`."""
+    def _convert_to_rows(self, result: Any, arguments: Tree) -> np.ndarray:
+        """The function's result in the shape (examples, 2): each value, and its remainder."""
         y_pred, y_true, sample_weight, _ = arguments
-        convert = functools.partial(np.asarray, dtype="float64")
-        values = self._checked(convert, result, y_pred, y_true, sample_weight)
+        to_float64 = functools.partial(np.asarray, dtype="float64")
+        values = self._check_result(result, to_float64, y_true, y_pred, sample_weight)
         if values.ndim == 0:
-            values = np.full(len(keras.tree.flatten(y_pred)[0]), values)
+            examples = len(keras.tree.flatten(y_pred)[0])
+            values = np.full(examples, values)
         with np.errstate(invalid="ignore", over="ignore"):
             values = values.reshape(len(values), -1).mean(1)
             rounded = values.astype(self.dtype)
-            return np.stack([rounded, np.where(np.isfinite(rounded), values - rounded, 0)], 1)
+            remainders = np.where(np.isfinite(rounded), values - rounded, 0)
+        return np.stack([rounded, remainders], 1)
 
 
 def _call_fitness(fn: Callable[..., Any], takes_weights: bool, arguments: Tree) -> Any:
-    """It runs in a worker too."""
+    """Calls the user's function on NumPy arrays, in this process or in a worker."""
     y_pred, y_true, sample_weight, seeds = arguments
-    options = {"sample_weight": sample_weight} if takes_weights else {}
+    options = {}
+    if takes_weights:
+        options["sample_weight"] = sample_weight
     if seeds is not None:
         options["seed"] = seeds.astype("int64")
     return fn(join_wide_integers(y_true), y_pred, **options)
 
 
-class _Latest:
-    """The step and its logs ask for the values of the same tensors, which are solved once."""
+class _LatestSolve:
+    """Remembers one result, since the step and its logs ask for the values of the same tensors."""
 
     def __init__(self) -> None:
         self.forget()
@@ -174,9 +194,10 @@ class _Latest:
         self._trace = backend.current_trace()
 
     def find(self, arguments: Tree) -> Solved | None:
-        given = keras.tree.flatten(arguments)
-        is_fixed = all(x is None or ops.is_tensor(x) for x in given)
-        is_same = list(map(id, given)) == list(map(id, self._arguments))
-        if is_fixed and is_same and self._trace == backend.current_trace():
+        """The kept result, if it is of these very tensors and of the current trace."""
+        leaves = keras.tree.flatten(arguments)
+        are_immutable = all(leaf is None or ops.is_tensor(leaf) for leaf in leaves)
+        are_same = [id(leaf) for leaf in leaves] == [id(leaf) for leaf in self._arguments]
+        if are_immutable and are_same and self._trace == backend.current_trace():
             return self._solved
         return None

@@ -2,65 +2,21 @@
 
 import contextlib
 import math
-from typing import NamedTuple
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import Batch, Tree, compat, trees
 from keras_es.core.compat import Scope
 from keras_es.graph.network import PureNetwork
-from keras_es.objectives.scorers import Scorer
+from keras_es.objectives.base_scorer import Scorer
 from keras_es.rules.conv import convolves
 from keras_es.sampling import noise
 from keras_es.sampling.candidates import Layout, NoiseSpec
 from keras_es.sources import Choices, Compiled, Request, Source
+from keras_es.sources.footprint import Footprint
 from keras_es.sources.passes import Problem
-
-
-class Footprint(NamedTuple):
-    """Counts of numbers, on one device."""
-
-    state: int  # of one walker
-    walkers: int  # the further states that a swarm keeps
-    activations: int  # of one pass over the batch
-    noise: int  # along one direction
-    signs: int
-    frozen: int = 0  # in bytes, since they may be quantised
-
-    @property
-    def direction(self) -> int:
-        """Its noise, and the weights and passes of its candidates."""
-        return self.noise + self.signs * (self.noise + self.activations)
-
-    def size(self, directions: int) -> int:
-        """In bytes, with this many directions or probes side by side."""
-        numbers = self.state * (1 + self.walkers) + self.activations + directions * self.direction
-        return self.frozen + numbers * np.dtype(keras.config.floatx()).itemsize
-
-    def directions_within(self, budget: int) -> int:
-        return (budget - self.size(0)) // (self.size(1) - self.size(0))
-
-    def check(self, budget: int, directions: int) -> None:
-        """Refuse a step that does not fit, naming the largest part that the user can lower."""
-        if self.size(directions) <= budget:
-            return
-        parts = {
-            "Lower the `batch_size`": (1 + self.signs) * self.activations,
-            "Lower the swarm's `walkers` or `memory`": self.state * self.walkers,
-            "Set `noise_rank` for wide Dense layers": (1 + self.signs) * self.noise,
-            "Use a smaller network or an optimizer with fewer slots, such as SGD": self.state,
-        }
-        advice = max(parts, key=parts.__getitem__)
-        if (fitting := self.directions_within(budget)) > 0:
-            advice = f"Lower `chunk_size` to {fitting * self.signs}"
-        raise ValueError(
-            f"A step needs about {self.size(directions):,} bytes, which is more than "
-            f"`memory_budget`. {advice}, or raise the budget. Received: memory_budget={budget:,}"
-        )
-
 
 # How many numbers one chunk may hold. On a CPU, a chunk that outgrows the cache only gets slower.
 _CPU_CHUNK = 2**21
@@ -69,8 +25,10 @@ _ACCELERATOR_CHUNK = 2**27
 # On a CPU, XLA compiles a step for three times as long as graph mode takes to start. Beyond this
 # many variables, as in a transformer of five blocks, that comes to most of a minute.
 _MOST_XLA_VARIABLES = 100
-# Either of these takes about as much longer in graph mode as XLA takes to compile a small network.
-_STEPS_FOR_XLA, _NUMBERS_FOR_XLA = 1000, 2**33
+# A run of this many steps, or one whose candidates hold this many numbers in all, loses about as
+# much time in graph mode as XLA takes to compile a small network.
+_STEPS_FOR_XLA = 1000
+_NUMBERS_FOR_XLA = 2**33
 
 # Beyond this many weights, memory counts for more than the time that it takes to save it.
 _LARGE = 2**23
@@ -78,86 +36,105 @@ _ANALYSED_EXAMPLES = 3  # of a large network
 
 _POPULATIONS = (32, 64, 128)
 _LEAST_POPULATION = 16  # of a large network
-_POLICY_SHARE = 0.6
+_POLICY_SHARE = 0.6  # a policy's sigma, over the size of a new kernel's weights
 
 MOST_FITTED_OUTPUTS = 32
 
 
 def is_large(network: keras.Model) -> bool:
+    """Whether it has so many weights, frozen ones included, that memory comes before speed."""
     return sum(math.prod(weight.shape) for weight in network.weights) > _LARGE
 
 
-def batch_to_analyse(compiled: Compiled, pure: PureNetwork, batch: Batch) -> Batch:
+def choose_batch_to_analyse(compiled: Compiled, pure: PureNetwork, batch: Batch) -> Batch:
     """The analysis keeps every layer's output, so a large network gets only a few examples."""
     leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
     has_rows = all(trees.is_dense(leaf) and leaf.shape[:1] == (batch.size,) for leaf in leaves)
     if not (is_large(pure.network) and has_rows):
         return batch
-    few = trees.take(batch, ops.arange(min(int(batch.size), _ANALYSED_EXAMPLES), dtype="int32"))
-    # A layer or the loss may take only one size of batch. Any other error comes again on that.
+    examples = min(int(batch.size), _ANALYSED_EXAMPLES)
+    small_batch = trees.take(batch, ops.arange(examples, dtype="int32"))
+    # A layer or the loss may take only one size of batch. Any other error comes again on the whole.
     with contextlib.suppress(Exception), Scope():
-        compiled.update_metrics(few, pure.run(few.x, {}))
-        return few
+        compiled.update_metrics(small_batch, pure.run(small_batch.x, {}))
+        return small_batch
     return batch
 
 
 def prefers_xla(network: keras.Model, request: Request) -> bool:
-    """XLA wins but on a CPU, for convolutions, large transformers and what it compiles slowly."""
+    """Whether XLA should be faster than graph mode.
+
+    On a CPU it is not for convolutions, for large transformers and for what it compiles slowly.
+    """
     if not backend.HAS_GRAPH_MODE:
         return True
     is_slow = _convolves_slowly(network) or _attends_slowly(network) or _compiles_slowly(network)
     return not (is_slow or request.calls_host)
 
 
-def settled_xla(compiled: Compiled, request: Request, choices: Choices) -> bool | None:
-    """None where XLA is wanted, if it can run."""
-    for settled in (False if compiled.run_eagerly else compiled.jit_compile, choices.jit_compile):
-        if settled is not None:
-            return settled
-    return None if compiled.supports_xla and prefers_xla(compiled.network, request) else False
+def settle_xla(compiled: Compiled, request: Request, choices: Choices) -> bool | None:
+    """Whether to use XLA. Returns None where XLA is wanted, but has yet to show that it can run."""
+    if compiled.run_eagerly:
+        return False
+    if compiled.jit_compile is not None:
+        return compiled.jit_compile
+    if choices.jit_compile is not None:
+        return choices.jit_compile
+    if compiled.supports_xla and prefers_xla(compiled.network, request):
+        return None
+    return False
 
 
-def steps_for_xla(compiled: Compiled, size: Footprint, spec: NoiseSpec | None) -> int:
-    """On a CPU, graph mode starts many seconds sooner, and XLA saves only a part of each step."""
+def count_steps_for_xla(compiled: Compiled, footprint: Footprint, spec: NoiseSpec | None) -> int:
+    """How many steps a run must have for XLA to repay its wait; 0 where it is used at once.
+
+    On a CPU, graph mode starts many seconds sooner, and XLA saves only a part of each step.
+    """
     if not backend.HAS_GRAPH_MODE or backend.on_accelerator() or compiled.devices(False).count > 1:
         return 0
-    return min(
-        _STEPS_FOR_XLA, _NUMBERS_FOR_XLA // (size.direction * (spec.directions if spec else 1))
-    )
+    directions = spec.directions if spec else 1
+    numbers_per_step = footprint.per_direction * directions
+    return min(_STEPS_FOR_XLA, _NUMBERS_FOR_XLA // numbers_per_step)
 
 
 def may_fuse(source: Source, layout: Layout) -> bool:
-    """In graph mode, XLA is still far faster on a part of the step that runs no convolution."""
+    """Whether a step that stays in graph mode is free to compile some of its parts with XLA.
+
+    XLA is still far faster on a part of the step that runs no convolution.
+    """
     compiled = source.compiled
-    is_open = compiled.jit_compile is None and layout.devices.count == 1
-    stays_without = source.choices.jit_compile is False
-    return is_open and stays_without and not (compiled.run_eagerly or source.request.calls_host)
+    if compiled.run_eagerly or source.request.calls_host or layout.devices.count != 1:
+        return False
+    is_our_choice = compiled.jit_compile is None
+    return is_our_choice and source.choices.jit_compile is False
 
 
 def can_fuse_stages(compiled: Compiled, problem: Problem, batch: Batch) -> bool:
-    return (
-        compiled.supports_xla  # not after `enable_op_determinism`
-        and not (_compiles_slowly(compiled.network) or _attends_slowly(compiled.network))
-        and can_use_xla(problem, batch, None)
-    )
+    """Whether XLA can compile passes of this network, and is not slow on them."""
+    if not compiled.supports_xla:  # as after `enable_op_determinism`
+        return False
+    if _compiles_slowly(compiled.network) or _attends_slowly(compiled.network):
+        return False
+    return can_use_xla(problem, batch, None)
 
 
 def can_use_xla(problem: Problem, batch: Batch, reward: Scorer | None) -> bool:
     """False where a layer, the objective or a metric does what XLA cannot compile once for all."""
     pure = problem.pure
 
-    def clean_pass(changing: Tree) -> Tree:
-        batch, weights, buffers, key = changing
+    def run_clean_pass(arguments: Tree) -> Tree:
+        batch, weights, buffers, key = arguments
         with pure.scope(weights, buffers, pure.random_state(key)):
             predictions = pure.run(batch.x, {})
-            rewards = (
-                [] if reward is None else [reward.value(batch.y, predictions, batch.sample_weight)]
-            )
-            metrics = problem.update_metrics(batch, predictions)
-            return problem.objective.total(batch, predictions), rewards, metrics
+            results = []
+            if reward is not None:
+                results.append(reward.value(batch.y, predictions, batch.sample_weight))
+            results.append(problem.update_metrics(batch, predictions))
+            results.append(problem.objective.total(batch, predictions))
+            return results
 
     weights, buffers = backend.read([pure.weights, pure.buffers])
-    return backend.can_use_xla(clean_pass, (batch, weights, buffers, noise.key_of(0)))
+    return backend.can_use_xla(run_clean_pass, (batch, weights, buffers, noise.key_of(0)))
 
 
 def runs_singly(network: keras.Model) -> bool:
@@ -166,47 +143,59 @@ def runs_singly(network: keras.Model) -> bool:
 
 
 def population_size(network: keras.Model, predictions: Tree) -> int:
-    """Where candidates run one pair at a time, few serve best for their time.
+    """The default number of candidates.
 
-    There are still enough to fit the last layer, if the usual number could.
+    Where they run one pair at a time, few serve best for their time. There are still enough to fit
+    the last layer, if the usual number could.
     """
     if not runs_singly(network):
         return _POPULATIONS[-1]
     sizes = (_LEAST_POPULATION, *_POPULATIONS) if is_large(network) else _POPULATIONS
     units = math.prod(keras.tree.flatten(predictions)[0].shape[1:])
-    enough = (size for size in sizes if can_fit_outputs(units, size // 2))
-    return next(enough, sizes[0])
+    for size in sizes:
+        if can_fit_outputs(units, size // 2):
+            return size
+    return sizes[0]
 
 
 def can_fit_outputs(units: int, pairs: int) -> bool:
-    """Whether least squares can tell each example's slope along the last layer's units."""
+    """Whether least squares can tell each example's gradient at the last layer's units."""
     return units <= MOST_FITTED_OUTPUTS and pairs >= 1.25 * units + 3
 
 
-def chunk_size(
-    compiled: Compiled, problem: Problem, size: Footprint, spec: NoiseSpec, budget: int | None
+def choose_chunk_size(
+    compiled: Compiled, problem: Problem, footprint: Footprint, spec: NoiseSpec, budget: int | None
 ) -> int:
-    """A user's budget replaces the default on an accelerator. On a CPU it can only lower it."""
-    is_wide = backend.on_accelerator() or problem.calls_host  # which is to get all at once
-    most = (_ACCELERATOR_CHUNK if is_wide else _CPU_CHUNK) // size.direction
-    if budget is not None:
-        allowed = size.directions_within(budget)
-        most = allowed if backend.on_accelerator() else min(allowed, most)
-    if compiled.run_eagerly or (_convolves_slowly(compiled.network) and not is_wide):
-        most = 1
-    return len(spec.signs) * max(min(most, spec.directions), 1)
+    """How many candidates run side by side.
+
+    A user's budget replaces the default on an accelerator. On a CPU it can only lower it.
+    """
+    # A function in NumPy is to get all candidates at once.
+    wants_wide_chunks = backend.on_accelerator() or problem.calls_host
+    numbers = _ACCELERATOR_CHUNK if wants_wide_chunks else _CPU_CHUNK
+    directions = numbers // footprint.per_direction
+    if budget is not None and backend.on_accelerator():
+        directions = footprint.directions_within(budget)
+    elif budget is not None:
+        directions = min(footprint.directions_within(budget), directions)
+    if compiled.run_eagerly or (_convolves_slowly(compiled.network) and not wants_wide_chunks):
+        directions = 1
+    directions = max(min(directions, spec.directions), 1)
+    return len(spec.signs) * directions
 
 
 def policy_sigma(weights: list[keras.Variable]) -> float:
-    """A share of the size that new kernels of these shapes have, by Glorot's rule.
+    """A policy's default sigma: a share of the size of new kernels, by Glorot's rule.
 
     A policy's return is often flat until it acts quite differently, so the share is large.
     """
     shapes = [tuple(weight.shape) for weight in weights if len(weight.shape) > 1]
     if not shapes:
         return 0.1
-    variances = [2 * shape[-1] * shape[-2] / (shape[-1] + shape[-2]) for shape in shapes]
-    return float(f"{_POLICY_SHARE * math.sqrt(sum(variances) / sum(map(math.prod, shapes))):.2g}")
+    summed_variance = sum(2 * shape[-1] * shape[-2] / (shape[-1] + shape[-2]) for shape in shapes)
+    kernel_weights = sum(math.prod(shape) for shape in shapes)
+    sigma = _POLICY_SHARE * math.sqrt(summed_variance / kernel_weights)
+    return float(f"{sigma:.2g}")
 
 
 def _compiles_slowly(network: keras.Model) -> bool:
@@ -215,10 +204,13 @@ def _compiles_slowly(network: keras.Model) -> bool:
 
 def _attends_slowly(network: keras.Model) -> bool:
     """On a CPU, XLA takes about twice the time and the memory for a large transformer."""
-    attends = any(isinstance(one, keras.layers.EinsumDense) for one in compat.layers_of(network))
+    layers = compat.layers_of(network)
+    attends = any(isinstance(layer, keras.layers.EinsumDense) for layer in layers)
     return not backend.on_accelerator() and attends and is_large(network)
 
 
 def _convolves_slowly(network: keras.Model) -> bool:
     """A CPU has no fast convolution under XLA, nor with a kernel for each candidate."""
-    return not backend.on_accelerator() and any(map(convolves, compat.layers_of(network)))
+    if backend.on_accelerator():
+        return False
+    return any(convolves(layer) for layer in compat.layers_of(network))

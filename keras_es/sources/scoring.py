@@ -11,14 +11,16 @@ from keras_es.graph.ends import EndFinder, Ends, NoEnds
 from keras_es.graph.network import PureNetwork
 from keras_es.graph.trials import Trials
 from keras_es.objectives import NotPerExample, Objective
+from keras_es.objectives.base_scorer import Scorer
+from keras_es.objectives.batch_probes import BatchProbes
 from keras_es.objectives.check import ObjectiveCheck
-from keras_es.objectives.function_scorer import Scorer
+from keras_es.objectives.example_probes import ExampleProbes
 from keras_es.objectives.host_scorer import HostScorer
-from keras_es.objectives.probes import BatchProbes, ExampleProbes, Outputs, Probes
+from keras_es.objectives.probes import Outputs, Probes
 
 
 class Scoring(NamedTuple):
-    """Without `probes`, the objective itself scores every candidate."""
+    """How examples get their scores. Without `probes`, the objective scores every candidate."""
 
     probes: Probes | None = None
     ends: Ends = Ends()  # the layers whose units the probes move
@@ -26,35 +28,43 @@ class Scoring(NamedTuple):
     remark: str | None = None  # for the summary
 
     @property
-    def units(self) -> int:
-        """Of the whole first batch."""
-        return sum(map(math.prod, self.shapes))
+    def unit_count(self) -> int:
+        """How many units the ends have over the whole first batch."""
+        return sum(math.prod(shape) for shape in self.shapes)
 
-    def tokens(self, predictions: Tree) -> int | None:
+    def count_tokens(self, predictions: Tree) -> int | None:
         """How many positions an example has, if the ends and the predictions agree on that."""
-        shapes = [tuple(leaf.shape) for leaf in keras.tree.flatten(predictions)]
-        sides = {shape[1:2] for shape in [*shapes, *self.shapes]}
-        if len(sides) > 1 or any(len(shape) < 3 for shape in self.shapes):
+        if any(len(shape) < 3 for shape in self.shapes):
             return None
-        return length if (length := self.shapes[0][1]) > 2 else None
+        tokens = self.shapes[0][1]
+        predicted_shapes = [tuple(leaf.shape) for leaf in keras.tree.flatten(predictions)]
+        all_agree = all(shape[1:2] == (tokens,) for shape in [*predicted_shapes, *self.shapes])
+        if all_agree and tokens > 2:
+            return tokens
+        return None
 
 
-class FirstBatch(NamedTuple):
+class ScoringPlanner(NamedTuple):
+    """Chooses a `Scoring` by trials on the first batch."""
+
     pure: PureNetwork
     batch: Batch
     predictions: Tree
     check: ObjectiveCheck
     side_by_side: bool  # whether probes may be vectorised
 
-    def plan_scoring(self, objective: Objective, scorer: Scorer | None) -> Scoring:
+    def plan(self, objective: Objective, scorer: Scorer | None) -> Scoring:
         """Raises `NotPerExample` where examples can have no score of their own."""
         try:
             self.check.check_per_example(objective)
         except NotPerExample:
             return self._plan_for_batch(objective)
-        return self._plan_for_solver(scorer) if isinstance(scorer, HostScorer) else Scoring()
+        if isinstance(scorer, HostScorer):
+            return self._plan_for_solver(scorer)
+        return Scoring()
 
     def _plan_for_solver(self, scorer: HostScorer) -> Scoring:
+        """A NumPy score of each example is probed, if the network has ends that allow it."""
         finder = EndFinder(self.pure, self.batch)
         try:
             ends = finder.find()
@@ -62,16 +72,15 @@ class FirstBatch(NamedTuple):
                 raise NoEnds("the network mixes examples after its last trainable layer")
         except NoEnds as reason:
             return Scoring(remark=f"The fitness scores every candidate, since {reason}.")
-        return _probing(ExampleProbes(scorer, self.side_by_side), ends, finder.units_of(ends))
+        probes = ExampleProbes(scorer, self.side_by_side)
+        return _make_probed_scoring(probes, ends, finder.units_of(ends))
 
     def _plan_for_batch(self, objective: Objective) -> Scoring:
+        """A score of the whole batch is probed; or this raises `NotPerExample`."""
         leaves = keras.tree.flatten(self.predictions)
         if any(leaf.shape[:1] != (self.batch.size,) for leaf in leaves):
             raise NotPerExample("the network's outputs do not have one row for each example")
-        read: set[int] = set()
-        with Scope(lambda variable: read.add(id(variable))):
-            objective.of_outputs(self.batch, self.predictions)
-        if not read.isdisjoint(map(id, self.pure.weights)):
+        if self._reads_weights(objective):
             raise NotPerExample("the score reads the weights, and not only the outputs")
         finder = EndFinder(self.pure, self.batch)
         try:
@@ -84,12 +93,21 @@ class FirstBatch(NamedTuple):
                 return self.pure.run(self.batch.x, {})
 
         units = finder.units_of(ends)
-        outputs = Outputs(self.predictions, units, predict, Trials(self.pure, self.batch).scope)
+        trials = Trials(self.pure, self.batch)
+        outputs = Outputs(self.predictions, units, predict, trials.scope)
         probes = BatchProbes(objective, self.batch, outputs, self.side_by_side)
-        return _probing(probes, ends, units)
+        return _make_probed_scoring(probes, ends, units)
+
+    def _reads_weights(self, objective: Objective) -> bool:
+        """Whether the score, even without its penalties, reads a trainable weight."""
+        read_ids: set[int] = set()
+        with Scope(lambda variable: read_ids.add(id(variable))):
+            objective.total_without_penalties(self.batch, self.predictions)
+        return any(id(weight) in read_ids for weight in self.pure.weights)
 
 
-def _probing(probes: Probes, ends: Ends, units: list[Tensor]) -> Scoring:
+def _make_probed_scoring(probes: Probes, ends: Ends, units_by_end: list[Tensor]) -> Scoring:
     names = " and ".join(layer.name for layer in reversed(ends.layers))
     remark = f"{probes.remark} of {names}, whose units move by sigma times their spread."
-    return Scoring(probes, ends, tuple(tuple(z.shape) for z in units), remark)
+    shapes = tuple(tuple(units.shape) for units in units_by_end)
+    return Scoring(probes, ends, shapes, remark)
