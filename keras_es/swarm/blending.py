@@ -1,155 +1,39 @@
 """The swarm in which related walkers pool what they have learnt.
 
 Copying alone keeps the work of one walker. The mean of walkers in one basin keeps that of all, as
-a population that many times larger would.
+a population that many times larger would. Walkers are related if their mean does no worse than
+they do on average.
 """
 
 import dataclasses
 from typing import NamedTuple
 
-import keras
 import numpy as np
 from keras import ops
-from keras.backend import is_float_dtype
 
 from keras_es.backends import backend
-from keras_es.core import Batch, Harm, Report, State, StepInfo, Tensor, Tree, trees
+from keras_es.core import Batch, Harm, Key, Report, State, StepInfo, Tensor, Tree, trees
 from keras_es.sampling import noise
 from keras_es.sampling.shaping import are_flat
-from keras_es.swarm.copying import (
-    SCORE,
-    CopyingSwarm,
-    SwarmState,
-    Verdict,
-    compare_walkers,
-    living_mean,
-    own_score,
-    promoted,
-    rated,
+from keras_es.swarm.averaging import (
+    average_members,
+    extract_averaged,
+    interpolate,
+    replace_averaged,
 )
-
-
-def parts_of(state: State) -> Tree:
-    """All that decides what a walker predicts, as far as it can be averaged; and its maps."""
-    return {
-        "weights": state.weights,
-        "buffers": {str(i): b for i, b in enumerate(state.buffers) if is_float_dtype(b.dtype)},
-        "extras": {k: v for k, v in state.extras.items() if k in ("observations", "maps")},
-    }
-
-
-def with_parts(state: State, parts: Tree) -> State:
-    buffers = [parts["buffers"].get(str(i), buffer) for i, buffer in enumerate(state.buffers)]
-    return state._replace(weights=parts["weights"], buffers=buffers).with_extras(**parts["extras"])
-
-
-def mean_of(stacks: Tree, members: Tensor) -> Tree:
-    """Taken from one member, so that the mean of equal rows is exact."""
-    first = ops.argmax(ops.cast(members, "int32"))
-
-    def mean(stack: Tensor) -> Tensor:
-        rows = ops.cast(stack, _wide(stack))
-        start = ops.take(rows, first, axis=0)
-        counted = ops.reshape(members, (-1,) + (1,) * len(start.shape))
-        total = ops.sum(ops.where(counted, rows - start, 0.0), 0)
-        return ops.cast(start + total / ops.sum(ops.cast(members, rows.dtype)), stack.dtype)
-
-    return keras.tree.map_structure(mean, stacks)
-
-
-def toward(old: Tree, new: Tree, share: Tensor) -> Tree:
-    def moved(a: Tensor, b: Tensor) -> Tensor:
-        start = ops.cast(a, dtype := _wide(a))
-        return ops.cast(start + ops.cast(share, dtype) * (ops.cast(b, dtype) - start), a.dtype)
-
-    return keras.tree.map_structure(moved, old, new)
-
-
-def finite_rows(stacks: list[Tensor]) -> Tensor:
-    rows = (ops.reshape(ops.isfinite(stack), (stack.shape[0], -1)) for stack in stacks)
-    return ops.all(ops.stack([ops.all(row, 1) for row in rows]), 0)
-
-
-def _wide(x: Tensor) -> str:
-    return str(keras.backend.result_type(x.dtype, "float32"))
-
-
-# The elite stands still if, in this many steps, its reward varies by this share of its gain so far.
-_STEPS, _STILL = 10, 0.003
-_LENGTH = 8  # in clonings
-# The multipliers at the start run from a large rate, to jump a barrier, to a large sigma, to smooth
-# it away.
-_FIRST_WALKER, _LAST_WALKER = (1.0, 10.0), (100.0, 1.0)
-
-
-class Excursion(NamedTuple):
-    """Gets a swarm out of a local optimum.
-
-    Walkers that choose their own step sizes shrink them until they sit in the nearest optimum. Once
-    the elite's reward stands still, they leave it, each alone, with large steps that shrink again.
-    Noise in the reward hides such a standstill, so this seldom happens on minibatches.
-    """
-
-    left: Tensor  # clonings until the walkers return; 0 while they are at home
-    wait: Tensor  # clonings until they may leave again
-    pause: Tensor  # the last such wait. It doubles with each excursion that finds nothing.
-    start: Tensor  # the elite's first reward
-    steps: Tensor  # for which it has been watched
-    least: Tensor  # its gain on the first reward, in those steps
-    most: Tensor
-
-    @classmethod
-    def first(cls, reward: Tensor) -> "Excursion":
-        zero = ops.zeros_like(reward)
-        return cls(zero, zero, zero + 1, reward, zero, zero, zero)
-
-    @property
-    def is_away(self) -> Tensor:
-        return self.left > 0
-
-    def noting(self, reward: Tensor, remainder: Tensor, afresh: Tensor) -> "Excursion":
-        gain = reward - self.start + remainder
-        noted = self._replace(
-            steps=self.steps + 1,
-            least=ops.minimum(self.least, gain),
-            most=ops.maximum(self.most, gain),
-        )
-        afresh = ops.logical_or(afresh, ops.logical_not(ops.isfinite(self.start)))
-        return trees.select(afresh, Excursion.first(reward), noted)
-
-    def after_cloning(self, related: Tensor) -> "Excursion":
-        """At home. The walkers leave if they have come to rest in one basin."""
-        is_known = self.steps >= _STEPS
-        is_still = self.most - self.least <= _STILL * ops.abs(self.most)
-        leaves = ops.all(ops.stack([related, is_known, is_still, self.wait <= 0]))
-        left = _LENGTH * ops.cast(leaves, self.left.dtype)
-        after = self._replace(left=left, wait=ops.maximum(self.wait - 1, 0.0))
-        return trees.select(is_known, after._unseen(), after)
-
-    def after_round(self, has_found: Tensor) -> "Excursion":
-        """Away, where a cloning would have been. `has_found` counts only at the return."""
-        pause = ops.where(self.left > 1, self.pause, ops.where(has_found, 1.0, 2 * self.pause))
-        return self._replace(left=self.left - 1, wait=pause, pause=pause)._unseen()
-
-    def sizes(self, own: Tensor, passed: Tensor) -> Tensor:
-        """The walkers' multipliers, once this share of the time between two clonings has passed."""
-        far = ops.array(np.geomspace(_FIRST_WALKER, _LAST_WALKER, own.shape[0]), own.dtype)
-        power = ops.sqrt(ops.maximum(self.left - passed, 0.0) / _LENGTH)
-        return own * ops.power(far / own, power)
-
-    def _unseen(self) -> "Excursion":
-        endless = ops.full_like(self.most, np.finfo("float32").max)
-        return self._replace(steps=0 * self.steps, least=endless, most=-endless)
-
-
-class Blend(NamedTuple):
-    """What the last cloning has found, for the steps until the next."""
-
-    members: Tensor  # 1 for each walker whose mean the elite follows; else 0
-    age: Tensor  # the number of steps for which it has followed such a mean
-    diversity: Tensor
-    excursion: Excursion
-
+from keras_es.swarm.copying import SCORE_STREAM, CopyingSwarm
+from keras_es.swarm.excursion import Excursion
+from keras_es.swarm.multipliers import RATE, clip_to_bounds
+from keras_es.swarm.state import (
+    EliteAndSwarm,
+    Promotion,
+    SwarmState,
+    adopt_user_changes,
+    average_living,
+    promote_best,
+    update_rewards,
+)
+from keras_es.swarm.verdicts import Verdict, compare_walkers
 
 # A walker is left out of the mean if it trails the best this many times as far as the walker does
 # that closes the best third. Chance seldom does that, and a step that was far too large does.
@@ -159,6 +43,15 @@ _FURTHEST_BEHIND = 12.0
 _AVERAGED_SHARE = 1 / 8
 
 
+class Blend(NamedTuple):
+    """What the last cloning has found, for the steps until the next. The names are saved."""
+
+    members: Tensor  # (walkers,): 1 for each walker whose mean the elite follows; else 0
+    age: Tensor  # the number of steps for which the elite has followed such a mean
+    diversity: Tensor  # the walkers' mean distance from their companions
+    excursion: Excursion
+
+
 @dataclasses.dataclass(frozen=True)
 class BlendingSwarm(CopyingSwarm):
     """Walkers are judged before they move, so on a batch that they have not just learnt from."""
@@ -166,152 +59,246 @@ class BlendingSwarm(CopyingSwarm):
     clone_every: int
 
     def step(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
-        elite, swarm = self._take_up(state.without("swarm"), state.extras["swarm"])
-        count, step = self.settings.walkers, ops.cast(info.step, "int")
-        verdict, metrics = self._judge(elite, batch, noise.fold_in(info.key, SCORE))
-        passed, afresh = step % self.clone_every, swarm.seen == 0
-        due = ops.logical_and(passed == 0, ops.logical_not(afresh))
-        is_near = passed > self.clone_every - self.settings.reward_batches
-        judges = ops.any(ops.stack([due, is_near, afresh]))
-        excursion = swarm.blend[0].excursion.noting(verdict.reward, verdict.remainder, afresh)
-        blends = ops.logical_and(due, ops.logical_not(excursion.is_away))
-        sources, heir = trees.to_tensors((np.arange(count, dtype="uint32"), np.uint32(count)))
-        before = elite, _noting(swarm._replace(sources=sources, heir=heir), excursion=excursion)
+        """Judges and blends the walkers if that is due, moves them, and lets the elite follow."""
+        count = self.settings.walkers
+        elite, swarm = adopt_user_changes(state, self.walker.adopt)
+        score_key = noise.fold_in(info.key, SCORE_STREAM)
+        elite_clean = self.walker.source.run(elite, batch, score_key).clean
+        elite_verdict = self._judge(elite, elite_clean, batch, score_key)
+
+        # Walkers are judged at the start, and on the last `reward_batches` up to each cloning.
+        steps_since_cloning = ops.cast(info.step, "int") % self.clone_every
+        is_start = swarm.seen == 0
+        is_due = ops.logical_and(steps_since_cloning == 0, ops.logical_not(is_start))
+        is_nearly_due = steps_since_cloning > self.clone_every - self.settings.reward_batches
+        judges_walkers = ops.any(ops.stack([is_due, is_nearly_due, is_start]))
+
+        excursion = _get_blend(swarm).excursion
+        excursion = excursion.watch(elite_verdict.reward, elite_verdict.remainder, is_start)
+        judges_mean = ops.logical_and(is_due, ops.logical_not(excursion.is_away))
+        swarm = _update_blend(_reset_lineage(swarm), excursion=excursion)
+        unjudged = EliteAndSwarm(elite, swarm)
         elite, swarm = ops.cond(
-            judges, lambda: self._judged(*before, verdict, due, batch, info), lambda: before
+            judges_walkers,
+            lambda: self._judge_and_clone(*unjudged, elite_verdict, is_due, batch, info),
+            lambda: unjudged,
         )
 
-        excursion, own = swarm.blend[0].excursion, swarm.sizes[:-1]
-        sizes = excursion.sizes(own, ops.cast(passed, own.dtype) / self.clone_every)
-        sizes = ops.minimum(ops.maximum(sizes, swarm.bounds[0]), swarm.bounds[1])
-        walkers, moves = self._move(swarm, batch, info, lambda walker, _: walker, sizes / own)
+        excursion = _get_blend(swarm).excursion
+        boosts = self._compute_boosts(swarm, steps_since_cloning)
+        walkers, reports = self._move_walkers(swarm, batch, info, lambda walker, _: walker, boosts)
         swarm = swarm._replace(walkers=walkers, moves=swarm.moves + np.uint32(1))
-        sound = finite_rows(walkers.weights)
-        leader = ops.argmax(ops.where(sound, swarm.ranking[:-1], -np.inf))
-        elite, swarm = self._following(elite, swarm, sound, leader)
-        rewards = ops.concatenate([swarm.scored[:-1, 1], ops.reshape(verdict.reward, (1,))])
-        swarm = swarm._replace(
-            scored=trees.append(swarm.scored[:-1], ops.stack([verdict.score, verdict.reward]))
-        )
-        alive = ops.logical_and(sound, ops.isfinite(swarm.rewards[:-1]))
-        passes = 1 + count * ops.cast(judges, "int") + ops.cast(blends, "int")
-        report = Report(
-            metrics,
-            ops.take(moves.scores, leader, axis=0) if moves.scores.shape[1] else rewards,
-            ops.logical_or(ops.any(ops.logical_and(alive, moves.applied)), excursion.is_away),
-            moves.passes + ops.cast(passes, "uint32"),
-            self._means(swarm, rewards, swarm.blend[0].diversity, due, batch),
-            self._latest(elite, swarm, info) | trees.take(moves.logs, leader),
-            Harm(ops.where(excursion.is_away, 0.0, moves.excess), moves.in_steps),
-            ops.take(moves.is_flat, leader) if moves.scores.shape[1] else are_flat(rewards),
-            own_score(verdict),
-        )
-        return elite.with_extras(swarm=swarm._replace(shown=elite._replace(extras={}))), report
+        is_sound = _find_finite_rows(walkers.weights)
+        leader = ops.argmax(ops.where(is_sound, swarm.ranking[:-1], -np.inf))
+        elite, swarm = self._follow_members(elite, swarm, is_sound, leader)
 
-    def _first_state(self, elite: State) -> SwarmState:
+        # The elite is judged in every step, and the walkers keep their latest rewards.
+        elite_row = ops.stack([elite_verdict.score, elite_verdict.reward])
+        swarm = swarm._replace(scored=trees.append(swarm.scored[:-1], elite_row))
+        rewards = swarm.scored[:, 1]
+        if reports.has_candidates:
+            scores = ops.take(reports.scores, leader, axis=0)
+            is_flat = ops.take(reports.is_flat, leader)
+        else:  # the walkers are the only candidates
+            scores = rewards
+            is_flat = are_flat(rewards)
+        alive = ops.logical_and(is_sound, ops.isfinite(swarm.rewards[:-1]))
+        has_moved = ops.any(ops.logical_and(alive, reports.applied))
+        judging_passes = 1 + count * ops.cast(judges_walkers, "int") + ops.cast(judges_mean, "int")
+        report = Report(
+            metrics=elite_clean.metrics,
+            scores=scores,
+            applied=ops.logical_or(has_moved, excursion.is_away),
+            passes=reports.passes + ops.cast(judging_passes, "uint32"),
+            means=self._make_mean_logs(swarm, rewards, _get_blend(swarm).diversity, is_due, batch),
+            latest=self._make_latest_logs(elite, swarm, info) | trees.take(reports.logs, leader),
+            harm=Harm(ops.where(excursion.is_away, 0.0, reports.excess), reports.in_steps),
+            is_flat=is_flat,
+            score=elite_verdict.reported_score,
+        )
+        return EliteAndSwarm(elite, swarm).join(), report
+
+    def _make_first_state(self, elite: State) -> SwarmState:
         """Until they are judged, only the walkers with the lower rates are trusted."""
-        swarm = super()._first_state(elite)
-        rates = ops.convert_to_numpy(swarm.sizes)[:-1, 1]
+        swarm = super()._make_first_state(elite)
+        rates = ops.convert_to_numpy(swarm.sizes)[:-1, RATE]
         members = ops.cast(rates <= np.median(rates), swarm.rewards.dtype)
         zero = ops.zeros(())
-        return swarm._replace(blend=[Blend(members, zero, zero, Excursion.first(zero))])
+        blend = Blend(members, age=zero, diversity=zero, excursion=Excursion.start_from(zero))
+        return swarm._replace(blend=[blend])
 
-    def _judged(
+    def _run_and_judge(self, walker: State, batch: Batch, key: Key) -> Verdict:
+        clean = self.walker.source.run(walker, batch, key).clean
+        return self._judge(walker, clean, batch, key)
+
+    def _judge_and_clone(
         self,
         elite: State,
         swarm: SwarmState,
-        verdict: Verdict,
-        due: Tensor,
+        elite_verdict: Verdict,
+        is_due: Tensor,
         batch: Batch,
         info: StepInfo,
-    ) -> tuple[State, SwarmState]:
-        """With this batch counted in the rewards, and after the cloning if one is `due`."""
-        key = noise.fold_in(info.key, SCORE)
-        verdicts = backend.map_rows(lambda one: self._judge(one, batch, key)[0], swarm.walkers)
-        verdicts = compare_walkers(trees.append(verdicts, verdict))
-        swarm = rated(swarm, verdicts, batch, self.settings.reward_batches)
+    ) -> EliteAndSwarm:
+        """Counts this batch in the walkers' rewards, and then clones if that is due."""
+        score_key = noise.fold_in(info.key, SCORE_STREAM)
+        verdicts = backend.map_rows(
+            lambda walker: self._run_and_judge(walker, batch, score_key), swarm.walkers
+        )
+        verdicts = compare_walkers(trees.append(verdicts, elite_verdict))
+        swarm = update_rewards(swarm, verdicts, batch, self.settings.reward_batches)
 
-        def cloned() -> tuple[State, SwarmState]:
+        def clone_unless_away() -> EliteAndSwarm:
             return ops.cond(
-                swarm.blend[0].excursion.is_away,
-                lambda: _after_round(elite, swarm),
-                lambda: self._blended(elite, swarm, verdicts, batch, info),
+                _get_blend(swarm).excursion.is_away,
+                lambda: _continue_excursion(elite, swarm),
+                lambda: self._clone_and_blend(elite, swarm, verdicts, batch, info),
             )
 
-        return ops.cond(due, cloned, lambda: (elite, swarm))
+        return ops.cond(is_due, clone_unless_away, lambda: EliteAndSwarm(elite, swarm))
 
-    def _blended(
+    def _clone_and_blend(
         self, elite: State, swarm: SwarmState, verdicts: Verdict, batch: Batch, info: StepInfo
-    ) -> tuple[State, SwarmState]:
+    ) -> EliteAndSwarm:
         """Walkers clone by the fractal rule. If they are related, all then take their mean."""
-        count, gaps = self.settings.walkers, -swarm.ranking[:-1]
-        gaps -= ops.min(gaps)
-        limit = _FURTHEST_BEHIND * ops.sort(gaps)[max(1, (count - 1) // 3)]
-        near = ops.logical_and(ops.isfinite(gaps), gaps <= limit)
-        mean = self._constrained(mean_of(parts_of(swarm.walkers), near))
-        centre = with_parts(trees.take(swarm.walkers, ops.argmax(swarm.ranking[:-1])), mean)
-        own = self._judge(centre, batch, noise.fold_in(info.key, SCORE))[0]
-        # In one basin the mean does no worse than its walkers on average. Whatever luck a walker
-        # has on this batch is, to first order, in both sides of that comparison.
-        both = compare_walkers(trees.append(verdicts, own))
-        leads = (both.reward[-1] - both.reward[:-1]) + (both.remainder[-1] - both.remainder[:-1])
-        members = ops.concatenate([near, ops.zeros((1,), "bool")])
-        related = living_mean(leads, members) >= 0
+        count = self.settings.walkers
+        is_near_best = _find_near_best(swarm.ranking[:-1])
+        is_member = ops.concatenate([is_near_best, ops.zeros((1,), "bool")])  # the elite is none
+        mean = self._constrain(average_members(extract_averaged(swarm.walkers), is_near_best))
+        are_related = self._is_mean_no_worse(mean, swarm, verdicts, is_member, batch, info)
 
-        rows = ops.arange(count + 1, dtype="int32")
-        elite, swarm, rows = trees.select(related, (elite, swarm, rows), promoted(elite, swarm))
-        alive = ops.where(related, members, ops.isfinite(swarm.rewards))
-        found = self._compared(elite, swarm, trees.take(verdicts.behavior, rows), alive, info)
-        swarm = self._clone(elite, swarm, found, batch, info)
-        pooled = with_parts(swarm.walkers, trees.repeat(mean, count))
-        typical = ops.exp(ops.mean(ops.log(swarm.sizes[:-1]), 0))
+        # Unrelated walkers do as those of a `CopyingSwarm`: the best may become the elite.
+        unpromoted = Promotion(elite, swarm, ops.arange(count + 1, dtype="int32"))
+        elite, swarm, rows = trees.select(are_related, unpromoted, promote_best(elite, swarm))
+        alive = ops.where(are_related, is_member, ops.isfinite(swarm.rewards))
+        behaviors = trees.take(verdicts.behavior, rows)
+        distances = self._measure_distances(elite, swarm, behaviors, alive, info)
+        swarm = self._clone(elite, swarm, distances, batch, info)
+
+        # Related walkers all take the mean, and the elite takes their multipliers' geometric mean.
+        blended = replace_averaged(swarm.walkers, trees.repeat(mean, count))
+        mean_multipliers = ops.exp(ops.mean(ops.log(swarm.sizes[:-1]), 0))
+        blended_sizes = trees.append(swarm.sizes[:-1], mean_multipliers)
         swarm = swarm._replace(
-            walkers=trees.select(related, pooled, swarm.walkers),
-            sizes=ops.where(related, trees.append(swarm.sizes[:-1], typical), swarm.sizes),
+            walkers=trees.select(are_related, blended, swarm.walkers),
+            sizes=ops.where(are_related, blended_sizes, swarm.sizes),
         )
-        excursion = swarm.blend[0].excursion.after_cloning(related)
-        follows = ops.cast(ops.logical_and(related, excursion.left == 0), typical.dtype)
-        return elite, _noting(
+
+        blend = _get_blend(swarm)
+        excursion = blend.excursion.leave_if_still(are_related)
+        stays_home = excursion.left == 0
+        elite_follows = ops.cast(ops.logical_and(are_related, stays_home), mean_multipliers.dtype)
+        swarm = _update_blend(
             swarm,
-            members=follows * ops.ones((count,)),
-            age=follows * swarm.blend[0].age,
-            diversity=living_mean(found.distances, alive),
+            members=elite_follows * ops.ones((count,)),
+            age=elite_follows * blend.age,
+            diversity=average_living(distances.to_companion, alive),
             excursion=excursion,
         )
+        return EliteAndSwarm(elite, swarm)
 
-    def _following(
-        self, elite: State, swarm: SwarmState, sound: Tensor, leader: Tensor
-    ) -> tuple[State, SwarmState]:
+    def _is_mean_no_worse(
+        self,
+        mean: Tree,
+        swarm: SwarmState,
+        verdicts: Verdict,
+        is_member: Tensor,
+        batch: Batch,
+        info: StepInfo,
+    ) -> Tensor:
+        """Whether the members' `mean` does no worse on this batch than they do on average.
+
+        That holds in one basin. Whatever luck a walker has on this batch is, to first order, in
+        both sides of the comparison.
+        """
+        best_walker = trees.take(swarm.walkers, ops.argmax(swarm.ranking[:-1]))
+        mean_walker = replace_averaged(best_walker, mean)
+        score_key = noise.fold_in(info.key, SCORE_STREAM)
+        mean_verdict = self._run_and_judge(mean_walker, batch, score_key)
+        compared = compare_walkers(trees.append(verdicts, mean_verdict))  # the mean comes last
+        reward_leads = compared.reward[-1] - compared.reward[:-1]
+        remainder_leads = compared.remainder[-1] - compared.remainder[:-1]
+        return average_living(reward_leads + remainder_leads, is_member) >= 0
+
+    def _compute_boosts(self, swarm: SwarmState, steps_since_cloning: Tensor) -> Tensor:
+        """By how much an excursion scales each walker's multipliers, as (walkers, 2); 1 at home."""
+        at_home = swarm.sizes[:-1]
+        elapsed = ops.cast(steps_since_cloning, at_home.dtype) / self.clone_every
+        raised = _get_blend(swarm).excursion.raise_multipliers(at_home, elapsed)
+        return clip_to_bounds(raised, swarm.bounds) / at_home
+
+    def _follow_members(
+        self, elite: State, swarm: SwarmState, is_sound: Tensor, leader: Tensor
+    ) -> EliteAndSwarm:
         """The elite moves toward the members' mean, and takes the rest from the leading walker."""
-        (blend,) = swarm.blend
-        members = ops.logical_and(blend.members > 0, sound)
-        share, follows = 1 / (1 + _AVERAGED_SHARE * blend.age), ops.any(members)
-        old, mean = parts_of(elite), mean_of(parts_of(swarm.walkers), members)
-        moved = trees.select(follows, self._constrained(toward(old, mean, share)), old)
-        # It keeps the optimizer's state too, for walkers that come back with nothing.
+        blend = _get_blend(swarm)
+        is_member = ops.logical_and(blend.members > 0, is_sound)
+        has_members = ops.any(is_member)
+        old = extract_averaged(elite)
+        mean = average_members(extract_averaged(swarm.walkers), is_member)
+        share = 1 / (1 + _AVERAGED_SHARE * blend.age)
+        new = trees.select(has_members, self._constrain(interpolate(old, mean, share)), old)
+        # During an excursion the elite keeps its optimizer's state too, for walkers that come back
+        # with nothing.
         rest = trees.select(blend.excursion.is_away, elite, trees.take(swarm.walkers, leader))
-        age = blend.age + ops.cast(follows, blend.age.dtype)
-        return with_parts(rest, moved), _noting(swarm, age=age)
+        age = blend.age + ops.cast(has_members, blend.age.dtype)
+        return EliteAndSwarm(replace_averaged(rest, new), _update_blend(swarm, age=age))
 
-    def _constrained(self, parts: Tree) -> Tree:
-        return parts | {"weights": self.walker.source.pure.constrain(parts["weights"])}
+    def _constrain(self, averaged: Tree) -> Tree:
+        """Applies the weights' constraints, which a mean may break."""
+        return averaged | {"weights": self.walker.source.pure.constrain(averaged["weights"])}
 
 
-def _after_round(elite: State, swarm: SwarmState) -> tuple[State, SwarmState]:
-    """Of an excursion. At its end, all start again from the best of the walkers and the elite."""
-    excursion, count = swarm.blend[0].excursion, swarm.sources.shape[0]
-    best, home, _ = promoted(elite, swarm)
-    rows = ops.full((count + 1,), count, "int32")
-    home = home.with_rows(rows)._replace(
-        walkers=trees.repeat(best, count),
+def _continue_excursion(elite: State, swarm: SwarmState) -> EliteAndSwarm:
+    """Skips a cloning. At the excursion's end, all restart from the best walker or the elite."""
+    count = swarm.sources.shape[0]
+    excursion = _get_blend(swarm).excursion
+    best = promote_best(elite, swarm)
+    elite_rows = ops.full((count + 1,), count, "int32")
+    returned = best.swarm.take_rows(elite_rows)._replace(
+        walkers=trees.repeat(best.elite, count),
         sizes=swarm.sizes,
-        sources=ops.cast(rows[:-1], "uint32"),
+        sources=ops.cast(elite_rows[:-1], "uint32"),
         copy_owed=swarm.copy_owed,
     )
-    home = _noting(home, members=ops.ones((count,)))
-    elite, swarm = trees.select(excursion.left == 1, (best, home), (elite, swarm))
-    return elite, _noting(swarm, excursion=excursion.after_round(home.heir != np.uint32(count)))
+    returned = _update_blend(returned, members=ops.ones((count,)))
+    elite, swarm = trees.select(
+        excursion.left == 1, EliteAndSwarm(best.elite, returned), EliteAndSwarm(elite, swarm)
+    )
+    has_improved = returned.heir != np.uint32(count)
+    return EliteAndSwarm(elite, _update_blend(swarm, excursion=excursion.count_down(has_improved)))
 
 
-def _noting(swarm: SwarmState, **changes: Tree) -> SwarmState:
-    return swarm._replace(blend=[swarm.blend[0]._replace(**changes)])
+def _find_near_best(ranking: Tensor) -> Tensor:
+    """Which of the moving walkers are alive, and not too far behind to count in the mean."""
+    gaps = -ranking
+    gaps -= ops.min(gaps)
+    last_of_best_third = max(1, (ranking.shape[0] - 1) // 3)
+    limit = _FURTHEST_BEHIND * ops.sort(gaps)[last_of_best_third]
+    return ops.logical_and(ops.isfinite(gaps), gaps <= limit)
+
+
+def _find_finite_rows(stacks: list[Tensor]) -> Tensor:
+    """For stacks of shape (walkers, ...): which walkers have only finite numbers in all of them."""
+    finite_by_stack = []
+    for stack in stacks:
+        is_finite = ops.reshape(ops.isfinite(stack), (stack.shape[0], -1))
+        finite_by_stack.append(ops.all(is_finite, 1))
+    return ops.all(ops.stack(finite_by_stack), 0)
+
+
+def _reset_lineage(swarm: SwarmState) -> SwarmState:
+    """Notes that each walker, and the elite, has come from itself."""
+    count = swarm.sources.shape[0]
+    return swarm._replace(
+        sources=ops.convert_to_tensor(np.arange(count, dtype="uint32")),
+        heir=ops.convert_to_tensor(np.uint32(count)),
+    )
+
+
+def _get_blend(swarm: SwarmState) -> Blend:
+    return swarm.blend[0]
+
+
+def _update_blend(swarm: SwarmState, **changes: Tree) -> SwarmState:
+    return swarm._replace(blend=[_get_blend(swarm)._replace(**changes)])

@@ -46,7 +46,7 @@ def test_clone_frequencies_match_their_probabilities():
 
     def draws(keys):
         logs, living = tensor(np.log(virtual)), tensor(alive, bool)
-        return backend.map_rows(lambda key: cloning.sources(key, logs, living), keys)
+        return backend.map_rows(lambda key: cloning.draw_sources(key, logs, living), keys)
 
     sources = to_numpy(backend.compile_pure(draws)(keys))
     for walker in range(4):
@@ -67,7 +67,7 @@ def test_a_companion_is_another_living_walker_by_an_even_draw_or_else_the_elite(
         draws = to_numpy(noise.uniform(key, (5,)))
         others = [[other for other in living if other != own] or [4] for own in range(5)]
         wanted = [rows[int(draw * len(rows))] for rows, draw in zip(others, draws, strict=True)]
-        found = cloning.companions(key, tensor(np.isin(range(5), living), bool))
+        found = cloning.draw_companions(key, tensor(np.isin(range(5), living), bool))
         assert to_numpy(found).tolist() == wanted
 
 
@@ -104,7 +104,7 @@ def test_euclidean_distances_and_a_users_own():
     ]
     pair = to_tensors((first, second))
     np.testing.assert_allclose(cloning.euclidean(*pair), np.hypot(*norms), rtol=1e-5)
-    np.testing.assert_allclose(cloning.weights(*pair), np.mean(norms, 0), rtol=1e-5)
+    np.testing.assert_allclose(cloning.mean_euclidean(*pair), np.mean(norms, 0), rtol=1e-5)
     own = cloning.distance_from(lambda a, b: ops.max(a[1] - b[1]))
     np.testing.assert_allclose(own.between(*pair), (first[1] - second[1]).max(1), rtol=1e-5)
     with pytest.raises(ValueError, match="one number for two walkers"):
