@@ -1,1 +1,5 @@
-"""Private: scoring candidates in a simulator, in this process or in others."""
+"""Private: scoring candidates in a simulator, in this process or in workers.
+
+A step's `SimulatorPass` hands a job and its tasks to the `Simulation`, which gives them to a
+`Runner`, here or in each worker. The runner forms the candidates, and a `Player` plays them.
+"""

@@ -1,215 +1,35 @@
 """The network as a quick function of NumPy arrays, on given weights."""
 
-import contextlib
 import functools
 import itertools
-import warnings
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import keras
 import numpy as np
-from keras import activations, layers, ops
-from scipy import special
+from keras import ops
 
 from keras_es.backends import backend
-from keras_es.core import Tensor, Tree, compat, trees
-from keras_es.core.compat import Scope, call_network, overriding
+from keras_es.core import Tensor, Tree, trees
+from keras_es.core.compat import Scope
 from keras_es.core.trees import agrees
+from keras_es.simulation.perceptron import Perceptron
+from keras_es.simulation.recurrence import Recurrence
+from keras_es.simulation.refusals import check_effects
 
-
-def check_kinds(network: keras.Model, has_episodes: bool) -> None:
-    """Refuse Keras's own such layers, which are known without any input."""
-    for layer in compat.layers_of(network):
-        is_carried = has_episodes and isinstance(layer, keras.layers.RNN)
-        if getattr(layer, "stateful", False) and not is_carried:
-            raise _keeps_state(layer)
-        if isinstance(layer, keras.layers.SpectralNormalization) and layer.trainable_weights:
-            raise _assigns_weights(layer)
-
-
-class Effects(NamedTuple):
-    """What a pass of the network does besides giving outputs."""
-
-    assigned: list[int]  # the ids of variables
-    losses: int  # the number of `add_loss` terms, with those of activity regularisers
-
-
-def check_effects(network: keras.Model, run: Callable[[bool], Tree]) -> Effects:
-    """Refuse layers that keep state, or that act only in training, which a simulator never does.
-
-    `run` calls the network, and is told whether it is training. The result is that of a pass in
-    inference, whose assigned variables are then the seeds that it uses.
-    """
-    acting = _effects_of(run, training=False)
-    training = acting
-    with contextlib.suppress(Exception):  # a policy need not have a training mode that works
-        training = _effects_of(run, training=True)
-    if training.losses > acting.losses:
-        raise ValueError(
-            "A simulator runs the network in inference mode, so it would drop the terms that this "
-            "network passes to `add_loss` only in training. Add them whatever `training` is, or "
-            f"remove them. Received: network={network.name!r}"
-        )
-    for layer in compat.layers_of(network):
-        for variable in compat.own_variables(layer):
-            if id(variable) in acting.assigned:
-                raise _keeps_state(layer)
-            if id(variable) in training.assigned and variable.trainable:
-                raise _assigns_weights(layer)
-    return acting
-
-
-def _effects_of(run: Callable[[bool], Tree], training: bool) -> Effects:
-    with Scope() as scope:
-        run(training)
-    return Effects(list(scope.state_mapping), len(scope.losses))
-
-
-def _keeps_state(layer: keras.Layer) -> ValueError:
-    return ValueError(
-        "This simulator cannot run this stateful layer: no call of the policy would see what the "
-        "last one left. A `Gym` carries the state of an RNN with `stateful=True`. For any other "
-        "state, make it an input and an output of the network, and keep it in a `BlackBox` "
-        f"function. Received: {_named(layer)}"
-    )
-
-
-def _assigns_weights(layer: keras.Layer) -> ValueError:
-    return ValueError(
-        "A simulator runs the network in inference mode, so a layer that assigns its own weights "
-        "in training would never do so. Give the weights a constraint instead, such as "
-        f"`kernel_constraint='max_norm'`. Received: {_named(layer)}"
-    )
-
-
-def _named(layer: keras.Layer) -> str:
-    return f"{type(layer).__name__} layer {layer.name!r}"
-
-
-class Recurrence:
-    """For a network without such layers, the state is empty."""
-
-    def __init__(self, network: keras.Model) -> None:
-        within = [one for one in compat.layers_of(network) if isinstance(one, keras.layers.RNN)]
-        self._network, self._within = network, within
-        self.layers = [layer for layer in within if layer.stateful]
-
-    def first_states(self, episodes: int) -> Tree:
-        return trees.to_numpy([layer.get_initial_state(episodes) for layer in self.layers])
-
-    def call(self, x: Tree, states: Tree, training: bool = False) -> tuple[Tree, Tree]:
-        """The network's outputs, and the next states."""
-        with self.carrying(states := list(states)):
-            return call_network(self._network, x, training), states
-
-    @contextlib.contextmanager
-    def carrying(self, states: list[Tree]) -> Iterator[None]:
-        """Meanwhile, each layer starts from its entry of `states`, and leaves the next there."""
-        with contextlib.ExitStack() as stack:
-            for place, layer in enumerate(self.layers):
-                call = functools.partial(_carrying, layer, states, place)
-                stack.enter_context(overriding(layer, call=call))
-            yield
-
-    def warn_of_forgetting(self) -> None:
-        for layer in self._within:
-            x = getattr(layer, "input", None)
-            if isinstance(x, keras.KerasTensor) and x.shape[1] == 1 and not layer.stateful:
-                warnings.warn(
-                    f"The layer {layer.name!r} reads one time step at each call, and then forgets "
-                    "it. To remember within an episode, give it `stateful=True`, and give the "
-                    "network's `keras.Input` a `batch_size` of 1.",
-                    stacklevel=2,
-                )
-
-
-def _carrying(
-    layer: keras.layers.RNN,
-    states: list[Tree],
-    place: int,
-    sequences: Tensor,
-    initial_state: Tree = None,
-    **options: Tree,
-) -> Tree:
-    start = states[place] if initial_state is None else initial_state
-    # A loop of one turn costs more than its cell.
-    unroll = layer.unroll or sequences.shape[1] == 1
-    with overriding(layer, stateful=False, return_state=True, unroll=unroll):
-        outputs, *last = type(layer).call(layer, sequences, initial_state=start, **options)
-    states[place] = last
-    return (outputs, *last) if layer.return_state else outputs
-
-
-_Function = Callable[[np.ndarray], np.ndarray]
-_ACTIVATIONS: dict[Callable[..., object], _Function | None] = {
-    activations.linear: None,
-    activations.relu: lambda z: np.maximum(z, 0),
-    activations.tanh: np.tanh,
-    activations.sigmoid: special.expit,
-    activations.softmax: lambda z: special.softmax(z, -1),
-}
-
-
-class _Dense(NamedTuple):
-    kernel: int  # its place among the network's weights
-    bias: int | None
-    activation: _Function | None
-
-
-class Perceptron(NamedTuple):
-    """A plain stack of Dense layers, in NumPy.
-
-    One call into a backend takes longer than such a policy does, and than many environments' steps.
-    """
-
-    stack: list[_Dense]
-
-    @classmethod
-    def of(cls, network: keras.Model) -> "Perceptron | None":
-        """None for any other network."""
-        if type(network) is not keras.Sequential or not network.built:
-            return None
-        places = {id(weight): place for place, weight in enumerate(network.weights)}
-        stack = []
-        for layer in network.layers:
-            if layer.dtype_policy.name != "float32" or keras.config.floatx() != "float32":
-                return None
-            if layer.activity_regularizer is not None:
-                return None
-            if type(layer) is layers.Flatten and layer.data_format == "channels_last":
-                continue
-            is_dense = type(layer) is layers.Dense and len(layer.input.shape) == 2
-            if not is_dense or layer.activation not in _ACTIVATIONS:
-                return None
-            if layer.lora_enabled or compat.is_quantized(layer):
-                return None
-            bias = places.get(id(layer.bias))
-            stack.append(_Dense(places[id(layer.kernel)], bias, _ACTIVATIONS[layer.activation]))
-        return cls(stack)
-
-    def bound(self, weights: list[np.ndarray]) -> _Function:
-        """From (candidates, episodes, ...) to outputs. Any weight may be a stack of candidates."""
-        steps = [
-            (weights[kernel], None if bias is None else weights[bias][..., None, :], activation)
-            for kernel, bias, activation in self.stack
-        ]
-
-        @np.errstate(all="ignore")  # outputs that are not finite end their episodes
-        def policy(x: np.ndarray) -> np.ndarray:
-            x = x.reshape(*x.shape[:2], -1)
-            for kernel, bias, activation in steps:
-                x = x @ kernel
-                if bias is not None:
-                    x += bias
-                if activation is not None:
-                    x = activation(x)
-            return x
-
-        return policy
-
+# The weights in which some candidates differ, by their index in `network.weights`. Each has the
+# shape (candidates, *weight shape). For the unperturbed network, there are none.
+Stacks: TypeAlias = dict[int, np.ndarray]
 
 _ROUNDING = 2e-5  # of float32, over a few layers
+
+
+def count_candidates(stacks: Stacks) -> int:
+    """The length of the stacks. The unperturbed network counts as one candidate."""
+    if not stacks:
+        return 1
+    any_stack = next(iter(stacks.values()))
+    return len(any_stack)
 
 
 class Compiling(NamedTuple):
@@ -219,138 +39,203 @@ class Compiling(NamedTuple):
     jit_compile: bool | None
 
 
-class Action(NamedTuple):
+class PolicyResult(NamedTuple):
     """What one call of a policy gives."""
 
     outputs: Tree
     penalties: np.ndarray | None = None  # the sum of the network's `add_loss` terms, if it has any
 
 
+class _PassInputs(NamedTuple):
+    """What changes from one call of a compiled policy to the next."""
+
+    x: Tree
+    seed_states: list[Tensor]  # one of shape (2,) for each seed that the network uses
+    states: list[Tree]  # of the stateful RNNs
+
+
+class _PassResult(NamedTuple):
+    """What a compiled policy returns."""
+
+    outputs: Tree
+    next_states: list[Tree]
+    # One tensor, or none without `add_loss` terms. TensorFlow cannot vectorize a result of None.
+    optional_penalty: list[Tensor]
+
+
 class Policies:
+    """Makes policies of one network, by binding it to weights. They share what is compiled."""
+
     def __init__(
         self,
         network: keras.Model,
         compiling: Compiling,
-        prepare: Callable[[Tree], Tree] = lambda x: x,
+        to_network_inputs: Callable[[Tree], Tree] = lambda x: x,
     ) -> None:
-        """`prepare` turns what a policy is given into the network's inputs."""
-        self._network, self._prepare, self._recurrence = network, prepare, Recurrence(network)
-        self._effects: Effects | None = None  # known after the first call
-        compiler: Callable[..., Tree] = _eagerly
-        if not compiling.run_eagerly:
-            compiler = functools.partial(backend.compile_policy, jit_compile=compiling.jit_compile)
-        self._single = compiler(self._run)
-        self._episodes = compiler(self._run_episodes)
-        self._stacked = compiler(self._run_stacked)
-        self._needs_backend = compiling.run_eagerly
+        """`to_network_inputs` turns what a policy is given into what the network is called on."""
+        self._network = network
+        self._compiling = compiling
+        self._to_network_inputs = to_network_inputs
+        self._recurrence = Recurrence(network)
+        self._seed_ids: list[int] | None = None  # of the seeds it uses; known from the first call
+        self._bind_batch = self._compile(self._run_batch)
+        self._bind_episodes = self._compile(self._run_episodes)
+        self._bind_candidates = self._compile(self._run_candidates)
 
-    def single(self, weights: list[np.ndarray], seed: int) -> Callable[[Tree], Action]:
-        """A function of a batch of inputs. `seed` is for layers that are random in inference."""
-        policy = self._single(weights)
-        calls = itertools.count()
+    def bind_single(self, weights: list[np.ndarray], seed: int) -> Callable[[Tree], PolicyResult]:
+        """One candidate, as a function of a batch of inputs. Its penalty is one number.
 
-        def call(x: Tree) -> Action:
-            outputs, _, penalty = policy((x, self._draw(x, seed, next(calls)), []))
-            return Action(outputs, *penalty)
-
-        return call
-
-    def stacked(
-        self, weights: list[np.ndarray], stacks: dict[int, np.ndarray], seed: int, width: int
-    ) -> Callable[[np.ndarray], Action]:
-        """From `width` inputs for each candidate to their outputs, in one call.
-
-        Each is an episode's, and has a penalty of its own. Recurrent layers carry their state from
-        call to call.
+        `seed` is for layers that are random in inference.
         """
-        if self._perceptron:
-            bound = self._perceptron.bound([stacks.get(i, w) for i, w in enumerate(weights)])
-            return lambda x: Action(bound(x))
-        states, calls = self._recurrence.first_states(width), itertools.count()
+        run = self._bind_batch(weights)
+        call_numbers = itertools.count()
+
+        def policy(x: Tree) -> PolicyResult:
+            seed_states = self._draw_seed_states(x, seed, next(call_numbers))
+            result = run(_PassInputs(x, seed_states, states=[]))
+            return PolicyResult(result.outputs, *result.optional_penalty)
+
+        return policy
+
+    def bind_stacked(
+        self, weights: list[np.ndarray], stacks: Stacks, seed: int, episodes: int
+    ) -> Callable[[np.ndarray], PolicyResult]:
+        """Several candidates, as one function of inputs of shape (candidates, episodes, ...).
+
+        The outputs and the penalties begin with those two axes. Without `stacks`, they may lack
+        the first. Recurrent layers carry their states from call to call. `seed` is for layers that
+        are random in inference.
+        """
+        if self._perceptron is not None:
+            merged = [stacks.get(index, weight) for index, weight in enumerate(weights)]
+            run_in_numpy = self._perceptron.bind(merged)
+            return lambda x: PolicyResult(run_in_numpy(x))
+
+        states = self._recurrence.first_states(episodes)
         if stacks:
-            count = len(next(iter(stacks.values())))
-            states = keras.tree.map_structure(lambda one: np.stack([one] * count), states)
+            candidates = count_candidates(stacks)
+            states = keras.tree.map_structure(lambda state: np.stack([state] * candidates), states)
             shared = {index: weight for index, weight in enumerate(weights) if index not in stacks}
-            policy = self._stacked((shared, stacks))
+            run = self._bind_candidates((shared, stacks))
         else:
-            policy = self._episodes(weights)
+            run = self._bind_episodes(weights)
+        call_numbers = itertools.count()
 
-        def call(x: np.ndarray) -> Action:
+        def policy(x: np.ndarray) -> PolicyResult:
             nonlocal states
-            seeds = self._draw(x[0], seed, next(calls))
-            outputs, states, penalties = policy((x if stacks else x[0], seeds, states))
-            return Action(outputs, *penalties)
+            seed_states = self._draw_seed_states(x[0], seed, next(call_numbers))
+            if not stacks:
+                x = x[0]
+            result = run(_PassInputs(x, seed_states, states))
+            states = result.next_states
+            return PolicyResult(result.outputs, *result.optional_penalty)
 
-        return call
+        return policy
+
+    def _compile(
+        self, function: Callable[[Tree, _PassInputs], _PassResult]
+    ) -> Callable[[Tree], Callable[[_PassInputs], _PassResult]]:
+        """`function(weights, inputs)` as `bind(weights)(inputs)`, which takes and gives NumPy."""
+        if not self._compiling.run_eagerly:
+            return backend.compile_policy(function, self._compiling.jit_compile)
+
+        def run_eagerly(weights: Tree, inputs: _PassInputs) -> _PassResult:
+            result = function(trees.to_tensors(weights), trees.to_tensors(inputs))
+            return trees.to_numpy(result)
+
+        return lambda weights: functools.partial(run_eagerly, weights)
 
     @functools.cached_property
     def _perceptron(self) -> Perceptron | None:
-        """It is tried on random weights and inputs, so that every worker decides alike."""
-        network, rng = self._network, np.random.default_rng(0)
-        if self._needs_backend or (perceptron := Perceptron.of(network)) is None:
+        """The network in NumPy, if it can run there and gives what the backend does."""
+        if self._compiling.run_eagerly:
             return None
-        shapes = [
-            (4, *(side or 1 for side in network.input_shape[1:])),
-            *(w.shape for w in network.weights),
-        ]
-        x, *weights = (rng.standard_normal(shape, "float32") for shape in shapes)
-        weights = [weight / np.float32(np.sqrt(len(weight))) for weight in weights]
+        perceptron = Perceptron.of(self._network)
+        if perceptron is None or not self._agrees_with_backend(perceptron):
+            return None
+        return perceptron
+
+    def _agrees_with_backend(self, perceptron: Perceptron) -> bool:
+        """The trial has seeded random weights and inputs, so that every worker decides alike."""
+        rng = np.random.default_rng(0)
+        input_shape = [1 if side is None else side for side in self._network.input_shape[1:]]
+        x = rng.standard_normal((4, *input_shape), "float32")
+        weights = []
+        for variable in self._network.weights:
+            weight = rng.standard_normal(variable.shape, "float32")
+            weights.append(weight / np.float32(np.sqrt(len(weight))))
         with keras.device("cpu:0"):
-            plain = self._run(trees.to_tensors(weights), (ops.array(x), [], []))[0]
-        is_alike = agrees(lambda: perceptron.bound(weights)(x[None])[0], plain, _ROUNDING)
-        return perceptron if is_alike else None
+            inputs = _PassInputs(ops.array(x), seed_states=[], states=[])
+            expected = self._run_batch(trees.to_tensors(weights), inputs).outputs
+        return agrees(lambda: perceptron.bind(weights)(x[None])[0], expected, _ROUNDING)
 
-    def _draw(self, x: Tree, seed: int, call: int) -> list[np.ndarray]:
-        """A state for each seed that the network uses. The first call checks its layers."""
-        if self._effects is None:
-            inputs = self._prepare(trees.to_tensors(x))
-            states = self._recurrence.first_states(len(x)) if self._recurrence.layers else []
-            run = functools.partial(self._recurrence.call, inputs, states)
-            self._effects = check_effects(self._network, run)
-        if not self._effects.assigned:
+    def _draw_seed_states(self, x: Tree, seed: int, call_number: int) -> list[np.ndarray]:
+        """A state for each seed that the network uses. The first call checks the layers on `x`."""
+        if self._seed_ids is None:
+            self._seed_ids = self._check_layers(x)
+        if not self._seed_ids:
             return []
-        rng = np.random.default_rng([seed, call])
-        return list(rng.integers(2**30, size=(len(self._effects.assigned), 2), dtype="int32"))
+        rng = np.random.default_rng([seed, call_number])
+        return list(rng.integers(2**30, size=(len(self._seed_ids), 2), dtype="int32"))
 
-    def _run(self, weights: list[Tensor], inputs: Tree) -> Tree:
-        """The outputs, the next states, and a list of the penalty, which is empty without one."""
-        values = dict(zip(map(id, self._network.weights), weights, strict=True))
-        x, drawn, states = inputs
-        seeds = dict(zip(self._effects.assigned if self._effects else (), drawn, strict=True))
+    def _check_layers(self, x: Tree) -> list[int]:
+        """Refuse a network that a simulator cannot run. Return the `id` of each seed it uses."""
+        inputs = self._to_network_inputs(trees.to_tensors(x))
+        states = []
+        if self._recurrence.layers:  # only then is `x` sure to be one array
+            states = self._recurrence.first_states(len(x))
+        call_network = functools.partial(self._recurrence.call, inputs, states)
+        return check_effects(self._network, call_network)
 
-        def lookup(variable: keras.Variable) -> Tensor | None:
-            if id(variable) in seeds:
-                return ops.cast(seeds[id(variable)], variable.dtype)
+    def _run_batch(self, weights: list[Tensor], inputs: _PassInputs) -> _PassResult:
+        """One candidate on `x` of shape (rows, ...). The penalty is a scalar."""
+        weight_ids = [id(variable) for variable in self._network.weights]
+        values = dict(zip(weight_ids, weights, strict=True))
+        seed_states = {}
+        if self._seed_ids is not None:
+            seed_states = dict(zip(self._seed_ids, inputs.seed_states, strict=True))
+
+        def look_up(variable: keras.Variable) -> Tensor | None:
+            if id(variable) in seed_states:
+                return ops.cast(seed_states[id(variable)], variable.dtype)
             return values.get(id(variable))
 
-        with Scope(lookup) as scope:
-            outputs, states = self._recurrence.call(self._prepare(x), states)
+        with Scope(look_up) as scope:
+            x = self._to_network_inputs(inputs.x)
+            outputs, next_states = self._recurrence.call(x, inputs.states)
+        if not scope.losses:
+            return _PassResult(outputs, next_states, [])
         terms = [ops.cast(ops.sum(term), keras.config.floatx()) for term in scope.losses]
-        return outputs, states, [sum(terms)] if terms else []
+        return _PassResult(outputs, next_states, [sum(terms)])
 
-    def _run_episodes(self, weights: list[Tensor], inputs: Tree) -> Tree:
-        """As `_run`, with a penalty for each row, since some rows belong to no live episode."""
-        outputs, next_states, penalty = self._run(weights, inputs)
-        if not penalty:
-            return outputs, next_states, []
-        x, seeds, states = inputs
+    def _run_episodes(self, weights: list[Tensor], inputs: _PassInputs) -> _PassResult:
+        """One candidate on `x` of shape (episodes, ...). The penalty has the shape (episodes,).
 
-        def penalty_of(episode: Tree) -> Tensor:
-            row, row_states = keras.tree.map_structure(lambda part: part[None], episode)
-            return self._run(weights, (row, seeds, row_states))[2][0]
+        Each row has a penalty of its own, since some rows belong to no live episode.
+        """
+        result = self._run_batch(weights, inputs)
+        if not result.optional_penalty:
+            return result
 
-        return outputs, next_states, [ops.vectorized_map(penalty_of, (x, states))]
+        def compute_penalty(episode: tuple[Tensor, Tree]) -> Tensor:
+            x, states = keras.tree.map_structure(lambda tensor: tensor[None], episode)
+            alone = self._run_batch(weights, _PassInputs(x, inputs.seed_states, states))
+            return alone.optional_penalty[0]
 
-    def _run_stacked(self, weights: Tree, inputs: Tree) -> Tree:
-        (shared, stacks), (x, seeds, states) = weights, inputs
+        penalties = ops.vectorized_map(compute_penalty, (inputs.x, inputs.states))
+        return result._replace(optional_penalty=[penalties])
 
-        def one(row: Tree) -> Tree:
-            merged = {**shared, **row[0]}
-            own = [merged[index] for index in sorted(merged)]
-            return self._run_episodes(own, (row[1], seeds, row[2]))
+    def _run_candidates(self, weights: tuple[Tree, Tree], inputs: _PassInputs) -> _PassResult:
+        """All candidates on `x` of shape (candidates, episodes, ...).
 
-        return ops.vectorized_map(one, (stacks, x, states))
+        `weights` holds two dicts by index: the weights that the candidates share, and the stacks.
+        """
+        shared, stacks = weights
 
+        def run_candidate(candidate: tuple[Tree, Tensor, Tree]) -> _PassResult:
+            perturbed, x, states = candidate
+            by_index = {**shared, **perturbed}
+            in_order = [by_index[index] for index in sorted(by_index)]
+            return self._run_episodes(in_order, _PassInputs(x, inputs.seed_states, states))
 
-def _eagerly(function: Callable[[Tree, Tree], Tree]) -> Callable[[Tree], Callable[[Tree], Tree]]:
-    return lambda weights: lambda x: trees.to_numpy(function(*trees.to_tensors((weights, x))))
+        return ops.vectorized_map(run_candidate, (stacks, inputs.x, inputs.states))

@@ -1,11 +1,14 @@
-"""The user's code in a run, by how a change of what it reads must reach it."""
+"""The user's code in a run, by how a change of what it reads must reach it.
 
-from keras_es.simulation.workers import refresh_solvers
+Traced code must be traced again. Code that runs in NumPy is sent to its workers again.
+"""
+
 from keras_es.step.run import Run
+from keras_es.workers.solvers import refresh_solvers
 
 
 def traced_code(run: Run) -> list[object]:
-    """The fitness, and the swarm's reward and distance, but for those that run in NumPy."""
+    """The fitness, and the swarm's reward and distance, except those that run in NumPy."""
     request = run.request
     code = []
     if request.scorer and request.scorer not in request.solvers:
@@ -19,7 +22,8 @@ def traced_code(run: Run) -> list[object]:
 
 def refresh_untraced_code(run: Run) -> None:
     """Have workers and open environments take over what has changed in this process."""
-    for simulation in run.step.source.simulations if run.step else ():
-        simulation.refresh()
+    if run.step:
+        for simulation in run.step.source.simulations:
+            simulation.refresh()
     for scorer in run.request.solvers:
         refresh_solvers(scorer.host)

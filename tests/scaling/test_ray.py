@@ -63,9 +63,8 @@ def test_a_joined_cluster_behaves_as_this_process_and_is_left_running(tmp_path, 
             assert type(caught.value) is Local
             assert "in score" in str(caught.value.__cause__)
             (tmp_path / "die").touch()
-            monkeypatch.setattr(
-                "keras_es.simulation.workers._TRIES", 1
-            )  # test_workers.py has a worker replaced
+            # test_workers.py has a worker replaced.
+            monkeypatch.setattr("keras_es.workers.pool._TRIES", 1)
             with pytest.raises(RuntimeError, match="A worker died"):
                 model.evaluate(steps=1, verbose=0)
         assert not ray.is_initialized()
@@ -73,7 +72,7 @@ def test_a_joined_cluster_behaves_as_this_process_and_is_left_running(tmp_path, 
         ray.init(head.address)
         with pytest.raises(ValueError, match="already connected"):
             weights_after(box)
-        monkeypatch.setattr("keras_es.simulation.workers._PLACE_SECONDS", 0.2)
+        monkeypatch.setattr("keras_es.workers.ray_actors._RESERVE_SECONDS", 0.2)
         with pytest.raises(TimeoutError, match="lower `workers`"):
             weights_after(BlackBox(score, engine="ray", workers=3))
         assert ray.is_initialized()
@@ -91,7 +90,7 @@ def test_a_local_ray_has_a_cpu_for_each_worker_and_ends_with_the_run():
 
 
 def test_a_cluster_that_does_not_answer_is_given_up(monkeypatch):
-    monkeypatch.setattr("keras_es.simulation.workers._ANSWER_SECONDS", 2)
+    monkeypatch.setattr("keras_es.workers.ray_actors._CONNECT_SECONDS", 2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(ConnectionError, match="within 2 seconds"):

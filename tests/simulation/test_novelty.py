@@ -20,7 +20,7 @@ def test_the_entropic_distance_tends_to_the_exact_one():
     costs = cdist(OLD, NEW, "sqeuclidean")
     exact = costs[optimize.linear_sum_assignment(costs)].mean()
     for smoothing in (1, 0.05):
-        f, g = novelty.transport_potentials(costs, smoothing)
+        f, g = novelty.solve_transport(costs, smoothing)
         plan = np.exp((f[:, None] + g - costs) / smoothing) / costs.size
         np.testing.assert_allclose([plan.sum(0), plan.sum(1)], 1 / 6, rtol=0.01)
         assert exact - 1e-3 < f.mean() + g.mean() < exact + smoothing * np.log(6) + 1e-3
@@ -30,26 +30,26 @@ def test_a_candidates_score_is_the_exact_distances_slope_in_its_mass():
     costs = cdist(OLD[:5], NEW[:3], "sqeuclidean")
     sums = np.vstack([np.kron(np.eye(5), np.ones(3)), np.kron(np.ones(5), np.eye(3))])
     exact = optimize.linprog(costs.ravel(), A_eq=sums, b_eq=[1 / 5] * 5 + [1 / 3] * 3)
-    slopes, scores = exact.eqlin.marginals[5:], novelty.transport_potentials(costs, 0.02)[1]
+    slopes, scores = exact.eqlin.marginals[5:], novelty.solve_transport(costs, 0.02)[1]
     np.testing.assert_allclose(scores - scores.mean(), slopes - slopes.mean(), atol=0.1)
 
 
 def test_the_density_score_is_minus_a_kernel_density_of_what_was_visited():
-    visited = novelty.density_scores(OLD, np.zeros(1000))[1]
-    scores = novelty.density_scores(NEW, visited)[0]
+    visited = novelty.compute_density_scores(OLD, np.zeros(1000))[1]
+    scores = novelty.compute_density_scores(NEW, visited)[0]
     kernel = np.exp(-cdist(NEW, np.r_[OLD, NEW], "sqeuclidean") / 2)
     np.testing.assert_allclose(scores, -kernel.sum(1) / 6, atol=0.12)  # 1,000 random features
 
 
 def test_a_large_population_is_scored_in_parts(monkeypatch):
     recent, present = np.tile(OLD, (3, 1)), np.tile(NEW, (3, 1))[:16]
-    density = novelty.density_scores(present, np.zeros(1000))
-    transport = np.resize(novelty.wasserstein_scores(NEW, OLD), 16)
+    density = novelty.compute_density_scores(present, np.zeros(1000))
+    transport = np.resize(novelty.compute_wasserstein_scores(NEW, OLD), 16)
     sides = []
     monkeypatch.setattr(novelty, "_ROWS", 6)
     monkeypatch.setattr(novelty, "cdist", lambda *a: sides.extend(map(len, a[:2])) or cdist(*a))
-    assert_close(novelty.density_scores(present, np.zeros(1000)), density, 1e-9)
-    np.testing.assert_allclose(novelty.wasserstein_scores(present, recent), transport)
+    assert_close(novelty.compute_density_scores(present, np.zeros(1000)), density, 1e-9)
+    np.testing.assert_allclose(novelty.compute_wasserstein_scores(present, recent), transport)
     assert max(sides) == 6
 
 
@@ -71,9 +71,7 @@ def test_the_estimate_is_method_d_and_the_logs_stay_raw():
         blend = 0.75 * stats.zscore(rewards)
         if recent is not None:
             costs = cdist(recent, behaviors, "sqeuclidean")
-            blend += 0.25 * stats.zscore(
-                novelty.transport_potentials(costs, 0.05 * costs.mean())[1]
-            )
+            blend += 0.25 * stats.zscore(novelty.solve_transport(costs, 0.05 * costs.mean())[1])
         noise = [reference.direction(1, step, k, before, "gaussian")[0] for k in range(4)]
         wanted = np.tensordot(blend[::2] - blend[1::2], noise, 1) / (2 * 0.3 * 4)
         assert_close([numbers(model.network.weights)[0] - before[0]], [wanted])

@@ -9,7 +9,7 @@ from scipy import stats
 
 from keras_es import ESModel, Novelty, Swarm
 from keras_es.fitness import BlackBox, Minimize
-from keras_es.simulation.simulation import for_comparing, for_logs
+from keras_es.simulation.rounding import round_for_comparing, round_for_logs
 from keras_es.strategies import ARS, PGPE, SNES, OpenES, RandomWalk
 from tests.helpers import assert_close, assert_identical, cosine, numbers, sized
 from tests.simulation.toys import linear, simulated
@@ -73,7 +73,7 @@ def test_an_offset_does_not_change_whom_a_swarm_keeps():
     ],
 )
 def test_scores_keep_their_order_and_their_ties(scores):
-    got = for_comparing(np.array([*scores, np.nan, np.inf, -np.inf]))
+    got = round_for_comparing(np.array([*scores, np.nan, np.inf, -np.inf]))
     got = ops.convert_to_numpy(got + 0)  # a backend may take the very smallest numbers for zero
     assert np.isnan(got[-3:]).all()
     assert np.isfinite(got[:-3]).all()
@@ -82,4 +82,4 @@ def test_scores_keep_their_order_and_their_ties(scores):
 
 def test_scores_of_which_none_is_finite_stay_so():
     scores = np.array([np.nan, -np.inf])
-    assert not np.isfinite(numbers([for_comparing(scores), for_logs(scores)])).any()
+    assert not np.isfinite(numbers([round_for_comparing(scores), round_for_logs(scores)])).any()

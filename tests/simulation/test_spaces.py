@@ -8,7 +8,7 @@ from keras import layers, ops
 
 from keras_es import Swarm
 from keras_es.fitness import Gym
-from keras_es.simulation.policy import Perceptron
+from keras_es.simulation.perceptron import Perceptron
 from keras_es.strategies import OpenES, RandomWalk
 from tests.helpers import extras_of
 from tests.simulation.toys import Drift, linear, recording, simulated
@@ -125,7 +125,7 @@ def test_dense_layers_in_numpy_equal_those_of_keras(activation):
         rng.normal(size=shape).astype("float32")
         for shape in [(5, 6, 4), (5, 4), (4, 2), (5, 7, 2, 3)]
     )
-    got = Perceptron.of(network).bound([kernels, biases, last])(x)
+    got = Perceptron.of(network).bind([kernels, biases, last])(x)
     for candidate in range(5):
         network.set_weights([kernels[candidate], biases[candidate], last])
         np.testing.assert_allclose(got[candidate], network(x[candidate]), atol=1e-5)

@@ -20,9 +20,10 @@ from gymnasium.envs.registration import EnvSpec
 from keras import layers, ops
 
 from keras_es.fitness import BlackBox, Gym
-from keras_es.simulation.messages import Failure, Job, Task
-from keras_es.simulation.shipping import Caller
-from keras_es.simulation.workers import Pool
+from keras_es.simulation.messages import Job, Task
+from keras_es.workers.caller import Caller
+from keras_es.workers.errors import Failure
+from keras_es.workers.pool import Pool
 from tests.helpers import assert_identical
 from tests.simulation.toys import Drift, JointError, simulated
 
@@ -87,9 +88,7 @@ def test_a_timeout_alone_starts_a_worker_and_ctrl_c_ends_it(monkeypatch):
         def run(self, task):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(
-        "keras_es.simulation.workers.Process", lambda setup: Interrupted([], events)
-    )
+    monkeypatch.setattr("keras_es.workers.processes.Process", lambda setup: Interrupted([], events))
     with pytest.raises(KeyboardInterrupt):
         simulated(BlackBox(lambda policy, seed: 0, timeout=60)).fit(verbose=0)
     assert events == ["load", "kill"]
@@ -122,7 +121,7 @@ class DeviceError(OSError):
 )
 def test_an_error_comes_back_whole(error):
     BaseException.__setattr__(error, "__cause__", JointError(1, "first"))
-    got = Failure.of(error, cloudpickle).error()
+    got = Failure.of(error, cloudpickle).rebuild_error()
     assert (type(got), str(got), repr(got)) == (type(error), str(error), repr(error))
     for name in ("code", "joint", "errno", "filename", "pos", "returncode", "name"):
         assert getattr(got, name, None) == getattr(error, name, None)
@@ -134,7 +133,7 @@ def test_an_error_that_cannot_be_sent_brings_its_text():
     class Locked(Exception):
         lock = threading.Lock()
 
-    got = Failure.of(Locked("joint limit"), cloudpickle).error()
+    got = Failure.of(Locked("joint limit"), cloudpickle).rebuild_error()
     assert isinstance(got, RuntimeError)
     assert "Locked: joint limit" in str(got)
 
@@ -143,7 +142,7 @@ def test_a_worker_takes_over_the_callers_settings(monkeypatch):
     spec = EnvSpec("Locked-v0", Drift, kwargs={"log": threading.Lock()})
     monkeypatch.setattr(gymnasium, "registry", {spec.id: spec})
     with np.errstate(divide="raise"):
-        caller = Caller.here(cloudpickle)
+        caller = Caller.capture(cloudpickle)
     with np.errstate():
         caller.imitate()
         assert np.geterr()["divide"] == "raise"
@@ -154,7 +153,7 @@ def test_a_worker_takes_over_the_callers_settings(monkeypatch):
 class Scripted:
     """A worker whose runs go as a shared script says, and then well."""
 
-    deaths = (ConnectionError,)
+    death_errors = (ConnectionError,)
 
     def __init__(self, script, events):
         self.script, self.events = script, events
@@ -170,7 +169,7 @@ class Scripted:
         if fate == "die":
             future.set_exception(ConnectionError())
         elif fate == "well":
-            future.set_result(task.position)
+            future.set_result(task.chunk_index)
         return future
 
     def kill(self):
