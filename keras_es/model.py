@@ -9,20 +9,18 @@ from typing import Any, Self
 
 import keras
 from keras import ops
-from keras.saving import serialize_keras_object
 
 from keras_es import saving, strategies
 from keras_es.backends import Trainer, backend, descent
 from keras_es.backends.host import own_errors
 from keras_es.core import Batch, Logs, Tensor, Tree, checks, compat, trees
 from keras_es.core.compat import call_network, file_utils, overriding, print_msg
-from keras_es.graph.network import alterations, network_config
 from keras_es.layers import hosts_of
 from keras_es.objectives import LossObjective
-from keras_es.saving import exporting
+from keras_es.saving import exporting, upgrade
 from keras_es.saving.files import replacing_backups
-from keras_es.saving.lora import Unmerged, guard_save
-from keras_es.saving.upgrade import AfterLoading, fold_statistics
+from keras_es.saving.lora import guard_save
+from keras_es.saving.unmerged import Unmerged
 from keras_es.simulation.messages import Unwrapping
 from keras_es.simulation.novelty import Novelty
 from keras_es.sources import Choices, Compiled, Request, planning, refusals
@@ -30,15 +28,15 @@ from keras_es.sources.simulator import blank_batch, evaluate_arguments, fit_argu
 from keras_es.sparsity import Sparsity
 from keras_es.step import labels
 from keras_es.step.changes import refresh_untraced_code, traced_code
-from keras_es.step.logs import ProgressBar, without_training_logs
-from keras_es.step.run import LOST, Run
-from keras_es.step.validation import GatheringTestFunction, TrainingData, accumulates
+from keras_es.step.logs import list_callbacks, with_progress_bar, without_training_logs
+from keras_es.step.run import Run, unless_lost
+from keras_es.step.validation import GatheringTestFunction, TrainingData, scores_batch_by_batch
 from keras_es.step.variables import Extras, Progress
 from keras_es.strategies.base import BaseStrategy
 from keras_es.swarm import Swarm
 
 
-def _of_network(name: str) -> property:
+def _network_property(name: str) -> property:
     return property(lambda model: getattr(model.network, name), doc=f"The network's `{name}`.")
 
 
@@ -76,8 +74,12 @@ class ESModel(Trainer):
     test_function: Any
     _gathering: GatheringTestFunction | None = None  # during an evaluation that needs it
 
-    input, inputs, input_shape = map(_of_network, ("input", "inputs", "input_shape"))
-    output, outputs, output_shape = map(_of_network, ("output", "outputs", "output_shape"))
+    input = _network_property("input")
+    inputs = _network_property("inputs")
+    input_shape = _network_property("input_shape")
+    output = _network_property("output")
+    outputs = _network_property("outputs")
+    output_shape = _network_property("output_shape")
 
     def __init__(
         self,
@@ -104,23 +106,26 @@ class ESModel(Trainer):
         super().__init__(network, name=name, dtype=network.dtype_policy, autocast=False)
         self.supports_masking = True  # the network sets its own masks
         self._network = network
-        self._unmerged = Unmerged(network)
         guard_save(network)
-        self._when_loaded = AfterLoading(self._upgrade)
+        # Keras saves and loads these two after the network, in the order of their names.
+        self._unmerged = Unmerged(network)
+        self._when_loaded = upgrade.AfterLoading(self._finish_loading)
         self._jit_is_automatic = True
         request = Request(novelty=novelty, sparsity=sparsity, memory_budget=memory_budget)
-        progress, extras = Progress(self.add_weight, seed), Extras(compat.own_buffers(self))
+        progress = Progress(self.add_weight, seed)
+        extras = Extras(compat.own_buffers(self))
         self._run = Run(network, strategies.identified(strategy), request, progress, extras)
         self._run.configure(fitness=fitness, swarm=swarm)
 
     def train_step(self, *args: Tree) -> Tree:
         """One step. Keras passes the batch, and on JAX the variables' values before it."""
-        with self._stepping(*args) as (data, result):
+        with self._stepping(*args) as (data, make_result):
             batch = Batch(*keras.utils.unpack_x_y_sample_weight(data))
-            before, info = self._run.read()
-            after, report = self._run.prepared(before, batch, info)  # see `Step.update`
-            logs = self._run.write(before, after, report, batch, info)
-            return result({**self.get_metrics_result(), **logs})
+            step = self._run.prepared  # a `Step`: a pure function of the variables' values
+            start = self._run.start_step()
+            state, report = step(start.state, batch, start.info)
+            logs = self._run.finish_step(start, state, report, batch)
+            return make_result({**self.get_metrics_result(), **logs})
 
     @property
     def network(self) -> keras.Model:
@@ -135,11 +140,11 @@ class ESModel(Trainer):
     @property
     def fitness(self) -> Any:
         """The score that is maximised, or None. It may be set between two calls of `fit`."""
-        return None if self._run.given["fitness"] is LOST else self._run.given["fitness"]
+        return unless_lost(self._run.given["fitness"])
 
     @fitness.setter
     def fitness(self, fitness: Any) -> None:
-        self._configure(fitness=fitness)
+        self._replace_setting("fitness", fitness)
 
     @property
     def swarm(self) -> Swarm | None:
@@ -148,17 +153,19 @@ class ESModel(Trainer):
 
     @swarm.setter
     def swarm(self, swarm: Swarm | None) -> None:
-        self._configure(swarm=swarm)
+        self._replace_setting("swarm", swarm)
 
-    def _configure(self, **changes: Any) -> None:
+    def _replace_setting(self, name: str, value: Any) -> None:
+        """Set the "fitness" or the "swarm"."""
         if self._run.data is not None:
             raise ValueError(
-                f"`{next(iter(changes))}` cannot be replaced during `fit`. Set it between two "
+                f"`{name}` cannot be replaced during `fit`. Set it between two "
                 "calls, or let the callback change a value that the function reads."
             )
-        self._run.configure(**changes)
-        self._upgrade()
-        self.train_function = self.test_function = None
+        self._run.configure(**{name: value})
+        self._finish_loading()  # an old file's policy may have been waiting for its environment
+        self.train_function = None
+        self.test_function = None
         if self.compiled and self._jit_is_automatic and not self.run_eagerly:
             compat.set_jit_compile(self, compat.supports_xla(self) and self._prefers_xla())
 
@@ -173,8 +180,10 @@ class ESModel(Trainer):
     @property
     def weights(self) -> list[keras.Variable]:
         """The network's weights, then the state of the training run, such as its seed and step."""
-        optional = set(map(id, self._run.extras.optional)) if "_run" in vars(self) else ()
-        return [weight for weight in super().weights if id(weight) not in optional]
+        if "_run" not in vars(self):  # Keras may ask during `__init__`
+            return super().weights
+        optional_ids = {id(variable) for variable in self._run.extras.optional}
+        return [weight for weight in super().weights if id(weight) not in optional_ids]
 
     @property
     def built(self) -> bool:
@@ -196,8 +205,8 @@ class ESModel(Trainer):
         given = inspect.signature(super().compile).bind(*args, **kwargs).arguments
         if not self.strategy._uses_optimizer:
             given["optimizer"] = "sgd"  # Keras's trainer needs one, and this one has no slots
-        self._run.forget(Choices())
-        self._run.doubt_sigma()
+        self._run.discard_step(Choices())
+        self._run.restart_adaptation()
         with compat.without_cudnn(self):
             super().compile(**given)
         self._jit_is_automatic = given.get("jit_compile", "auto") == "auto"
@@ -213,20 +222,13 @@ class ESModel(Trainer):
         """
         given = inspect.signature(super().fit).bind(*args, **kwargs).arguments
         self._require_data("fit", given.get("x"))
-        listed = getattr(given.get("callbacks"), "callbacks", None)  # of a `CallbackList`
-        callbacks = keras.tree.flatten(listed or given.get("callbacks") or [])
-        has_bar = any(isinstance(one, keras.callbacks.ProgbarLogger) for one in callbacks)
-        if given.get("verbose", "auto") and listed is None and not has_bar:
-            given["callbacks"] = [*callbacks, ProgressBar()]
-        with self._own_errors(), replacing_backups(callbacks), ExitStack() as stack:
-            stack.enter_context(self._carrying_labels())
-            if not self._has_data:
-                given = fit_arguments(given)
-            stack.enter_context(self._run.counting_apart())
-            stack.enter_context(self._session())
+        given = with_progress_bar(given)
+        if not self._has_data:
+            given = fit_arguments(given)
+        with self._calling_user_code(), replacing_backups(list_callbacks(given)), self._session():
             data = TrainingData(given)
-            stack.enter_context(overriding(self._run, data=data))
-            return super().fit(**data.arguments)
+            with overriding(self._run, data=data):
+                return super().fit(**data.arguments)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`. A simulator takes no data: `steps` counts fresh episodes."""
@@ -234,7 +236,8 @@ class ESModel(Trainer):
             with self._evaluating(one_batch=False), self._run.session():
                 return super().evaluate(*args, **kwargs)
         given = inspect.signature(super().evaluate).bind(*args, **kwargs).arguments
-        given = evaluate_arguments(given.pop("kwargs", {}) | given)
+        other_keywords = given.pop("kwargs", {})
+        given = evaluate_arguments(other_keywords | given)
         self._check_compiled("evaluate")
         with self._session():
             return super().evaluate(**given)
@@ -244,8 +247,8 @@ class ESModel(Trainer):
         with self._evaluating(one_batch=True):
             result = super().test_on_batch(*args, **kwargs)
             self._finish_gathering({})
-            counts = self._run.count_solves()
-        return result | counts if isinstance(result, dict) else result
+            solves = self._run.count_solves()
+        return result | solves if isinstance(result, dict) else result
 
     def estimate_gradient(
         self, x: Tree = None, y: Tree = None, sample_weight: Tree = None, *, step: int | None = None
@@ -264,27 +267,27 @@ class ESModel(Trainer):
         Returns:
             A tensor for each of `network.trainable_variables`, signed for a descending optimizer.
         """
-        data = self._one_batch("estimate_gradient", x, y, sample_weight)
+        data = self._check_batch("estimate_gradient", x, y, sample_weight)
         data = trees.to_tensors(self._keep_labels_whole(data))
-        with self._own_errors():
+        with self._explaining_errors():
             self._prepare(data)
             self._settle_xla()
-            return self._run.estimate(Batch(*data), step)
+            return self._run.estimate_gradient(Batch(*data), step)
 
     def train_on_batch(
         self, x: Tree = None, y: Tree = None, sample_weight: Tree = None, *args: Any, **kwargs: Any
     ) -> Any:
         """As `keras.Model.train_on_batch`. The population's logs need `return_dict=True`."""
-        data = self._one_batch("train_on_batch", x, y, sample_weight)
-        with self._own_errors(), self._run.counting_apart(), self._carrying_labels():
+        data = self._check_batch("train_on_batch", x, y, sample_weight)
+        with self._calling_user_code():
             result = super().train_on_batch(*data, *args, **kwargs)
-            counts = self._run.count_solves()
-        self._run.finish_steps()
-        return result | counts if isinstance(result, dict) else result
+            solves = self._run.count_solves()
+        self._run.publish()
+        return result | solves if isinstance(result, dict) else result
 
     def export_walker(self, index: int) -> keras.Model:
         """A copy of the network that holds one walker. The last, `swarm.walkers`, is the elite."""
-        return exporting.walker(self._run, index)
+        return exporting.export_walker(self._run, index)
 
     def export_policy(self) -> keras.Model:
         """A plain Keras model from a batch of raw observations to their actions.
@@ -292,7 +295,7 @@ class ESModel(Trainer):
         For a `Gym` it holds a copy of the network, the encoding of choices as one-hot vectors, and
         the choice or clipping of the action. For a `BlackBox` it is a copy of the network.
         """
-        return exporting.policy(self._run)
+        return exporting.export_policy(self._run)
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.export`, of the network."""
@@ -316,8 +319,9 @@ class ESModel(Trainer):
     ) -> None:
         """Prints the network's summary, then the strategy and how each layer is perturbed."""
         self.network.summary(line_length, positions, print_fn, *args, **kwargs)
+        print_line = print_msg if print_fn is None else print_fn
         for line in self._run.summary_lines():
-            (print_fn or print_msg)(line)
+            print_line(line)
 
     # The loss and the logs.
 
@@ -327,14 +331,14 @@ class ESModel(Trainer):
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        metrics = [
-            m for m in super().metrics if m is not compat.loss_tracker(self) or self._has_loss
-        ]
-        return [
-            *metrics,
-            *compat.own_metrics(self.network),
-            *(self._run.logs if self.compiled else []),
-        ]
+        metrics = []
+        for metric in super().metrics:
+            if metric is not compat.loss_tracker(self) or self._has_loss:
+                metrics.append(metric)
+        metrics += compat.own_metrics(self.network)
+        if self.compiled:
+            metrics += self._run.logs
+        return metrics
 
     def compute_loss(
         self,
@@ -354,8 +358,9 @@ class ESModel(Trainer):
     def compute_metrics(self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None) -> Logs:
         if self._gathering:
             logs = super().compute_metrics(x, y, y_pred, sample_weight)
-            return logs | self._gathering.arguments(y, y_pred, sample_weight)
-        if scorer := self._run.request.scorer:
+            return logs | self._gathering.log_arguments(y, y_pred, sample_weight)
+        scorer = self._run.request.scorer
+        if scorer is not None:
             scorer.update_state(y, y_pred, sample_weight)
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
@@ -365,25 +370,38 @@ class ESModel(Trainer):
     def make_test_function(self, force: bool = False) -> None:
         super().make_test_function(force)
         if self._gathering and self.test_function is not self._gathering:
-            self._gathering.function, self.test_function = self.test_function, self._gathering
+            self._gathering.function = self.test_function
+            self.test_function = self._gathering
 
     @contextmanager
     def _evaluating(self, one_batch: bool) -> Iterator[None]:
-        """Where the fitness may score whole batches, each test step hands its predictions out."""
-        scorer: Any = self._run.request.scorer
-        gathering = self.test_function
-        check = getattr(self._run.step and self._run.step.source, "check", None)
-        with self._own_errors(), self._run.counting_apart(), ExitStack() as stack:
-            stack.enter_context(self._carrying_labels())
-            if gathering is None and scorer and not accumulates(scorer, check):
-                gathering = GatheringTestFunction(scorer)
-            if isinstance(gathering, GatheringTestFunction):
+        """The context of an evaluation.
+
+        Where the fitness may score whole batches, each test step hands its predictions out.
+        """
+        with self._calling_user_code(), ExitStack() as stack:
+            gathering = self._choose_gathering()
+            if gathering is not None:
                 gathering.reset(one_batch)
                 stack.enter_context(overriding(self, _gathering=gathering, steps_per_execution=1))
                 compat.validate_step_by_step(self)
             yield
 
+    def _choose_gathering(self) -> GatheringTestFunction | None:
+        """The test function that gathers predictions, if the fitness needs one."""
+        if isinstance(self.test_function, GatheringTestFunction):
+            return self.test_function
+        scorer: Any = self._run.request.scorer
+        if self.test_function is not None or scorer is None:
+            return None
+        step = self._run.step
+        check = None if step is None else getattr(step.source, "check", None)
+        if scores_batch_by_batch(scorer, check):
+            return None
+        return GatheringTestFunction(scorer)
+
     def _finish_gathering(self, logs: Logs) -> Logs:
+        """Score any gathered predictions, and return the logs with that fitness."""
         if not self._gathering:
             return logs
         with self._undistributed():
@@ -391,18 +409,26 @@ class ESModel(Trainer):
         return logs | {"fitness": self.get_metrics_result()["fitness"]}
 
     @contextmanager
-    def _own_errors(self) -> Iterator[None]:
+    def _calling_user_code(self) -> Iterator[None]:
+        """The context of `fit`, of an evaluation and of a single batch."""
+        with self._explaining_errors(), self._run.counting_solves_apart(), self._carrying_labels():
+            yield
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        """Name a layer that cannot be traced, and raise a NumPy function's error as it was."""
         with refusals.naming_untraceable_layers(self.network), own_errors(self._run.hosts):
             yield
 
     def _carrying_labels(self) -> compat.Context:
+        """Within this block, labels beyond 32 bits reach JAX's step whole, or are refused."""
         if keras.backend.backend() != "jax":
             return nullcontext()
         return compat.changing_jax_batches(self._keep_labels_whole)
 
     def _keep_labels_whole(self, data: Tree) -> Tree:
-        request = self._run.request
-        return labels.keep_whole(data, request, self._has_loss or compat.has_compiled_metrics(self))
+        has_loss_or_metrics = self._has_loss or compat.has_compiled_metrics(self)
+        return labels.keep_whole(data, self._run.request, has_loss_or_metrics)
 
     # Saving.
 
@@ -412,46 +438,35 @@ class ESModel(Trainer):
         """As `keras.Model.save`. An earlier file is replaced only when the new one is whole."""
         if zipped is False and not file_utils.is_remote_path(filepath):
             Path(filepath).parent.mkdir(parents=True, exist_ok=True)
-        saving.write(functools.partial(super().save, zipped=zipped, **kwargs), filepath, overwrite)
+        save = functools.partial(super().save, zipped=zipped, **kwargs)
+        saving.write_safely(save, filepath, overwrite)
 
     def save_weights(
         self, filepath: Any, overwrite: bool = True, max_shard_size: float | None = None
     ) -> None:
         """As `keras.Model.save_weights`. It replaces an earlier file as `save` does."""
         save = functools.partial(super().save_weights, max_shard_size=max_shard_size)
-        saving.write(save, filepath, overwrite)
+        saving.write_safely(save, filepath, overwrite)
 
     def get_config(self) -> dict[str, Any]:
-        run = self._run
-        return {
-            "format_version": saving.FORMAT_VERSION,
-            "name": self.name,
-            "network": network_config(self.network),
-            "alterations": alterations(self.network),
-            "strategy": serialize_keras_object(run.given_strategy or "auto"),
-            "novelty": serialize_keras_object(run.request.novelty),
-            "sparsity": serialize_keras_object(run.request.sparsity),
-            **{name: saving.to_config(given) for name, given in run.given.items()},
-            "seed": run.progress.given_seed,
-            "memory_budget": run.request.memory_budget,
-        }
+        return saving.model_config(self.name, self._run)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        return cls(**saving.model_arguments(config, custom_objects))
+        return cls(**saving.read_model_config(config, custom_objects))
 
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()
         if not config:
             return config
         jit_compile = "auto" if self._jit_is_automatic else config["jit_compile"]
-        ours = saving.compile_entries(self._run.choices, self.network)
-        return {**config, "jit_compile": jit_compile, **ours}
+        our_entries = saving.compile_entries(self._run.choices, self.network)
+        return {**config, "jit_compile": jit_compile, **our_entries}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        arguments, choices = saving.compile_arguments(config, self.network)
+        arguments, choices = saving.read_compile_config(config, self.network)
         self.compile(**arguments)
-        self._run.forget(choices)
+        self._run.discard_step(choices)
         self._build_optimizer()
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
@@ -460,9 +475,9 @@ class ESModel(Trainer):
     def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
         saving.load_state(self._run, store)
 
-    def _upgrade(self) -> None:
+    def _finish_loading(self) -> None:
         guard_save(self.network)  # a loaded network may not have had its LoRA when it was wrapped
-        fold_statistics(self._run, getattr(self, "optimizer", None))
+        upgrade.fold_statistics(self._run, getattr(self, "optimizer", None))
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """As `keras.Model.load_weights`. After `compile`, it restores the optimizer's state too."""
@@ -498,25 +513,36 @@ class ESModel(Trainer):
         with self._undistributed():
             if self._has_data and not self.built:
                 self(batch.x, training=False)
-            self._run.prepare(self._as_compiled(), batch)
+            network, request = upgrade.set_up_training(self._run)
+            compiled = self._as_compiled()._replace(network=network)
+            self._run.prepare(compiled, request, batch)
         if self._has_data:
             compat.set_jit_compile(self, bool(self._run.choices.jit_compile))
         self.train_function = None
 
     def _settle_xla(self) -> None:
         if self._has_data and self._run.choices.jit_compile is None:
-            history = getattr(self, "history", None) if self._run.data else None
-            plan = getattr(history, "params", None) or {}
+            planned_steps = self._count_planned_steps()
             with self._undistributed(writes=False):
-                self._run.settle_xla((plan.get("epochs") or 0) * (plan.get("steps") or 0))
+                self._run.settle_xla(planned_steps)
             compat.set_jit_compile(self, bool(self._run.choices.jit_compile))
 
+    def _count_planned_steps(self) -> int:
+        """The steps of the running `fit`; 0 outside one, or where its data has no known length."""
+        if self._run.data is None:
+            return 0
+        params = getattr(getattr(self, "history", None), "params", None)
+        if not params or not params.get("epochs") or not params.get("steps"):
+            return 0
+        return params["epochs"] * params["steps"]
+
     def _as_compiled(self) -> Compiled:
-        loss, compute = compat.compiled_loss(self), functools.partial(compat.compute_loss, self)
+        loss = compat.compiled_loss(self)
+        compute_loss = functools.partial(compat.compute_loss, self)
         return Compiled(
             network=self.network,
             optimizer=self.optimizer,
-            loss=LossObjective(compute, loss, self._overrides_loss),
+            loss=LossObjective(compute_loss, loss, self._overrides_loss),
             has_loss_or_metrics=loss is not None or compat.has_compiled_metrics(self),
             penalties=lambda: self.losses,
             update_metrics=self._update_metrics,
@@ -529,6 +555,7 @@ class ESModel(Trainer):
         )
 
     def _update_metrics(self, batch: Batch, predictions: Tree) -> list[Tensor]:
+        """Count the predictions in the loss and the metrics. Returns their variables' values."""
         loss = compat.compute_loss(self, batch.x, batch.y, predictions, batch.sample_weight)
         compat.loss_tracker(self).update_state(loss, sample_weight=batch.size)
         self.compute_metrics(batch.x, batch.y, predictions, batch.sample_weight)
@@ -548,7 +575,8 @@ class ESModel(Trainer):
         refresh_untraced_code(self._run)
 
     def _play(self, data: Tree) -> Tensor:
-        return self._run.play(len(keras.tree.flatten(data)[0]))
+        blank_rows = keras.tree.flatten(data)[0]
+        return self._run.play(episodes=len(blank_rows))
 
     def _count(self, returns: Tensor) -> Logs:
         return self.compute_metrics(None, None, returns)
@@ -567,8 +595,8 @@ class ESModel(Trainer):
         return scorer is not None and not scorer.built
 
     def _finish_logs(self, logs: Logs) -> Logs:
-        if "evaluations" in logs:
-            self._run.finish_steps()
+        if "evaluations" in logs:  # they are those of training
+            self._run.publish()
         logs = self._finish_gathering(logs)
         return logs | self._run.count_solves()
 
@@ -584,17 +612,14 @@ class ESModel(Trainer):
                 "The `ESModel` is not compiled. Call `model.compile(optimizer=..., loss=...)` "
                 f"before `{method_name}`; compiling the network inside it is not enough."
             )
-        lost = [name for name, given in self._run.given.items() if given is LOST]
-        if method_name == "evaluate":
-            lost = [
-                name for name in lost if name == "fitness" and compat.compiled_loss(self) is None
-            ]
-        for name in lost:
-            raise ValueError(
-                f"This model was trained with a {name} that its file could not hold, such as one "
-                f"with a lambda or a cluster's address. Set `model.{name} = ...` to go on, or to "
-                "None to do without."
-            )
+        # An evaluation needs no swarm, and with a loss it can do without the fitness too.
+        is_training = method_name != "evaluate"
+        if is_training or compat.compiled_loss(self) is None:
+            self._run.check_not_lost("fitness")
+        if is_training:
+            self._run.check_not_lost("swarm")
+
+    # Steps that the methods above share.
 
     def _require_data(self, method_name: str, x: Tree) -> None:
         self._check_compiled(method_name)
@@ -605,7 +630,8 @@ class ESModel(Trainer):
             )
         refusals.check_preprocessed(self.network, x)
 
-    def _one_batch(self, method_name: str, x: Tree, y: Tree, sample_weight: Tree) -> Tree:
+    def _check_batch(self, method_name: str, x: Tree, y: Tree, sample_weight: Tree) -> Tree:
+        """Returns the batch as Keras packs it, which for a simulator is a blank one."""
         self._require_data(method_name, x)
         if self._has_data:
             return x, y, sample_weight
@@ -613,6 +639,7 @@ class ESModel(Trainer):
         return blank_batch(), None, None
 
     def _session(self) -> ExitStack:
+        """Start any workers and environments. They live until the returned context ends."""
         if not self._has_data:
             self._prepare(trees.to_tensors((blank_batch(),)))
         with ExitStack() as stack:
@@ -622,7 +649,7 @@ class ESModel(Trainer):
 
     @property
     def _has_loss(self) -> bool:
-        """With a fitness, the loss is optional."""
+        """Whether there is a loss to compute. With a fitness, it is optional."""
         return (
             self._overrides_loss
             or compat.compiled_loss(self) is not None
@@ -640,7 +667,7 @@ class ESModel(Trainer):
 
 
 def run_of(model: ESModel) -> Run:
-    """For this package's callbacks and files. It is not public."""
+    """The model's run, for this package's callbacks and files. It is not public."""
     return model._run
 
 

@@ -15,14 +15,16 @@ from keras_es.sampling.candidates import Layout, NoiseSpec, Pass
 from keras_es.simulation.players import compiled_with
 from keras_es.simulation.policy import Compiling
 from keras_es.simulation.simulation import Simulation, SimulatorPass
-from keras_es.sources import Choices, Compiled, Request, Source, planning, refusals
+from keras_es.sources import Choices, Compiled, Request, Source, no_metrics, planning, refusals
 
-_DATA = ("x", "y", "sample_weight", "class_weight", "validation_data")
+_DATA_ARGUMENTS = ("x", "y", "sample_weight", "class_weight", "validation_data")
 _EPISODES_AT_ONCE = 256
 _MOST_ROWS = 10_000_000
 
 
 class SimulatorSource(Source):
+    """Scores the network and its candidates by the episodes that they play."""
+
     def __init__(
         self, compiled: Compiled, request: Request, choices: Choices, batch: Batch
     ) -> None:
@@ -30,48 +32,56 @@ class SimulatorSource(Source):
         if jit_compile is None and not planning.prefers_xla(compiled.network, request):
             jit_compile = False
         compiling = Compiling(compiled.run_eagerly, jit_compile)
-        self.simulations = [
-            Simulation(compiled.network, scorer.simulator, scorer.sign, compiling)
-            for scorer in (request.scorer, request.reward)
-            if scorer and scorer.simulator
-        ]
+        simulations = []
+        for scorer in (request.scorer, request.reward):
+            if scorer and scorer.simulator:
+                simulation = Simulation(compiled.network, scorer.simulator, scorer.sign, compiling)
+                simulations.append(simulation)
+        self.simulations = simulations
+
         super().__init__(compiled, request, choices)
         refusals.check_trainable(self.pure)
         descent.build(compiled.optimizer, self.pure.weights)
-        self.choices, self._batch = Choices(sigma=planning.policy_sigma(self.pure.weights)), batch
-        self.normalization = self.simulations[0].normalization(choices.normalizes_in_front)
+        self.choices = Choices(sigma=planning.policy_sigma(self.pure.weights))
+        self.normalization = self.simulations[0].normalization(False)
+        self._blank_batch = batch
 
     def run(self, state: State, batch: Batch, key: Key, layers: Sequence[LayerInfo] = ()) -> Pass:
-        count = functools.partial(self.compiled.update_metrics, batch)
-        return SimulatorPass(self.simulations[0], self.normalization, self.pure, count, state, key)
+        simulation = self.simulations[0]
+        update_metrics = functools.partial(self.compiled.update_metrics, batch)
+        return SimulatorPass(simulation, self.normalization, self.pure, update_metrics, state, key)
 
     def reward(self, state: State, batch: Batch, key: Key) -> Clean:
         simulation = self.simulations[1]
-        return SimulatorPass(
-            simulation, self.normalization, self.pure, lambda _: [], state, key
-        ).clean
+        skip_metrics = functools.partial(no_metrics, batch)
+        played = SimulatorPass(simulation, self.normalization, self.pure, skip_metrics, state, key)
+        return played.clean
 
     def plan(
         self, spec: NoiseSpec | None, chunk_size: int | None
     ) -> tuple[Layout, list[LayerInfo]]:
-        for simulation in self.simulations if chunk_size else ():
-            episodes = simulation.player.episodes if chunk_size != 1 else 1
-            simulation.at_once = int(chunk_size or 1) * episodes
-        matrices = frozenset(
-            i for i, weight in enumerate(self.pure.weights) if len(weight.shape) == 2
-        )
-        size = int(chunk_size or self.simulations[0].player.block_size)
-        return Layout(size, matrices, bind=compiled_with), []
+        if chunk_size:
+            chunk_size = int(chunk_size)
+            for simulation in self.simulations:
+                # A chunk of one means one environment, whatever the episodes of a candidate.
+                episodes = 1 if chunk_size == 1 else simulation.player.episodes
+                simulation.at_once = chunk_size * episodes
+        else:
+            chunk_size = int(self.simulations[0].player.block_size)
+        weights = self.pure.weights
+        matrices = frozenset(i for i, weight in enumerate(weights) if len(weight.shape) == 2)
+        return Layout(chunk_size, matrices, bind=compiled_with), []
 
     @functools.cached_property
     def behavior(self) -> Tree:
-        """What the network does now, if the simulator tells. It costs a rollout."""
+        """What the network does as it stands, if the simulator tells. It costs a rollout."""
         state = backend.read(State(self.pure.weights, self.pure.buffers, [], {}))
         if self.normalization:
-            state = self.normalization.with_statistics(state, lambda _, first: first)
-        return self.run(state, self._batch, noise.key_of(0)).clean.behavior
+            state = self.normalization.with_statistics(state, restore=lambda _, first: first)
+        return self.run(state, self._blank_batch, noise.key_of(0)).clean.behavior
 
     def required_behavior(self, reader: str) -> Tensor:
+        """The `behavior`, for a `reader` that cannot do without one and is named in the refusal."""
         if not ops.is_tensor(self.behavior):
             raise ValueError(
                 f"{reader} has no behaviour to read: the `BlackBox` function returns only a score. "
@@ -81,43 +91,49 @@ class SimulatorSource(Source):
 
 
 def blank_batch(rows: int = 1) -> np.ndarray:
+    """Stands for data: a row for each training step, or for each episode of an evaluation."""
     return np.zeros((rows, 1), "float32")
 
 
-def refuse_data(given: dict[str, Any]) -> None:
-    names = [name for name in _DATA if given.get(name) is not None]
-    if names or given.get("validation_split"):
+def refuse_data(arguments: dict[str, Any]) -> None:
+    """Refuse any data among these arguments of `fit`, `evaluate` or a method for one batch."""
+    names = [name for name in _DATA_ARGUMENTS if arguments.get(name) is not None]
+    if arguments.get("validation_split"):
+        names.append("validation_split")
+    if names:
         raise ValueError(
             "A simulator brings its own data. Call `fit(epochs=, steps_per_epoch=, "
             "validation_steps=)` or `evaluate(steps=)`, where the last two count episodes. "
-            f"Received: `{(names or ['validation_split'])[0]}`"
+            f"Received: `{names[0]}`"
         )
 
 
 def fit_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments for Keras's `fit`, from those that the user has given."""
     refuse_data(given)
-    steps, episodes = given.get("steps_per_epoch"), given.get("validation_steps")
-    steps = 1 if steps is None else _rows("steps_per_epoch", steps)
-    x = backend.row_by_row(blank_batch(steps))
-    ours = {"x": x, "batch_size": 1, "shuffle": False, "steps_per_epoch": None}
-    if episodes is not None:
-        ours |= {
-            "validation_data": (blank_batch(_rows("validation_steps", episodes)),),
-            "validation_steps": None,
-            "validation_batch_size": _EPISODES_AT_ONCE,
-        }
-    return given | ours
+    steps = 1
+    if given.get("steps_per_epoch") is not None:
+        steps = _check_rows("steps_per_epoch", given["steps_per_epoch"])
+    arguments = dict(given)
+    arguments["x"] = backend.row_by_row(blank_batch(steps))
+    arguments.update(batch_size=1, shuffle=False, steps_per_epoch=None)
+    if given.get("validation_steps") is not None:
+        episodes = _check_rows("validation_steps", given["validation_steps"])
+        arguments["validation_data"] = (blank_batch(episodes),)
+        arguments.update(validation_batch_size=_EPISODES_AT_ONCE, validation_steps=None)
+    return arguments
 
 
 def evaluate_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments for Keras's `evaluate`, from those that the user has given."""
     refuse_data(given)
     if given.get("steps") is None:
         raise ValueError(
             "Say how many episodes to play: `evaluate(steps=100)`. Received: steps=None"
         )
-    episodes = _rows("steps", given["steps"])
+    episodes = _check_rows("steps", given["steps"])
     return given | {"x": blank_batch(episodes), "batch_size": _EPISODES_AT_ONCE, "steps": None}
 
 
-def _rows(name: str, count: Any) -> int:
+def _check_rows(name: str, count: Any) -> int:
     return checks.integer(name, count, minimum=1, maximum=_MOST_ROWS)

@@ -12,38 +12,41 @@ from keras_es.sources import Request
 
 def keep_whole(data: Tree, request: Request, has_loss_or_metrics: bool) -> Tree:
     """A batch of NumPy arrays, in a form whose labels survive the way to the backend."""
-    if request.scorer is None and request.reward is None:
-        return data
-    if not isinstance(data, tuple | list) or len(data) < 2:
+    scorers = [scorer for scorer in (request.scorer, request.reward) if scorer is not None]
+    has_labels = isinstance(data, tuple | list) and len(data) >= 2
+    if not scorers or not has_labels:
         return data
     x, y, *rest = data
-    wide = list(filter(is_wide, keras.tree.flatten(y)))
-    if not wide or _backend_has_64_bits():
+    wide_labels = [labels for labels in keras.tree.flatten(y) if is_wide(labels)]
+    if not wide_labels or _backend_has_64_bits():
         return data
-    scorers = filter(None, (request.scorer, request.reward))
     if has_loss_or_metrics or not all(scorer.host for scorer in scorers):
         raise ValueError(
             "The labels hold integers beyond 32 bits, which JAX would wrap round on their way to a "
             "loss, a metric or a function in `keras.ops`. Only a `fitness.NumPy` with none of "
             "those beside it gets them whole. Pass them as floats, or in a larger unit. "
-            f"Received: labels up to {np.abs(wide[0]).max()}"
+            f"Received: labels up to {np.abs(wide_labels[0]).max()}"
         )
     return (x, split_wide_integers(y), *rest)
 
 
 def check_first_batch(batch: Batch, request: Request) -> None:
-    """A function in `keras.ops` gets its integers as int32, the dtype of `ops.argmax`."""
+    """Refuse wide labels for a function in `keras.ops`, which gets int32 as `ops.argmax` gives."""
     scorers = (request.scorer, request.reward)
-    if not any(isinstance(one, FunctionScorer) and not one.host for one in scorers):
+    if not any(isinstance(scorer, FunctionScorer) and not scorer.host for scorer in scorers):
         return
-    dense = filter(trees.is_dense, keras.tree.flatten(batch.y))
-    for labels in filter(is_wide, map(ops.convert_to_numpy, dense)):
-        raise ValueError(
-            "The labels hold integers beyond 32 bits, and a fitness in `keras.ops` gets integers "
-            "as int32. Pass them as floats, or in a larger unit, or use `keras_es.fitness.NumPy`. "
-            f"Received: labels up to {np.abs(labels).max()}"
-        )
+    for tensor in keras.tree.flatten(batch.y):
+        if not trees.is_dense(tensor):
+            continue
+        labels = ops.convert_to_numpy(tensor)
+        if is_wide(labels):
+            raise ValueError(
+                "The labels hold integers beyond 32 bits, and a fitness in `keras.ops` gets "
+                "integers as int32. Pass them as floats, or in a larger unit, or use "
+                f"`keras_es.fitness.NumPy`. Received: labels up to {np.abs(labels).max()}"
+            )
 
 
 def _backend_has_64_bits() -> bool:
-    return bool(ops.convert_to_numpy(ops.convert_to_tensor(np.array([2**40]))).item() == 2**40)
+    tensor = ops.convert_to_tensor(np.array([2**40]))
+    return bool(ops.convert_to_numpy(tensor).item() == 2**40)

@@ -5,8 +5,8 @@ A `Run` is a plain object, so Keras neither tracks nor saves what it holds.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -20,7 +20,7 @@ from keras_es.layers import hosts_of
 from keras_es.objectives.function_scorer import FunctionScorer
 from keras_es.objectives.scorers import FitnessLog, resolve
 from keras_es.sampling.adaptation import sigma_factor
-from keras_es.simulation.simulation import episode_seeds, job_for
+from keras_es.simulation.simulation import Simulation, episode_seeds, job_for
 from keras_es.simulation.workers import solving
 from keras_es.sources import Choices, Compiled, Request, refusals
 from keras_es.sources.data import DataSource
@@ -38,7 +38,25 @@ from keras_es.swarm.copying import MEAN_LOGS
 LOST = object()
 
 
+class StepStart(NamedTuple):
+    """What a step starts from."""
+
+    state: State  # the variables' values
+    info: StepInfo  # its number, its key and its sigma
+
+
 class Run:
+    """Stands between a model's variables and its `Step`, which is a pure function of their values.
+
+    Attributes:
+        given_strategy: The user's, or None for "auto".
+        given: The "fitness" and the "swarm" as the user gave them, or `LOST`.
+        request: The model's arguments, with the fitness and the swarm's reward as scorers.
+        choices: The automatic choices so far.
+        step: The one in use. It is None until `prepare` has seen a batch.
+        data: What `fit` is training on, and None outside `fit`.
+    """
+
     def __init__(
         self,
         network: keras.Model,
@@ -47,128 +65,204 @@ class Run:
         progress: Progress,
         extras: Extras,
     ) -> None:
-        """`strategy` is None for "auto"."""
+        self.network = network
         self.given_strategy = strategy
-        self.network, self.request, self.progress, self.extras = network, request, progress, extras
-        # As the user gave them. `LOST` stands for one that the model's file could not hold.
         self.given: dict[str, Any] = {"fitness": None, "swarm": None}
+        self.request = request
+        self.progress = progress
+        self.extras = extras
         self.choices = Choices()
         self.step: Step | None = None
-        self.data: TrainingData | None = None  # during `fit`
+        self.data: TrainingData | None = None
         self._population_log = PopulationLog()
         self._fitness_log: FitnessLog | None = None
         self._swarm_log: MeanLog | None = None
         self._alarm = Alarm()
         self._compiled_estimate: Callable[..., list[Tensor]] | None = None
-        self._sigma_changes: list[Callable[[float], float]] = []
+        self._pending_sigma_changes: list[Callable[[float], float]] = []
         self._in_session = False
 
     @property
     def strategy(self) -> BaseStrategy:
+        """The settings of the strategy in use, with what has been chosen for it."""
         return chosen(self.given_strategy, self.request, self.choices)
 
     @property
-    def logs(self) -> list[keras.Metric]:
-        return list(filter(None, (self._fitness_log, self._population_log, self._swarm_log)))
+    def prepared(self) -> Step:
+        """The step, for a caller that cannot do without one."""
+        if self.step is None:
+            raise RuntimeError(
+                "The model must see one real batch before its step can be traced. Call "
+                "`estimate_gradient` or `train_on_batch` once outside your compiled function."
+            )
+        return self.step
 
     @property
-    def normalizes_in_front(self) -> bool:
-        """Whether the statistics of a file of format 1 still stand beside the network."""
-        held = self.extras.variables
-        return "observations.size" in held and "normalized.is_trained" not in held
+    def logs(self) -> list[keras.Metric]:
+        """The metrics that the run adds to the model's."""
+        logs = (self._fitness_log, self._population_log, self._swarm_log)
+        return [log for log in logs if log is not None]
+
+    @property
+    def hosts(self) -> list[Host]:
+        """What calls NumPy for the fitness, for the swarm's reward and for the network's layers."""
+        return [solver.host for solver in self.request.solvers] + hosts_of(self.network)
+
+    @property
+    def _simulations(self) -> Sequence[Simulation]:
+        return () if self.step is None else self.step.source.simulations
 
     def summary_lines(self) -> list[str]:
-        state = backend.read(self._state) if self.step else None
-        return summary_lines(self.strategy, self.request, self.step, state)
+        return summary_lines(self.strategy, self.request, self.step)
 
-    def forget(self, choices: Choices) -> None:
-        """Have the next batch assemble the step anew, within `choices`."""
-        for simulation in self.step.source.simulations if self.step else ():
-            simulation.player.close()
-        self.choices, self.step, self._compiled_estimate = choices, None, None
+    # Setting up.
 
     def configure(self, **changes: Any) -> None:
-        """Set the fitness, the swarm or both. What is refused changes nothing."""
+        """Set the `fitness`, the `swarm` or both. What is refused changes nothing."""
         given = {**self.given, **changes}
-        fitness, swarm = (None if part is LOST else part for part in given.values())
-        checks.instance("swarm", swarm, Swarm)
-        reward = swarm and swarm.reward
-        request = self.request._replace(
-            scorer=None if fitness is None else resolve(fitness),
-            swarm=swarm,
-            reward=None if reward is None else resolve(reward, name="reward"),
-        )
-        for solver in request.solvers:
-            solver.read_key = self.progress.row_key
-        if not any(part is LOST for part in given.values()):
+        request = self._make_request(unless_lost(given["fitness"]), unless_lost(given["swarm"]))
+        if given["fitness"] is not LOST and given["swarm"] is not LOST:
             strategy = chosen(self.given_strategy, request, Choices())
             refusals.check_request(request, strategy._conflicts(request))
         if self.step and not request.simulates:
             self.step.check_fitness(request.scorer)
 
-        # A loaded model that gets back what it lost goes on exactly as it would have.
-        regained = all(self.given[name] is LOST for name in changes)
-        if "swarm" in changes and not regained:
-            self.extras.drop("swarm")
-        if not regained:
-            self.doubt_sigma()
-        self.forget(self.choices if regained else self.choices.on_any_platform())
-        self.given, self.request, self._alarm = given, request, Alarm()
-        self._fitness_log = request.scorer and FitnessLog(request.scorer)
-        self._swarm_log = swarm and MeanLog(MEAN_LOGS)
+        if all(self.given[name] is LOST for name in changes):
+            # A loaded model that gets back what it lost goes on exactly as it would have.
+            self.discard_step(self.choices)
+        else:
+            if "swarm" in changes:
+                self.extras.drop("swarm")
+            self.restart_adaptation()
+            self.discard_step(self.choices.on_any_platform())
+        self.given = given
+        self.request = request
+        self._alarm = Alarm()
+        self._fitness_log = None if request.scorer is None else FitnessLog(request.scorer)
+        self._swarm_log = None if request.swarm is None else MeanLog(MEAN_LOGS)
 
-    def forget_sigma_changes(self) -> None:
-        """They were meant for a sigma that a file has replaced."""
-        self._sigma_changes.clear()
+    def _make_request(self, fitness: Any, swarm: Swarm | None) -> Request:
+        checks.instance("swarm", swarm, Swarm)
+        scorer = None if fitness is None else resolve(fitness)
+        reward = None
+        if swarm is not None and swarm.reward is not None:
+            reward = resolve(swarm.reward, name="reward")
+        request = self.request._replace(scorer=scorer, swarm=swarm, reward=reward)
+        for solver in request.solvers:
+            solver.read_key = self.progress.row_key
+        return request
+
+    def check_not_lost(self, name: str) -> None:
+        """Refuse to go on without the "fitness" or the "swarm" that the model was saved with."""
+        if self.given[name] is LOST:
+            raise ValueError(
+                f"This model was trained with a {name} that its file could not hold, such as one "
+                f"with a lambda or a cluster's address. Set `model.{name} = ...` to go on, or to "
+                "None to do without."
+            )
+
+    def discard_step(self, choices: Choices) -> None:
+        """Have the next batch assemble the step anew, within `choices`."""
+        for simulation in self._simulations:
+            simulation.player.close()
+        self.choices = choices
+        self.step = None
+        self._compiled_estimate = None
 
     def is_prepared(self) -> bool:
-        weights = list(map(id, self.network.trainable_variables))
-        if self.step is None or list(map(id, self._state.weights)) != weights:
+        """Whether there is a step, and neither freezing nor a file has changed its variables."""
+        if self.step is None:
             return False
-        return self.extras.holds(self._state.extras)  # a file may have brought another
+        step_ids = [id(variable) for variable in self._step_variables.weights]
+        network_ids = [id(variable) for variable in self.network.trainable_variables]
+        return step_ids == network_ids and self.extras.is_current(self._step_variables.extras)
 
-    def prepare(self, compiled: Compiled, batch: Batch) -> None:
-        """Build everything and make the automatic choices, eagerly, on a real batch."""
+    def prepare(self, compiled: Compiled, request: Request, batch: Batch) -> None:
+        """Build the step and make the automatic choices, eagerly, on a real batch."""
         is_new = not self.progress.step.numpy()
-        self.forget(self.choices._replace(normalizes_in_front=self.normalizes_in_front))
+        self.discard_step(self.choices)
         with contextlib.ExitStack() as stack:
             for host in hosts_of(self.network):  # or the trials would take its noise for an effect
                 stack.enter_context(host.remembering())
             for host in self.hosts:  # what fails in a trial is no failure of training
                 stack.enter_context(overriding(host, failures=0))
-            step = Step(self.given_strategy, compiled, self.request, self.choices, batch)
-            first = step.first_state(self.extras.restore, is_new)
-        self._state = step.variables._replace(extras=self.extras.hold(first.extras))
-        _assign(self._state.weights, first.weights)
-        self.choices, self.step = step.source.choices, step
-        while self._sigma_changes:
-            self.change_sigma(self._sigma_changes.pop(0))
+            step = Step(self.given_strategy, compiled, request, self.choices, batch)
+            first_state = step.first_state(self.extras.restore, is_new)
+        extras_variables = self.extras.hold(first_state.extras)
+        self._step_variables = step.variables._replace(extras=extras_variables)
+        _assign(self._step_variables.weights, first_state.weights)
+        self.choices = step.source.choices
+        self.step = step
+        while self._pending_sigma_changes:
+            self.change_sigma(self._pending_sigma_changes.pop(0))
 
-    def settle_xla(self, planned: int) -> None:
+    def settle_xla(self, planned_steps: int) -> None:
         """Choose XLA where it can run, once the steps made or planned will repay its wait."""
-        source, counters = self.prepared.source, (self.progress.step, self.progress.draws)
+        source = self.prepared.source
         assert isinstance(source, DataSource)
-        if max(planned, *(int(count.numpy()) for count in counters)) >= source.steps_for_xla:
+        steps = int(self.progress.step.numpy())
+        draws = int(self.progress.draws.numpy())
+        if max(planned_steps, steps, draws) >= source.steps_for_xla:
             self.choices = self.choices._replace(jit_compile=source.can_use_xla())
             self._compiled_estimate = None
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
-        """A simulator's or a solver's workers live as long as the outermost of these."""
+        """A simulator's or a solver's workers live as long as the outermost of these blocks."""
         with contextlib.ExitStack() as stack:
             if not self._in_session:
                 stack.callback(setattr, self, "_in_session", False)
                 self._in_session = True
-                for simulation in self.step.source.simulations if self.step else ():
+                for simulation in self._simulations:
                     stack.enter_context(simulation.session())
                 for scorer in self.request.solvers:
                     stack.enter_context(solving(scorer.host, scorer.settings))
             yield
 
-    @property
-    def hosts(self) -> list[Host]:
-        """Those of the fitness, of the swarm's reward and of the network's layers in NumPy."""
-        return [solver.host for solver in self.request.solvers] + hosts_of(self.network)
+    # Around a training step.
+
+    def start_step(self) -> StepStart:
+        """Read what the next step starts from."""
+        for simulation in self.prepared.source.simulations:
+            simulation.steps = 0
+        number = backend.read(self.progress.step)
+        state = backend.read(self._step_variables)
+        info = StepInfo(number, self.progress.step_key(number), self._sigma_at(number))
+        return StepStart(state, info)
+
+    def finish_step(self, start: StepStart, state: State, report: Report, batch: Batch) -> Logs:
+        """Put a step's outcome into the variables. Returns the logs that only training has."""
+        step = self.prepared
+        progress = self.progress
+        _assign(self._step_variables, state, earlier=start.state)
+        _assign(step.source.compiled.metrics_variables(), report.metrics)
+        progress.step.assign(start.info.step + np.uint32(1))
+
+        logs = {
+            "sigma": start.info.sigma * step.strategy.learnt_scale(start.state),
+            "evaluations": progress.add_evaluations(batch.size, report.passes),
+        }
+        played = [sim.steps for sim in self._simulations if sim.player.counts_steps]
+        if played:
+            logs["environment_steps"] = progress.add_environment_steps(sum(played))
+        self._population_log.update_state(report, step.source.sign, batch)
+        if step.strategy.population:
+            logs |= self._population_log.result()
+        if self._swarm_log is not None:
+            self._swarm_log.update_state(report.means)
+            logs |= self._swarm_log.result()
+        return {**logs, **report.latest}
+
+    def publish(self) -> None:
+        """Show the user the outcome of an epoch or of one batch: weights, and what went wrong."""
+        state = backend.read(self._step_variables)
+        _assign(self._step_variables, self.prepared.published(state), earlier=state)
+        self._alarm.check(
+            self._population_log,
+            step=int(self.progress.step.numpy()),
+            read_sigma=lambda: float(self._sigma_at(self.progress.step.value)),
+            has_swarm=self.request.swarm is not None,
+        )
 
     def count_solves(self) -> Logs:
         """The rows that NumPy has solved since they were last counted, and those that failed.
@@ -190,133 +284,101 @@ class Run:
         return logs
 
     @contextlib.contextmanager
-    def counting_apart(self) -> Iterator[None]:
-        """Meanwhile, solves are counted from zero. Afterwards the earlier count goes on."""
+    def counting_solves_apart(self) -> Iterator[None]:
+        """Within this block, solves are counted from zero. Afterwards the earlier count goes on."""
         with contextlib.ExitStack() as stack:
             for host in self.hosts:
                 stack.enter_context(overriding(host, solves=0, failures=0))
             yield
 
+    # Sigma: the strategy's own, times the callbacks' scale, times the factor of adaptation.
+
+    def _sigma_at(self, step: Tensor) -> Tensor:
+        factor = sigma_factor(self._step_variables.extras)
+        return self.strategy._sigma_at(step) * self.progress.sigma_scale.value * factor
+
     def change_sigma(self, change: Callable[[float], float]) -> None:
         """Replace sigma with `change(sigma)`, as soon as it is known which strategy's it is."""
         if self.step is None:
-            self._sigma_changes.append(change)
+            self._pending_sigma_changes.append(change)
             return
-        scale, state = self.progress.sigma_scale, backend.read(self._state)
-        own = self.strategy._sigma_at(self.progress.step.value) * self.step.strategy.learnt_scale(
-            state
-        )
-        own *= sigma_factor(state.extras)
-        wanted = change(float(own) * float(scale.numpy()))
-        wanted = checks.positive("sigma", float(wanted) if ops.is_tensor(wanted) else wanted)
-        scale.assign(wanted / float(own))
-        if "adaptation" in state.extras:  # from here on, sigma is the user's
-            self._state.extras["adaptation"]["active"].assign(0.0)
+        state = backend.read(self._step_variables)
+        strategy_sigma = self.strategy._sigma_at(self.progress.step.value)
+        learnt_scale = self.step.strategy.learnt_scale(state)
+        unscaled = float(strategy_sigma * learnt_scale * sigma_factor(state.extras))
 
-    def doubt_sigma(self) -> None:
+        wanted = change(unscaled * float(self.progress.sigma_scale.numpy()))
+        if ops.is_tensor(wanted):
+            wanted = float(wanted)
+        self.progress.sigma_scale.assign(checks.positive("sigma", wanted) / unscaled)
+        if "adaptation" in state.extras:  # from here on, sigma is the user's
+            self._step_variables.extras["adaptation"]["active"].assign(0.0)
+
+    def forget_sigma_changes(self) -> None:
+        """Drop the pending changes, which were meant for a sigma that a file has replaced."""
+        self._pending_sigma_changes.clear()
+
+    def restart_adaptation(self) -> None:
         """Another objective may need quite another sigma, so it is found again as at the start."""
-        if (steps := self.extras.variables.get("adaptation.steps")) is not None:
+        steps = self.extras.variables.get("adaptation.steps")
+        if steps is not None:
             steps.assign(0.0)
 
-    def read(self) -> tuple[State, StepInfo]:
-        """What the next step starts from: the variables' values, and its key and sigma."""
-        for simulation in self.prepared.source.simulations:
-            simulation.steps = 0
-        step = backend.read(self.progress.step)
-        return backend.read(self._state), StepInfo(
-            step, self.progress.step_key(step), self._sigma(step)
-        )
+    # Outside training.
 
-    def write(
-        self, before: State, after: State, report: Report, batch: Batch, info: StepInfo
-    ) -> Logs:
-        """Put a step's outcome into the variables. Returns the logs that only training has."""
-        step, progress = self.prepared, self.progress
-        _assign(self._state, after, unchanged=before)
-        _assign(step.source.compiled.metrics_variables(), report.metrics)
-        progress.step.assign(info.step + np.uint32(1))
-        logs = {
-            "sigma": info.sigma * step.strategy.learnt_scale(before),
-            "evaluations": progress.count("evaluations", batch.size, report.passes),
-        }
-        if played := [one.steps for one in step.source.simulations if one.player.counts_steps]:
-            logs["environment_steps"] = progress.count("environment_steps", sum(played))
-        self._population_log.update_state(report, step.source.sign, batch)
-        if step.strategy.population:
-            logs |= self._population_log.result()
-        if self._swarm_log:
-            self._swarm_log.update_state(report.means)
-            logs |= self._swarm_log.result()
-        return {**logs, **report.latest}
-
-    def estimate(self, batch: Batch, step: int | Tensor | None) -> list[Tensor]:
-        if not isinstance(strategy := self.prepared.strategy, Estimator):
+    def estimate_gradient(self, batch: Batch, step: int | Tensor | None) -> list[Tensor]:
+        """An estimate with the noise of that training step, or with fresh noise for None."""
+        strategy = self.prepared.strategy
+        if not isinstance(strategy, Estimator):
             raise ValueError(
                 f"`{type(self.strategy).__name__}` moves the weights itself and makes no estimate. "
                 "For `estimate_gradient`, use a strategy such as `OpenES`."
             )
         estimator = strategy.unbiased()
         if step is None:
-            count = self.progress.next_draw()
+            number = self.progress.take_draw()
+        elif ops.is_tensor(step):
+            number = ops.cast(step, "uint32")
         else:
-            step = step if ops.is_tensor(step) else checks.integer("step", step, minimum=0)
-            count = ops.cast(step, "uint32")
+            number = ops.cast(checks.integer("step", step, minimum=0), "uint32")
         if self._compiled_estimate is None:
-            self._compiled_estimate = self.prepared.source.compiled.compile_function(
-                functools.partial(self._estimate, estimator)
-            )
-        return self._compiled_estimate(batch, count, ops.convert_to_tensor(step is None))
-
-    def play(self, episodes: int) -> Tensor:
-        """The network's returns in fresh episodes of the simulator."""
-        source = self.prepared.source
-        seeds = episode_seeds(self.progress.draw_key(self.progress.next_draw()), episodes)
-        job = job_for(source.pure, backend.read(self._state), source.normalization)
-        return ops.cast(source.simulations[0].returns(job, seeds), keras.config.floatx())
-
-    def finish_steps(self) -> None:
-        """Show the user the outcome of an epoch or of one batch: weights, and what went wrong."""
-        state = backend.read(self._state)
-        _assign(self._state, self.prepared.published(state), unchanged=state)
-        step = self.progress.step
-        self._alarm.check(
-            self._population_log,
-            int(step.numpy()),
-            lambda: float(self._sigma(step.value)),
-            has_swarm=self.request.swarm is not None,
-        )
-
-    @property
-    def prepared(self) -> Step:
-        if self.step is None:
-            raise RuntimeError(
-                "The model must see one real batch before its step can be traced. Call "
-                "`estimate_gradient` or `train_on_batch` once outside your compiled function."
-            )
-        return self.step
-
-    def _sigma(self, step: Tensor) -> Tensor:
-        factor = sigma_factor(self._state.extras)
-        return self.strategy._sigma_at(step) * self.progress.sigma_scale.value * factor
+            compile_function = self.prepared.source.compiled.compile_function
+            self._compiled_estimate = compile_function(functools.partial(self._estimate, estimator))
+        is_fresh = ops.convert_to_tensor(step is None)
+        return self._compiled_estimate(batch, number, is_fresh)
 
     def _estimate(
-        self, estimator: Estimator, batch: Batch, count: Tensor, fresh: Tensor
+        self, estimator: Estimator, batch: Batch, number: Tensor, is_fresh: Tensor
     ) -> list[Tensor]:
+        """The traced part. `number` is that of a draw if `is_fresh`, else of a training step."""
         key, step = ops.cond(
-            fresh,
-            lambda: (self.progress.draw_key(count), backend.read(self.progress.step)),
-            lambda: (self.progress.step_key(count), count),
+            is_fresh,
+            lambda: (self.progress.draw_key(number), backend.read(self.progress.step)),
+            lambda: (self.progress.step_key(number), number),
         )
-        state: State = backend.read(self._state.without("swarm"))
-        return self.prepared.estimate_gradient(
-            estimator, state, batch, StepInfo(step, key, self._sigma(step))
-        )
+        state: State = backend.read(self._step_variables.without("swarm"))
+        info = StepInfo(step, key, self._sigma_at(step))
+        return self.prepared.estimate_gradient(estimator, state, batch, info)
+
+    def play(self, episodes: int) -> Tensor:
+        """The network's returns in fresh episodes of the simulator, of shape (episodes,)."""
+        source = self.prepared.source
+        key = self.progress.draw_key(self.progress.take_draw())
+        seeds = episode_seeds(key, episodes)
+        job = job_for(source.pure, backend.read(self._step_variables), source.normalization)
+        return ops.cast(source.simulations[0].returns(job, seeds), keras.config.floatx())
 
 
-def _assign(variables: Tree, values: Tree, unchanged: Tree = None) -> None:
-    """Assign all `values`, but for those that are the very tensors that `unchanged` has there."""
-    variables, values = map(keras.tree.flatten, (variables, values))
-    before = [None] * len(values) if unchanged is None else keras.tree.flatten(unchanged)
-    for variable, value, old in zip(variables, values, before, strict=True):
-        if value is not old:
+def unless_lost(given: Any) -> Any:
+    """A fitness or a swarm as it was given, and None in place of `LOST`."""
+    return None if given is LOST else given
+
+
+def _assign(variables: Tree, values: Tree, earlier: Tree = None) -> None:
+    """Assign all `values`, but for those that are the very tensors that `earlier` has there."""
+    variables = keras.tree.flatten(variables)
+    values = keras.tree.flatten(values)
+    earlier = [None] * len(values) if earlier is None else keras.tree.flatten(earlier)
+    for variable, value, earlier_value in zip(variables, values, earlier, strict=True):
+        if value is not earlier_value:
             variable.assign(value)

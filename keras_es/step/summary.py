@@ -1,50 +1,75 @@
 """What `ESModel.summary` says of the strategy, and of how each layer is perturbed."""
 
-import itertools
-from collections.abc import Iterator
+import keras
 
-from keras_es.core import State, compat
+from keras_es.core import compat
+from keras_es.graph.network import PureNetwork
 from keras_es.sources import Request
 from keras_es.step.update import Step
 from keras_es.strategies.base import BaseStrategy, BuiltStrategy, SlopeEstimator
 from keras_es.swarm.blending import BlendingSwarm
 
 
-def summary_lines(
-    settings: BaseStrategy, request: Request, step: Step | None, state: State | None
-) -> list[str]:
-    """Those that `ESModel.summary` adds to the network's own."""
-    features = filter(None, (request.swarm, request.novelty, request.sparsity))
-    lines = [f"Strategy: {settings}", *(f"With: {feature}" for feature in features)]
-    if step is None or state is None:
-        return [*lines, "The first batch confirms it, and settles how each layer is perturbed."]
-    if (strategy := step.strategy).population:
+def summary_lines(settings: BaseStrategy, request: Request, step: Step | None) -> list[str]:
+    """The lines that `ESModel.summary` adds to the network's own."""
+    lines = [f"Strategy: {settings}"]
+    for feature in (request.swarm, request.novelty, request.sparsity):
+        if feature is not None:
+            lines.append(f"With: {feature}")
+    if step is None:
+        lines.append("The first batch confirms it, and settles how each layer is perturbed.")
+        return lines
+
+    strategy = step.strategy
+    if strategy.population:
         lines.append(f"Candidates scored at once: {strategy.layout.chunk_size}")
     if step.adapts_sigma:
         lines.append(
-            "Sigma is adapted where it does not suit the scores, until a callback sets it."
+            "Sigma is adapted where it does not suit the scores, until a callback sets it. "
+            f"It starts from {settings._sigma:.3g}."
         )
-    if step.swarm:
-        blends = isinstance(step.swarm, BlendingSwarm)
-        lines.append("Related walkers blend." if blends else "A clone only copies its source.")
-    return [*lines, *step.source.remarks, *strategy.remarks, *_layer_lines(strategy)]
+    if isinstance(step.swarm, BlendingSwarm):
+        lines.append("Related walkers blend.")
+    elif step.swarm:
+        lines.append("A clone only copies its source.")
+    lines += step.source.remarks
+    lines += strategy.remarks
+    return lines + _layer_lines(strategy)
 
 
-def _layer_lines(strategy: BuiltStrategy) -> Iterator[str]:
+def _layer_lines(strategy: BuiltStrategy) -> list[str]:
     pure = strategy.source.pure
-    positions = {id(weight): index for index, weight in enumerate(pure.weights)}
-    factors = {layer: one.factors for layer, one in pure.factored.items()}
+    index_by_id = {id(weight): index for index, weight in enumerate(pure.weights)}
+    lines = []
+    for layer in _list_layers(pure):
+        weight_ids = {id(weight) for weight in compat.own_weights(layer)}
+        if layer in pure.factored:  # its factors of LoRA have lines of their own
+            for factor in pure.factored[layer].factors:
+                weight_ids -= {id(weight) for weight in factor.weights}
+        indices = {index_by_id[key] for key in weight_ids if key in index_by_id}
+        description = _describe_layer(strategy, layer, indices)
+        lines.append(f"  {layer.name} ({type(layer).__name__}): {description}")
+    return lines
+
+
+def _list_layers(pure: PureNetwork) -> list[keras.Layer]:
+    """The layers with variables, and the factors of LoRA, in the order of the variables."""
     layers = [layer for layer in compat.layers_of(pure.network) if compat.own_variables(layer)]
+    for factored in pure.factored.values():
+        layers += factored.factors
     order = {id(variable): index for index, variable in enumerate(pure.network.variables)}
-    for layer in sorted(
-        itertools.chain(layers, *factors.values()), key=lambda one: order[id(one.variables[0])]
-    ):
-        own = {positions[id(v)] for v in compat.own_weights(layer) if id(v) in positions}
-        own -= {positions.get(id(v)) for factor in factors.get(layer, ()) for v in factor.weights}
-        text = strategy.describe(layer, own) if own else "not trainable, so not perturbed"
-        if own & dict(strategy.layout.quantized).keys():
-            text += "; its weights act in steps, so their noise is larger, and Gaussian"
-        reasons = strategy.undecorrelated if isinstance(strategy, SlopeEstimator) else {}
-        for reason in (reason for indices, reason in reasons.items() if own.issuperset(indices)):
-            text += f"; not decorrelated, since {reason}" if reason else "; decorrelated"
-        yield f"  {layer.name} ({type(layer).__name__}): {text}"
+    return sorted(layers, key=lambda layer: order[id(layer.variables[0])])
+
+
+def _describe_layer(strategy: BuiltStrategy, layer: keras.Layer, indices: set[int]) -> str:
+    """How a layer is perturbed, whose weights have these indices among the trainable ones."""
+    description = (
+        strategy.describe(layer, indices) if indices else "not trainable, so not perturbed"
+    )
+    if any(index in indices for index, _ in strategy.layout.quantized):
+        description += "; its weights act in steps, so their noise is larger, and Gaussian"
+    if isinstance(strategy, SlopeEstimator):
+        for weight_indices, reason in strategy.undecorrelated.items():
+            if indices.issuperset(weight_indices):
+                description += f"; not decorrelated, since {reason}" if reason else "; decorrelated"
+    return description

@@ -4,7 +4,7 @@ import collections
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -23,11 +23,15 @@ from keras_es.objectives.check import ObjectiveCheck
 from keras_es.objectives.function_scorer import BroadcastError, FunctionScorer, Scorer
 from keras_es.objectives.scorers import FitnessObjective
 
-_BATCH = "_fitness_arguments"
+_ARGUMENTS_KEY = "_fitness_arguments"  # in a test step's logs
+_MOST_KEPT_BATCHES = 100
 
 
-def accumulates(scorer: Scorer, check: ObjectiveCheck | None) -> bool:
-    """Whether the score of a set is known to follow from those of its batches."""
+def scores_batch_by_batch(scorer: Scorer, check: ObjectiveCheck | None) -> bool:
+    """Whether the score of a set is known to follow from those of its batches.
+
+    If that is still open and there is a `check`, it is found out, and left in the scorer.
+    """
     if scorer.accumulates is None and check is not None:
         try:
             with warnings.catch_warnings(action="ignore"):  # they would be about made-up data
@@ -40,49 +44,61 @@ def accumulates(scorer: Scorer, check: ObjectiveCheck | None) -> bool:
     return bool(scorer.accumulates)
 
 
+class _FitnessArguments(NamedTuple):
+    """What the fitness needs to score one batch."""
+
+    y_true: Tree
+    y_pred: Tree
+    sample_weight: Tree
+    masks: list[Tensor | None]  # one for each output; they would not leave a step by themselves
+
+
 class GatheringTestFunction:
     """Keras's test function, for a step that logs the fitness's arguments in place of its value.
 
-    A fitness that turns out to be a mean over examples is scored as the batches come.
+    The batches are joined and scored at the end. But a fitness that turns out to be a mean over
+    examples is scored as they come.
     """
 
-    function: Callable[..., Any]
+    function: Callable[..., Any]  # Keras's own, which this one calls
 
     def __init__(self, scorer: FunctionScorer) -> None:
         self._scorer = scorer
         self.reset(one_batch=False)
 
     def reset(self, one_batch: bool) -> None:
-        self._one_batch = one_batch
-        self._batches: list[Tree] = []
+        """Start an evaluation, of one batch or of a whole set."""
+        self._is_one_batch = one_batch
+        self._waiting: list[_FitnessArguments] = []
         self._tally = self._scorer.tally.restart()
 
-    def arguments(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> dict[str, Tree]:
-        """What the compiled step adds to its logs. Masks would not leave it by themselves."""
+    def log_arguments(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> dict[str, Tree]:
+        """What the compiled step adds to its logs: the fields of `_FitnessArguments`."""
         masks = [get_keras_mask(output) for output in keras.tree.flatten(y_pred)]
-        return {_BATCH: (y_true, y_pred, sample_weight, masks)}
+        return {_ARGUMENTS_KEY: (y_true, y_pred, sample_weight, masks)}
 
     def __call__(self, *args: Any) -> Any:
         result = self.function(*args)
         logs = result[0] if isinstance(result, tuple) else result  # JAX adds its state
-        batch = logs.pop(_BATCH)
-        if self._one_batch or self._accumulates(*batch[:3]):
-            while self._batches:  # those that could not tell
-                self._count(self._batches.pop(0))
-            self._count(batch)
+        batch = _FitnessArguments(*logs.pop(_ARGUMENTS_KEY))
+        can_score = self._is_one_batch or self._scores_batch_by_batch(batch)
+        self._waiting.append(batch)
+        if can_score:
+            while self._waiting:  # also the earlier batches, which could not tell
+                self._score(self._waiting.pop(0))
             logs["fitness"] = float(self._tally.mean)
         else:
-            self._batches.append(batch)
             del logs["fitness"]
         return result
 
     def finish(self) -> None:
         """Score what has been gathered, and leave the outcome in the scorer."""
-        batches, self._batches = self._batches, []
+        batches = self._waiting
+        self._waiting = []
         if len(batches) > 1 and _can_join(batches):
-            batches = [keras.tree.map_structure(_joined, *batches)]
+            batches = [keras.tree.map_structure(_concatenate, *batches)]
         for batch in batches:
-            self._count(batch)
+            self._score(batch)
         if len(batches) > 1:
             warnings.warn(
                 "The fitness scores a whole batch, but the batches differ in more than their "
@@ -92,82 +108,112 @@ class GatheringTestFunction:
             )
         self._scorer.hold(self._tally)
 
-    def _accumulates(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> bool:
+    def _scores_batch_by_batch(self, batch: _FitnessArguments) -> bool:
         check = None
-        if self._scorer.accumulates is None and _can_show_coupling(self._scorer, y_pred):
-            check = ObjectiveCheck(Batch(y_pred, y_true, sample_weight), y_pred)
-        return accumulates(self._scorer, check)
+        if self._scorer.accumulates is None and _can_show_coupling(self._scorer, batch.y_pred):
+            data = Batch(batch.y_pred, batch.y_true, batch.sample_weight)
+            check = ObjectiveCheck(data, batch.y_pred)
+        return scores_batch_by_batch(self._scorer, check)
 
-    def _count(self, batch: Tree) -> None:
-        self._tally = self._scorer.count(self._tally, *_masked(*batch))
+    def _score(self, batch: _FitnessArguments) -> None:
+        y_true, y_pred, sample_weight, masks = batch
+        for output, mask in zip(keras.tree.flatten(y_pred), masks, strict=True):
+            set_keras_mask(output, mask)
+        self._tally = self._scorer.count(self._tally, y_true, y_pred, sample_weight)
 
 
 def _can_show_coupling(scorer: Scorer, y_pred: Tree) -> bool:
-    """A fitness in NumPy is tried on these predictions in another order, so they must differ."""
-    outputs = keras.tree.flatten(y_pred)
-    return not scorer.host or any(ops.any(output != output[:1]) for output in outputs)
+    """Whether these predictions can show that the fitness couples examples.
+
+    A fitness in NumPy is tried on them in another order, so they must differ.
+    """
+    if not scorer.host:
+        return True
+    return any(ops.any(output != output[:1]) for output in keras.tree.flatten(y_pred))
 
 
-def _masked(y_true: Tree, y_pred: Tree, sample_weight: Tree, masks: list[Tensor]) -> Tree:
-    for output, mask in zip(keras.tree.flatten(y_pred), masks, strict=True):
-        set_keras_mask(output, mask)
-    return y_true, y_pred, sample_weight
+def _can_join(batches: list[_FitnessArguments]) -> bool:
+    """Whether every tensor has an axis of rows, and the batches differ along that one alone."""
+    first_shapes = _tensor_shapes(batches[0])
+    if () in first_shapes:
+        return False
+    row_shapes = [shape[1:] for shape in first_shapes]
+    for batch in batches[1:]:
+        if [shape[1:] for shape in _tensor_shapes(batch)] != row_shapes:
+            return False
+    return True
 
 
-def _can_join(batches: list[Tree]) -> bool:
-    shapes = [[tuple(v.shape) for v in keras.tree.flatten(b) if v is not None] for b in batches]
-    return all(shapes[0]) and len({tuple(shape[1:] for shape in row) for row in shapes}) == 1
+def _tensor_shapes(tree: Tree) -> list[tuple[int, ...]]:
+    return [tuple(leaf.shape) for leaf in keras.tree.flatten(tree) if leaf is not None]
 
 
-def _joined(*parts: Tensor | None) -> Tensor | None:
-    return None if parts[0] is None else ops.concatenate(parts)
-
-
-_MOST_KEPT = 100
-_DATA = ("x", "y", "sample_weight")
+def _concatenate(*tensors: Tensor | None) -> Tensor | None:
+    return None if tensors[0] is None else ops.concatenate(tensors)
 
 
 class TrainingData:
-    """A generator gives each batch once, so the latest of its batches are kept as they pass.
+    """The data of a `fit`, which a callback may score again.
+
+    A generator gives each batch once, so the latest of its batches are kept as they pass.
 
     Attributes:
-        arguments: Those for Keras's `fit`.
+        arguments: Those to call Keras's `fit` with.
     """
 
     def __init__(self, given: dict[str, Any]) -> None:
-        self._steps = max(given.get("steps_per_epoch") or 0, 0) or None  # -1 is "all" too
+        """`given` has the user's arguments of `fit`."""
+        self.arguments = dict(given)
+        steps = given.get("steps_per_epoch")
+        self._steps = steps if steps and steps > 0 else None  # -1 means all, as None does
         self._kept: collections.deque[Tree] = collections.deque(maxlen=0)
-        self.arguments, data = dict(given), tuple(map(given.get, _DATA))
+
+        data = (given.get("x"), given.get("y"), given.get("sample_weight"))
         self._are_arrays = can_convert_arrays(data)
-        if (
-            self._are_arrays
-            and given.get("validation_split")
-            and given.get("validation_data") is None
-        ):
-            data, self.arguments["validation_data"] = train_validation_split(
-                data, given["validation_split"]
-            )
-        self._given = dict(zip(_DATA, data, strict=True)) | {"batch_size": given.get("batch_size")}
+        split = given.get("validation_split")
+        if self._are_arrays and split and given.get("validation_data") is None:
+            data, validation_data = train_validation_split(data, split)
+            self.arguments["validation_data"] = validation_data
+        x, y, sample_weight = data
+        self._data_arguments = {
+            "x": x,
+            "y": y,
+            "sample_weight": sample_weight,
+            "batch_size": given.get("batch_size"),
+        }
+
         if self._are_arrays:
-            options = {name: given.get(name) for name in ("steps_per_epoch", "class_weight")}
-            adapter = get_data_adapter(**self._given, **options, shuffle=given.get("shuffle", True))
-            self.arguments |= dict.fromkeys(_DATA) | {"x": without_autotuning(adapter)}
-        elif isinstance(data[0], types.GeneratorType):
-            self.arguments["x"] = self._keeping(data[0])
+            adapter = get_data_adapter(
+                **self._data_arguments,
+                steps_per_epoch=steps,
+                class_weight=given.get("class_weight"),
+                shuffle=given.get("shuffle", True),
+            )
+            self.arguments.update(x=without_autotuning(adapter), y=None, sample_weight=None)
+        elif isinstance(x, types.GeneratorType):
+            self.arguments["x"] = self._keep_passing(x)
 
     def keep(self) -> None:
-        """Call this before the first batch is read. Without it, none is kept."""
-        self._kept = collections.deque(maxlen=min(self._steps or _MOST_KEPT, _MOST_KEPT))
+        """Keep an epoch of a generator's batches. Call this before the first batch is read."""
+        count = _MOST_KEPT_BATCHES
+        if self._steps is not None:
+            count = min(self._steps, count)
+        self._kept = collections.deque(maxlen=count)
 
     def for_evaluate(self) -> dict[str, Any]:
-        given, steps = self._given, None if self._are_arrays else self._steps
-        if kept := list(self._kept):
-            given, steps = given | {"x": (batch for batch in kept)}, len(kept)
-        if (class_weight := self.arguments.get("class_weight")) is None:
-            return given | {"steps": steps}
-        return {"x": get_data_adapter(**given, class_weight=class_weight), "steps": steps}
+        """The arguments with which `evaluate` scores as much as an epoch's logs cover."""
+        data_arguments = dict(self._data_arguments)
+        steps = None if self._are_arrays else self._steps
+        kept = list(self._kept)
+        if kept:
+            data_arguments["x"] = (batch for batch in kept)
+            steps = len(kept)
+        class_weight = self.arguments.get("class_weight")
+        if class_weight is None:
+            return {**data_arguments, "steps": steps}
+        return {"x": get_data_adapter(**data_arguments, class_weight=class_weight), "steps": steps}
 
-    def _keeping(self, batches: Iterator[Tree]) -> Iterator[Tree]:
+    def _keep_passing(self, batches: Iterator[Tree]) -> Iterator[Tree]:
         for batch in batches:
             self._kept.append(batch)
             yield batch
