@@ -1,6 +1,8 @@
 """A run with every kind of state. As a script, it is the other process in the tests of saving.
 
 python -m tests.resumable fixtures RELEASE NAME ...    # writes the files of a new release
+
+The fixtures of 69cb5a3 are of other runs: see saving/runs_69cb5a3.py.
 """
 
 import os

@@ -274,8 +274,10 @@ def test_a_custom_loop_goes_on_with_fresh_noise_after_loading(tmp_path):
 @pytest.mark.parametrize(("given", "adapts"), [({}, True), ({"sigma": 0.02}, False)])
 def test_a_sigma_that_was_left_to_us_still_is_after_loading(given, adapts, tmp_path):
     model = reloaded(compiled(strategy=keras_es.strategies.OpenES(**given)), tmp_path)
-    assert model.strategy.get_config()["sigma"] == 0.02
-    assert ("Sigma is adapted" in summary_of(prepare(model, *regression_data()))) == adapts
+    assert model.strategy.get_config()["sigma"] == given.get("sigma")
+    summary = summary_of(prepare(model, *regression_data()))
+    assert ("Sigma is adapted" in summary) == adapts
+    assert ("It starts from 0.02." in summary) == adapts
 
 
 def test_a_subclassed_network_that_was_not_yet_built_resumes(tmp_path):

@@ -11,9 +11,12 @@ from keras import layers
 import keras_es
 from keras_es import Sparsity, Swarm
 from keras_es.fitness import Gym
+from keras_es.graph.network import copy_network
+from keras_es.model import run_of
 from keras_es.strategies import OpenES, RandomWalk
-from tests.helpers import assert_close, assert_identical, flat, tensorflow_only
+from tests.helpers import assert_close, assert_identical, extras_of, flat, tensorflow_only
 from tests.resumable import FIXTURES
+from tests.saving.runs_69cb5a3 import outputs_of
 from tests.simulation.toys import Drift, linear, recording, simulated
 
 FAR = spaces.Box(np.float32([[90, -0.02]] * 3), np.float32([[110, 0.03]] * 3))
@@ -224,6 +227,99 @@ def test_a_released_network_that_cannot_hold_its_statistics_keeps_them_beside_it
         model.load_weights(FIXTURES / "4fd658f_gym_no_bias.weights.h5")
     actions = model.export_policy()(released["observations"])
     np.testing.assert_allclose(actions, released["no_bias"], atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:This file of format 1", "error:.*does not fit")
+@pytest.mark.parametrize("release", ["4fd658f", "69cb5a3"])
+def test_a_swarm_with_statistics_beside_it_acts_as_it_did_and_trains_on(
+    release, released, tmp_path
+):
+    name = "gym_no_bias_swarm"
+    model = keras.saving.load_model(FIXTURES / f"{release}_{name}.keras")
+    x = released["observations"]
+    if release == "4fd658f":
+        with np.load(FIXTURES / f"4fd658f_{name}_actions.npz") as file:
+            np.testing.assert_allclose(model.export_policy()(x), file["actions"], atol=1e-5)
+    else:
+        with np.load(FIXTURES / "69cb5a3_outputs.npz") as file:
+            np.testing.assert_allclose(outputs_of(model, name), file[name], atol=1e-5)
+    mean = extras_of(model).array("observations.mean")
+    deviation = np.sqrt(extras_of(model).array("observations.variance"))
+
+    model.train_on_batch()
+    model.save(tmp_path / "again.keras")
+    again = keras.saving.load_model(tmp_path / "again.keras")
+    for kept in (model, again):
+        kept.train_on_batch()
+        actions = np.clip((x - mean) / deviation @ kept.network.get_weights()[0], -2, 2)
+        np.testing.assert_allclose(kept.export_policy()(x), actions, atol=1e-5)
+        with pytest.raises(ValueError, match="cannot hold the statistics"):
+            keras_es.save_chain(kept, tmp_path / "best.chain")
+    assert_identical(again.get_weights(), model.get_weights())
+
+
+@pytest.mark.filterwarnings("ignore:This file of format 1")
+def test_such_weights_train_in_the_users_own_network_until_another_file_is_loaded(tmp_path):
+    log = []
+    network = linear(3, 1, use_bias=False)
+    gym = Gym(recording(spaces.Box(-2, 2, (3,)), spaces.Box(-1e6, 1e6, (1,)), log))
+    optimizer = keras.saving.load_model(FIXTURES / "4fd658f_gym_no_bias.keras").optimizer
+    model = simulated(gym, network, optimizer=type(optimizer).from_config(optimizer.get_config()))
+    model.train_on_batch()
+    model.save_weights(tmp_path / "folded.weights.h5")
+
+    model.load_weights(FIXTURES / "4fd658f_gym_no_bias.weights.h5")
+    (loaded,) = network.get_weights()
+    mean = extras_of(model).array("observations.mean")
+    deviation = np.sqrt(extras_of(model).array("observations.variance"))
+    model.train_on_batch()
+    (trained,) = network.get_weights()
+    assert model.network is network and not np.array_equal(trained, loaded)
+    x, actions = played(model, log)
+    assert_close([actions], [(x - mean) / deviation @ trained], 1e-4)
+    model.save_weights(tmp_path / "beside.weights.h5")
+
+    model.load_weights(tmp_path / "folded.weights.h5")
+    x, actions = played(model, log)
+    assert_close([actions], [x @ network.get_weights()[0]], 1e-4)
+
+    model.load_weights(tmp_path / "beside.weights.h5")
+    model.fitness = Gym(gym.env_id, normalize=False)
+    with pytest.warns(UserWarning, match="statistics of the observations are dropped"):
+        x, actions = played(model, log)
+    assert_close([actions], [x @ trained], 1e-4)
+
+
+def with_named_parts():
+    inputs = {"speed": keras.Input((1,), name="speed"), "gear": keras.Input((2,), name="gear")}
+    joined = layers.Concatenate()([inputs["speed"], inputs["gear"]])
+    return keras.Model(inputs, layers.Dense(2)(joined))
+
+
+def with_memory():
+    return keras.Sequential([keras.Input((1, 3), 1), layers.GRU(2, stateful=True)])
+
+
+@pytest.mark.parametrize("make", [with_named_parts, with_memory])
+def test_statistics_can_stand_beside_any_kind_of_policy(make):
+    log = []
+    parts = {"speed": spaces.Box(90, 110, (1,)), "gear": spaces.Discrete(2)}
+    space = spaces.Dict(parts, sort_keys=False)
+    model = simulated(Gym(recording(space, WIDE, log, steps=1)), make())
+    for mean in (100, 95):  # the second stands for another file, of the same shapes
+        extras_of(model).load({"input_statistics": np.float32([[mean, 0, 0], [5, 1, 1]])})
+        model.fit(verbose=0)
+        observations, actions = played(model, log)
+        speed = np.array([observation["speed"] for observation in observations])
+        gear = np.array([observation["gear"] for observation in observations])
+        rows = np.hstack([(speed - mean) / 5, np.eye(2)[gear]]).astype("float32")
+        for index, row in enumerate(rows[:, None]):
+            x = row[None] if make is with_memory else {"speed": row[:, :1], "gear": row[:, 1:]}
+            assert_close([actions[index]], [copy_network(model.network)(x)[0]], 1e-4)
+
+    raw = {"speed": speed[:1], "gear": gear[:1]}
+    assert_close([model.export_policy()(raw)], [actions[:1]], 1e-4)
+    copy_network(run_of(model).step.source.pure.network)  # as a worker does
 
 
 def test_a_released_network_with_several_inputs_is_folded_once_its_environment_is_known(released):
