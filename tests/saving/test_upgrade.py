@@ -14,7 +14,7 @@ from keras.src.utils.naming import to_snake_case
 
 import keras_es
 from keras_es.model import run_of
-from tests.helpers import assert_close, assert_identical, extras_of, flat
+from tests.helpers import BACKEND, assert_close, assert_identical, extras_of, flat
 from tests.resumable import FIXTURES, MORE_RUNS, RUNS, make, state, train
 from tests.saving import runs_69cb5a3
 
@@ -172,7 +172,10 @@ def test_weights_of_format_2_give_what_the_whole_file_does(name):
 def test_a_chain_of_format_2_rebuilds_the_very_weights(name, released_outputs):
     make_network, _ = runs_69cb5a3.RUNS[name]
     network = keras_es.load_chain(make_network(), FIXTURES / f"69cb5a3_{name}.chain")
-    np.testing.assert_array_equal(flat(network.get_weights()), released_outputs[f"{name}.chain"])
+    # TensorFlow wrote the files, and JAX rounds the Gaussian draw of a `base_seed` otherwise.
+    tolerance = 0 if BACKEND == "tensorflow" else 1e-7
+    wanted = released_outputs[f"{name}.chain"]
+    np.testing.assert_allclose(flat(network.get_weights()), wanted, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(
