@@ -1,5 +1,6 @@
 """The code in the README and the manual trains as it says, and their links lead somewhere."""
 
+import dataclasses
 import functools
 import inspect
 import json
@@ -10,14 +11,18 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
+from scipy import stats
 
 import keras_es
 from tests.helpers import (
     BACKEND,
     ROOT,
+    assert_close,
     assert_identical,
     class_data,
     compiled,
+    cosine,
+    flat,
     regression_data,
     small_network,
 )
@@ -185,13 +190,90 @@ def test_every_public_class_has_an_example_that_runs(kind, monkeypatch):
     exec(code, names | {"network": network, "model": model, "policy": policy})
 
 
-def test_the_published_methods_have_the_populations_and_distances_of_their_programs():
-    *searches, seeds_only, hybrid = run("docs/estimators.md")[1]
-    assert [model.strategy.population_size for model in searches] == [100, 500, 50, 100]
-    assert [model.strategy.mirrored for model in searches] == [False, True, False, True]
-    assert {model.strategy.distribution for model in searches} == {"gaussian"}
-    assert (seeds_only.swarm.distance, hybrid.swarm.distance) == ("weights", "wasserstein")
-    assert hybrid.strategy.sigma == 1
+@pytest.fixture
+def published():
+    """The models under "Published methods", by name. None has made a step."""
+    names = ["plain", "static", "thresholding", "guided", "seeds only", "hybrid"]
+    models = dict(zip(names, run("docs/estimators.md")[1], strict=True))
+    # Its penalty would take half a minute in a `BlackBox`'s chunks of four candidates.
+    static = models["static"]
+    strategy = dataclasses.replace(static.strategy, chunk_size=static.strategy.population_size)
+    models["static"] = compiled(static.network, strategy, optimizer=static.optimizer, loss=None)
+    return models
+
+
+def step_on(model, score):
+    """Makes a step with `score(weights)` in the simulator's place; all weights are one vector.
+
+    Returns each candidate's noise, of shape (candidates, weights), and the move of the weights.
+    """
+    played = []
+
+    def play(policy, seed):
+        weights = flat(policy.weights)
+        played.append(weights)
+        return score(weights), weights[:2]
+
+    model.fitness = keras_es.fitness.BlackBox(play)
+    before = flat(model.network.get_weights())
+    model.train_on_batch()
+    noise = np.array(played) - before
+    is_perturbed = noise.any(axis=1)
+    return noise[is_perturbed], flat(model.network.get_weights()) - before
+
+
+@pytest.mark.parametrize(
+    ("name", "population_size", "is_mirrored", "sigma"),
+    [
+        ("plain", 100, False, 0.05),
+        ("static", 500, True, 0.1),
+        ("thresholding", 50, False, 0.1),
+        ("guided", 100, True, 0.01),
+    ],
+)
+def test_the_published_searches_play_their_programs_candidates_and_ascend(
+    published, name, population_size, is_mirrored, sigma
+):
+    noise, move = step_on(published[name], np.sum)
+    assert len(noise) == population_size
+    assert np.allclose(noise[::2], -noise[1::2], atol=1e-6) == is_mirrored
+    drawn = noise[::2] if is_mirrored else noise
+    assert stats.kstest(drawn.ravel() / sigma, "norm").pvalue > 1e-3
+    if name != "thresholding":  # which shows only what its cut leaves
+        assert cosine(move, np.ones_like(move)) > 0.3
+
+
+def test_the_published_searches_shrink_cut_and_explore_where_the_score_is_flat(published):
+    before = flat(published["static"].network.get_weights())
+    assert cosine(step_on(published["static"], lambda _: 0.0)[1], -before) > 0.8
+
+    step_on(published["thresholding"], np.sum)
+    kernels = flat(published["thresholding"].network.get_weights()[::2])
+    assert abs(np.sum(kernels == 0) - 0.9 * kernels.size) < 1
+
+    assert not step_on(published["plain"], lambda _: 0.0)[1].any()
+
+    guided = published["guided"]
+    step_on(guided, lambda _: 0.0)  # the first generation has nothing to differ from
+    before = flat(guided.network.get_weights())
+    guided.train_on_batch()
+    assert (flat(guided.network.get_weights()) != before).any()
+
+
+def test_the_published_swarms_learn_and_seeds_alone_rebuild_the_first(published):
+    x, y = class_data(64)
+    for name, distance in (("seeds only", "weights"), ("hybrid", "wasserstein")):
+        model = published[name]
+        assert model.swarm.distance == distance
+        rewards = model.fit(x, y, 64, epochs=30, verbose=0).history["swarm_best_reward"]
+        accuracy = np.mean(np.argmax(model.network(x), 1) == y)
+        assert accuracy == pytest.approx(rewards[-1])
+        assert rewards[-1] > rewards[0]
+    assert published["hybrid"].strategy.sigma == 1
+
+    keras_es.save_chain(published["seeds only"], "best.chain")
+    rebuilt = keras_es.load_chain(make_network(), "best.chain")
+    assert_close(rebuilt.get_weights(), published["seeds only"].network.get_weights(), 1e-6)
 
 
 def test_the_reference_is_up_to_date():
