@@ -6,14 +6,16 @@ NVIDIA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 ON_JAX := $(filter jax,$(KERAS_BACKEND))
 BACKEND := $(if $(NVIDIA),$(if $(ON_JAX),jax-cuda,cuda),$(ON_JAX))
 
-.PHONY: demo test test-all test-slow test-jax test-hub lint bench gpu docs
+.PHONY: demo test test-all test-slow test-jax test-hub install-tests lint bench gpu docs
 
 demo: $(VENV)/.examples $(BACKEND:%=$(VENV)/.%)
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --strategy open_es --out runs/open_es
 	$(BIN)/python examples/mnist.py --data sample --epochs 15 --out runs/per_example_es
 
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
+# tests/tiers.py says which tests are `slow`, and which run only `once`.
 test: $(VENV)/.examples $(VENV)/.test
 	$(PYTEST) -m "not slow"
 
@@ -23,12 +25,17 @@ test-slow: $(VENV)/.examples $(VENV)/.test
 	$(PYTEST) -m slow
 
 test-jax: $(VENV)/.examples $(VENV)/.test $(VENV)/.jax
-	KERAS_BACKEND=jax $(PYTEST)
+	KERAS_BACKEND=jax $(PYTEST) -m "not once"
 
 # keras-hub needs an older Keras, so it has an environment of its own. It downloads two models.
 test-hub:
-	$(MAKE) VENV=$(VENV)-hub $(VENV)-hub/.hub $(VENV)-hub/.test
+	$(MAKE) VENV=$(VENV)-hub $(VENV)-hub/.hub
 	$(VENV)-hub/bin/python -m pytest -n 2 tests/hub
+
+# Installs what test, test-slow and test-jax need, in one call of pip where they would make three.
+install-tests: | $(BIN)/python
+	$(INSTALL) --editable ".[examples,test,jax]"
+	touch $(VENV)/.examples $(VENV)/.test $(VENV)/.jax
 
 # docs/results.md says how to make the two files. ARGS may name runs, or be --quick.
 MNIST ?= mnist.npz
@@ -54,7 +61,12 @@ lint: $(VENV)/.lint
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# Of the extra `test`, tests/hub needs only pytest. Ray and MuJoCo are large.
+$(VENV)/.hub: setup.cfg | $(BIN)/python
+	$(INSTALL) --editable ".[hub]" pytest pytest-xdist
+	touch $@
+
 # Installs the package with one extra, and leaves a stamp named after it.
 $(VENV)/.%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	touch $@

@@ -1,9 +1,13 @@
+import collections
 import gc
 import os
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # else importing an example would change it
+# The tests run in a process for each core, where further threads would only wait for each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 # The tests' models are tiny, so XLA spends its time on compiling them, not on running them.
 os.environ.setdefault(
     "XLA_FLAGS",
@@ -17,6 +21,8 @@ os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED
 
 import keras
 import pytest
+
+from tests import tiers
 
 # Four virtual CPU devices. A test that asks for no distribution runs on the first.
 if keras.backend.backend() == "jax":
@@ -39,39 +45,49 @@ def seeded():
     keras.utils.set_random_seed(0)
 
 
-# `make test` leaves these files and folders out: they train for long, or start processes.
-SLOW = (
-    "backends/test_shapes",
-    "examples/",
-    "graph/test_families",
-    "graph/test_lora",
-    "hub/",
-    "objectives/test_failures",
-    "objectives/test_random_functions",
-    "objectives/test_solves",
-    "sampling/test_adaptation",
-    "saving/test_saving",
-    "saving/test_upgrade",
-    "scaling/",
-    "simulation/test_layers",
-    "simulation/test_normalization",
-    "simulation/test_workers",
-    "strategies/test_contract",
-    "strategies/test_layerwise",
-    "strategies/test_local_heads",
-    "strategies/test_maps",
-    "strategies/test_sep_cma",
-    "swarm/test_blending",
-    "test_changes",
-    "test_docs",
-    "test_dtypes",
-    "test_frozen",
-    "test_large",
-    "test_memory",
-    "test_scales",
-)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "once: left out of `make test-jax`: see tests/tiers.py")
+    config.option.loadscopereorder = False  # else xdist starts with the files of most tests
 
 
-def pytest_itemcollected(item):
-    if item.path.relative_to(Path(__file__).parent).as_posix().startswith(SLOW):
-        item.add_marker(pytest.mark.slow)
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
+def pytest_collection_modifyitems(items):
+    cases_by_test = collections.defaultdict(list)
+    for item in items:
+        cases_by_test[f"{file_of(item)}::{item.originalname}"].append(item)
+    for test, cases in cases_by_test.items():
+        on_jax = cases_on_jax(test, cases)
+        for case in cases:
+            if test.startswith(tiers.SLOW):
+                case.add_marker(pytest.mark.slow)
+            if case not in on_jax:
+                case.add_marker(pytest.mark.once)
+    ranks = {file: rank for rank, file in enumerate(tiers.LONGEST_FIRST)}
+    items.sort(key=lambda item: ranks.get(file_of(item), len(ranks)))
+
+
+def file_of(item):
+    return item.path.relative_to(Path(__file__).parent).as_posix()
+
+
+def cases_on_jax(test, cases):
+    """The cases of a test function that `make test-jax` runs. `test` is `file::function`."""
+    if test.startswith(tiers.NOT_ON_JAX):
+        return []
+    for start, words in tiers.CASES_ON_JAX.items():
+        if test.startswith(start):
+            return cases_named(cases, words)
+    if test.startswith(tiers.ONE_CASE_ON_JAX):
+        with_default = cases_named(cases, ["PerExampleES"])
+        return with_default[:1] if with_default else cases[:1]
+    return cases
+
+
+def cases_named(cases, words):
+    """The cases whose id, which follows the function's name, holds one of the words."""
+    named = []
+    for case in cases:
+        case_id = case.name.removeprefix(case.originalname)
+        if any(word in case_id for word in words):
+            named.append(case)
+    return named

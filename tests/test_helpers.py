@@ -1,9 +1,10 @@
-"""The check that many tests of an estimate rest on must itself be able to fail."""
+"""What other tests rest on: the check of an estimate can fail, and the tiers name real tests."""
 
 import numpy as np
 import pytest
 
-from tests.helpers import assert_unbiased
+from tests import tiers
+from tests.helpers import ROOT, assert_unbiased
 
 KERNEL, BIAS = np.ones((5, 4)), np.full(2, 0.2)
 
@@ -25,3 +26,15 @@ def test_noise_passes_and_bias_fails(spread):
 def test_noise_that_could_hide_a_bias_fails():
     with pytest.raises(AssertionError, match="too noisy"):
         assert_unbiased(noisy([KERNEL, BIAS], 100.0), [KERNEL, BIAS])
+
+
+@pytest.mark.parametrize(
+    "name", ["SLOW", "LONGEST_FIRST", "NOT_ON_JAX", "CASES_ON_JAX", "ONE_CASE_ON_JAX"]
+)
+def test_the_tiers_name_only_tests_that_exist(name):
+    for entry in getattr(tiers, name):
+        file, _, function = entry.partition("::")
+        path = ROOT / "tests" / file
+        assert path.exists(), entry
+        if function:
+            assert f"def {function}" in path.read_text(encoding="utf-8"), entry

@@ -74,7 +74,10 @@ def updates(family, strategy, optimizer):
 @pytest.mark.parametrize("make_strategy", [PerExampleES, Layerwise])
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_the_mean_update_under_sgd_is_the_gradient(make_strategy, family):
-    strategy = sized(make_strategy, population_size=128, sigma=0.001)  # too small to cross a kink
+    size = 128
+    if make_strategy is PerExampleES and family is families.masked_rnn:
+        size = 1024  # its estimates are so noisy that 128 would take over a thousand steps
+    strategy = sized(make_strategy, population_size=size, sigma=0.001)  # too small to cross a kink
     assert_unbiased(*updates(family, strategy, NotingAsSGD())[:2])
 
 

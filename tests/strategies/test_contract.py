@@ -10,10 +10,22 @@ import numpy as np
 import pytest
 from keras import ops
 
+from keras_es import Swarm
 from keras_es.schedules import StepDecay
-from keras_es.strategies import ARS, PGPE, Layerwise, LocalHeads, OpenES, PerExampleES, SepCMA
+from keras_es.strategies import (
+    ARS,
+    PGPE,
+    Layerwise,
+    LocalHeads,
+    NoisyBackprop,
+    OpenES,
+    PerExampleES,
+    RandomWalk,
+    SepCMA,
+)
 from tests import reference
 from tests.helpers import (
+    ESTIMATING,
     Descent,
     Noting,
     assert_agrees_with_autodiff,
@@ -54,6 +66,7 @@ def eager(make_strategy, network=None, **options):
         (Layerwise, "softmax", {}),
     ],
 )
+@pytest.mark.slow
 def test_the_mean_estimate_is_the_gradient(make_strategy, head, options):
     model = compiled(
         small_network(head=head),
@@ -76,6 +89,7 @@ def test_a_decorrelated_step_equals_a_solve_in_numpy(make_strategy):
 
 
 @whole_model
+@pytest.mark.slow
 def test_the_chunk_size_changes_the_estimate_by_rounding_only(make_strategy):
     network, data = small_network(), regression_data()
     one_by_one = compiled(network, make_strategy(population_size=14), run_eagerly=True)
@@ -84,6 +98,7 @@ def test_the_chunk_size_changes_the_estimate_by_rounding_only(make_strategy):
 
 
 @every_kind
+@pytest.mark.slow
 def test_one_seed_gives_the_same_weights_and_another_gives_others(make_strategy):
     def train(seed):
         keras.utils.set_random_seed(0)
@@ -98,24 +113,46 @@ def test_one_seed_gives_the_same_weights_and_another_gives_others(make_strategy)
     assert make_strategy is LocalHeads or (first[0] != train(6)[0]).any()
 
 
-@pytest.mark.parametrize("population_size", [16, 512])
-@every_strategy
-def test_the_defaults_converge(make_strategy, population_size):
+def accuracy_after_fit(strategy, swarm=None):
+    """In the last epoch of a traced `fit`, on three classes."""
     x, y = class_data(256)
-    optimizer, batch_size = keras.optimizers.Adam(0.01), 32
-    if make_strategy is SepCMA:  # it sizes its own steps, and is for a score that stays the same
-        optimizer, batch_size = keras.optimizers.SGD(1.0), len(x)
+    optimizer = keras.optimizers.Adam(0.01)
+    batch_size = 32
+    copies = 10
+    if isinstance(strategy, SepCMA):  # it sizes its own steps, and needs a score that stays put
+        optimizer = keras.optimizers.SGD(1.0)
+        batch_size = len(x)
+        copies = 30
     model = compiled(
         small_network(head="softmax"),
-        sized(make_strategy, population_size=population_size),
+        strategy,
+        swarm=swarm,
         optimizer=optimizer,
         loss="sparse_categorical_crossentropy",
         metrics=["accuracy"],
     )
-    copies = 10 if batch_size < len(x) else 30
     data = np.tile(x, (copies, 1)), np.tile(y, copies)
     history = model.fit(*data, batch_size, epochs=8, verbose=0, shuffle=batch_size < len(x)).history
-    assert history["accuracy"][-1] > 0.93
+    return history["accuracy"][-1]
+
+
+@pytest.mark.parametrize("make_strategy", [*ESTIMATING, RandomWalk, NoisyBackprop])
+def test_every_strategy_converges(make_strategy):
+    """This is not marked `slow`, so that `make test` trains with each of them."""
+    if make_strategy is RandomWalk:
+        accuracy = accuracy_after_fit(RandomWalk(sigma=0.05), Swarm(walkers=8))
+    elif make_strategy is NoisyBackprop:
+        accuracy = accuracy_after_fit(NoisyBackprop())
+    else:
+        accuracy = accuracy_after_fit(sized(make_strategy, population_size=16))
+    assert accuracy > 0.93
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make_strategy", [kind for kind in ESTIMATING if kind is not LocalHeads])
+def test_a_large_population_converges(make_strategy):
+    """`LocalHeads` has no population."""
+    assert accuracy_after_fit(sized(make_strategy, population_size=512)) > 0.93
 
 
 @every_kind
@@ -139,6 +176,7 @@ def test_a_candidate_that_is_not_finite_counts_as_the_worst(make_strategy, bad):
 
 
 @every_kind
+@pytest.mark.slow
 def test_a_batch_with_nothing_finite_changes_nothing_and_is_reported(make_strategy):
     network = keras.Sequential([small_network(), keras.layers.BatchNormalization()])
     optimizer = keras.optimizers.AdamW(use_ema=True)
@@ -165,6 +203,7 @@ def test_an_update_that_overflows_is_skipped(make_strategy):
 
 
 @every_kind
+@pytest.mark.slow
 def test_frozen_layers_stay_bit_identical_across_compiles(make_strategy):
     body, data = [keras.layers.Dense(units, "tanh") for units in (5, 4)], regression_data()
     network = keras.Sequential([keras.Input((4,)), *body, keras.layers.Dense(3)])
