@@ -15,7 +15,7 @@ import numpy as np
 import runs
 
 import keras_es
-from keras_es.simulation.workers import Process
+from keras_es.workers.processes import Process
 
 POPULATION, ROUNDS = 64, 7
 

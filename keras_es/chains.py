@@ -20,9 +20,9 @@ from keras_es.saving.chain_file import BFLOAT16, ChainFile, read_chain, write_ch
 from keras_es.saving.damage import check_finite
 from keras_es.saving.statistics import find_folds
 from keras_es.saving.upgrade import check_network_acts_alone
-from keras_es.simulation.normalization import Fold, folded
+from keras_es.simulation.normalization import Fold, fold_weights
 from keras_es.step.run import Run
-from keras_es.strategies.random_walk import RandomWalk, follow, seeded_weights
+from keras_es.strategies.random_walk import RandomWalk, draw_initial_weights, follow
 
 
 def save_chain(model: ESModel, path: str | os.PathLike[str]) -> None:
@@ -98,12 +98,12 @@ def load_chain(network: keras.Model, path: str | os.PathLike[str]) -> keras.Mode
     moved_variables = [network.weights[index] for index in moved]
     if "base_seed" in file.arrays:
         key = Key(*trees.to_tensors(list(file.arrays["base_seed"])))
-        weights = seeded_weights(key, moved_variables)
+        weights = draw_initial_weights(key, moved_variables)
     else:
         weights = [ops.cast(values[index], network.weights[index].dtype) for index in moved]
     if len(file.arrays["sigmas"]):
         weights = _replay(moved_variables, weights, file.arrays["seeds"], file.arrays["sigmas"])
-    weights = folded(_read_folds(file), trees.to_numpy(weights))
+    weights = fold_weights(_read_folds(file), trees.to_numpy(weights))
     values.update(zip(moved, weights, strict=True))
 
     all_weights = [values[index] for index in range(len(network.weights))]
@@ -130,7 +130,7 @@ def _find_best_chain(run: Run, pure: PureNetwork) -> _Chain:
     seeds = np.asarray(run.extras.array("chain.seeds"))[: int(length)]
     sigmas = np.asarray(run.extras.array("chain.sigmas"))[: int(length)]
     folds = find_folds(run)
-    elite_weights = folded(folds, run.extras.arrays("swarm.shown.weights"))
+    elite_weights = fold_weights(folds, run.extras.arrays("swarm.shown.weights"))
     if trees.differ(backend.read(pure.weights), elite_weights):
         return _Chain(trees.to_numpy(pure.weights), seeds[:0], sigmas[:0], folds=[])
     return _Chain(run.extras.arrays("chain.base"), seeds, sigmas, folds)
@@ -141,7 +141,7 @@ def _find_base_seed(strategy: RandomWalk, base: list[np.ndarray]) -> np.ndarray 
     if strategy.initial_seed is None:
         return None
     key = noise.key_of(strategy.initial_seed)
-    if trees.differ(base, seeded_weights(key, base)):
+    if trees.differ(base, draw_initial_weights(key, base)):
         return None
     return np.array(trees.to_numpy(key))
 

@@ -10,9 +10,9 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_es import saving, strategies
+from keras_es import saving
 from keras_es.backends import Trainer, backend, descent
-from keras_es.backends.host import own_errors
+from keras_es.backends.host import raising_original_errors
 from keras_es.core import Batch, Logs, Tensor, Tree, checks, compat, trees
 from keras_es.core.compat import call_network, file_utils, overriding, print_msg
 from keras_es.layers import hosts_of
@@ -21,7 +21,7 @@ from keras_es.saving import exporting, upgrade
 from keras_es.saving.files import replacing_backups
 from keras_es.saving.lora import guard_save
 from keras_es.saving.unmerged import Unmerged
-from keras_es.simulation.messages import Unwrapping
+from keras_es.simulation.errors import Unwrapping
 from keras_es.simulation.novelty import Novelty
 from keras_es.sources import Choices, Compiled, Request, planning, refusals
 from keras_es.sources.simulator import blank_batch, evaluate_arguments, fit_arguments, refuse_data
@@ -33,6 +33,7 @@ from keras_es.step.run import Run, unless_lost
 from keras_es.step.validation import GatheringTestFunction, TrainingData, scores_batch_by_batch
 from keras_es.step.variables import Extras, Progress
 from keras_es.strategies.base import BaseStrategy
+from keras_es.strategies.choice import identify_strategy
 from keras_es.swarm import Swarm
 
 
@@ -114,16 +115,16 @@ class ESModel(Trainer):
         request = Request(novelty=novelty, sparsity=sparsity, memory_budget=memory_budget)
         progress = Progress(self.add_weight, seed)
         extras = Extras(compat.own_buffers(self))
-        self._run = Run(network, strategies.identified(strategy), request, progress, extras)
+        self._run = Run(network, identify_strategy(strategy), request, progress, extras)
         self._run.configure(fitness=fitness, swarm=swarm)
 
     def train_step(self, *args: Tree) -> Tree:
         """One step. Keras passes the batch, and on JAX the variables' values before it."""
         with self._stepping(*args) as (data, make_result):
             batch = Batch(*keras.utils.unpack_x_y_sample_weight(data))
-            step = self._run.prepared  # a `Step`: a pure function of the variables' values
+            step = self._run.prepared_step
             start = self._run.start_step()
-            state, report = step(start.state, batch, start.info)
+            state, report = step.run(start.state, batch, start.info)
             logs = self._run.finish_step(start, state, report, batch)
             return make_result({**self.get_metrics_result(), **logs})
 
@@ -417,7 +418,10 @@ class ESModel(Trainer):
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
         """Name a layer that cannot be traced, and raise a NumPy function's error as it was."""
-        with refusals.naming_untraceable_layers(self.network), own_errors(self._run.hosts):
+        with (
+            refusals.naming_untraceable_layers(self.network),
+            raising_original_errors(self._run.hosts),
+        ):
             yield
 
     def _carrying_labels(self) -> compat.Context:

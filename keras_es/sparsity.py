@@ -98,13 +98,13 @@ class Cut:
         return ops.concatenate(flat_kernels)
 
 
-def showing(state: State, shown: list[Tensor]) -> State:
+def show_weights(state: State, shown: list[Tensor]) -> State:
     """The state with the weights that the user is to see. It keeps the dense ones in its extras."""
     remembered = {"dense": state.weights, "shown": shown}
     return state._replace(weights=shown).with_extras(sparsity=remembered)
 
 
-def dense(state: State) -> State:
+def restore_dense(state: State) -> State:
     """The state with the dense weights that training left, unless the user has set others since."""
     remembered = state.extras["sparsity"]
     user_set_weights = trees.differ(state.weights, remembered["shown"])

@@ -15,9 +15,9 @@ from keras import ops
 from keras_es.core.closures import Watch
 from keras_es.fitness import BlackBox, Gym, NumPy
 from keras_es.simulation.policy import Compiling
-from keras_es.simulation.shipping import Shipper
-from keras_es.simulation.workers import Setup
+from keras_es.simulation.runner import Setup
 from keras_es.strategies import OpenES
+from keras_es.workers.shipping import Shipper
 from tests.helpers import compiled, regression_data
 from tests.simulation import toys
 from tests.simulation.toys import linear, simulated

@@ -128,9 +128,9 @@ def test_a_frozen_weight_that_its_layer_assigns_is_kept():
 
 
 def test_a_worker_is_sent_only_the_weights_that_have_changed():
-    held, job = [np.ones(3), np.ones(2)], Job([np.ones(3), np.zeros(2)], None, None)
-    assert job.less(held).weights[0] is None
-    assert_identical(job.less(held).completed(held).weights, job.weights)
+    held, job = [np.ones(3), np.ones(2)], Job([np.ones(3), np.zeros(2)], None)
+    assert job.without_known_weights(held).weights[0] is None
+    assert_identical(job.without_known_weights(held).with_known_weights(held).weights, job.weights)
 
 
 @jax_only

@@ -153,14 +153,16 @@ def test_summary_says_how_each_layer_is_perturbed():
     assert "Trainable params" in lines[0]
     assert lines[1].startswith("Strategy: PerExampleES(population_size=32")
     assert lines[-3:] == [
-        "  conv (Conv1D): full-rank noise, credited per batch, since it has no map",
+        "  conv (Conv1D): full-rank noise, credited per batch, since it has no feedback matrix",
         "  frozen (Dense): not trainable, so not perturbed",
-        "  head (Dense): rank-1 noise, credited per example; decorrelated",
+        "  head (Dense): rank-1 noise, credited per example; preconditioned",
     ]
     model.compile("sgd", "mse")
     prepare(model, x[..., None], y)
     model.summary(print_fn=lines.append)
-    assert lines[-1].endswith("credited per example; not decorrelated, since its optimizer is SGD")
+    assert lines[-1].endswith(
+        "credited per example; not preconditioned, since its optimizer is SGD"
+    )
 
 
 @pytest.mark.parametrize(("name", "kind"), [("open_es", OpenES), ("Per_Example_ES", PerExampleES)])

@@ -51,7 +51,7 @@ def learning_rate(optimizer: keras.Optimizer) -> Tensor:
     return functools.reduce(ops.maximum, rates)
 
 
-def average_slots(optimizer: keras.Optimizer, variables: State) -> dict[int, int]:
+def find_average_slots(optimizer: keras.Optimizer, variables: State) -> dict[int, int]:
     """Map the index of each weight that has a moving average to that average's index in `slots`."""
     index_by_id = {}
     for group in (variables.weights, variables.buffers, variables.slots):

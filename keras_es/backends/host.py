@@ -115,7 +115,7 @@ class Host:
                     self.error = error
                 raise
 
-        with own_errors([self]):
+        with raising_original_errors([self]):
             return backend.call_on_host(on_arrays, _list_arrays(stacks), (width,), dtype)
 
     def _solve_copies(self, stacks: Tree) -> np.ndarray:
@@ -288,7 +288,7 @@ def attempt(name: str, advice: str, function: Callable[..., Any], *args: Any) ->
 
 
 @contextlib.contextmanager
-def own_errors(hosts: Iterable[Host]) -> Iterator[None]:
+def raising_original_errors(hosts: Iterable[Host]) -> Iterator[None]:
     """If one of the hosts' functions fails within the block, raise the very error that it raised.
 
     A backend keeps only the text of such an error, inside an error of its own.

@@ -131,7 +131,7 @@ def _evaluate_on_training_data(model: ESModel) -> dict[str, float]:
     arguments = run.data.for_evaluate()
     if run.request.simulates:
         steps_per_epoch = len(arguments["x"])
-        episodes_per_step = run.prepared.source.simulations[0].player.episodes
+        episodes_per_step = run.prepared_step.source.simulations[0].player.episodes
         arguments = {"steps": steps_per_epoch * episodes_per_step}
     with _restoring_values([*model.network.non_trainable_variables, run.progress.draws]):
         return dict(model.evaluate(**arguments, verbose=0, return_dict=True))

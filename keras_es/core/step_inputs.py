@@ -62,11 +62,11 @@ class StepInfo(NamedTuple):
     # The standard deviation of the step's noise.
     sigma: Tensor
     # A factor on the optimizer's learning rate. None leaves the rate as it is.
-    rate: Tensor | None = None
+    rate_factor: Tensor | None = None
     # The factor by which adaptation or a swarm has multiplied sigma. The update makes up for it,
     # so that the step keeps its size. None where there is nothing to make up for.
-    gain: Tensor | None = None
+    sigma_factor: Tensor | None = None
     # The largest `Harm.excess` with which the step still moves the weights. None sets no limit.
-    most_excess: Tensor | None = None
+    max_excess: Tensor | None = None
     # The index of the swarm's walker that takes the step, or 0 without a swarm.
     walker: Tensor | int = 0

@@ -18,7 +18,7 @@ class Harm(NamedTuple):
     excess: Tensor = 0.0
     # Whether the score moves in jumps, as accuracy does. The sign of a jump is that only one
     # candidate of a mirrored pair changes the score.
-    in_steps: Tensor = False
+    score_has_jumps: Tensor = False
 
 
 class Clean(NamedTuple):

@@ -96,12 +96,12 @@ def is_dense(x: Tree) -> bool:
     return bool(ops.is_tensor(x)) and not hasattr(x, "indices") and not hasattr(x, "row_splits")
 
 
-def finite_part(x: Tensor) -> Tensor:
+def zero_non_finite(x: Tensor) -> Tensor:
     """Replace NaN and infinity with zero, so that one bad example does not spoil the rest."""
     if not _is_float(x):
         return x
     if ops.ndim(x) > 3:  # graph mode is ten times as slow on images as on a vector
-        return ops.reshape(finite_part(ops.ravel(x)), ops.shape(x))
+        return ops.reshape(zero_non_finite(ops.ravel(x)), ops.shape(x))
     return ops.where(ops.isfinite(x), x, 0.0)
 
 

@@ -20,8 +20,9 @@ from keras_es.graph.tape import Call
 
 # Activations and pooling have over 0.9, and a product has 0, give or take 0.1.
 _LEAST_AGREEMENT = 0.7
-_SAMPLES = 32  # examples, times the root of the size of an end's input, for that precision
-_NOISE = np.random.default_rng(0).standard_normal(262_139, "float32")  # a prime number of them
+# That precision takes this many examples, divided by the root of the size of a last layer's input.
+_SAMPLES = 32
+_NOISE = np.random.default_rng(0).standard_normal(262_139, "float32")  # of a prime length
 
 Inputs = dict[keras.Layer, np.ndarray]  # of each layer's calls, as (examples, numbers)
 
@@ -33,12 +34,13 @@ class Agreement:
     """
 
     def __init__(self, analysis: Analysis, ends: Collection[keras.Layer]) -> None:
+        """`ends` are the last layers before the network's outputs."""
         self._analysis = analysis
         self._ends = ends
         self._cuts = [layer for layer in analysis.pure.layers if _can_cut(analysis, layer)]
         self._obstacles: dict[keras.Layer, str | None] = {}
         self._outputs: dict[tuple[int, int], Tensor] = {}  # by a call's start, and the draw
-        inputs = (analysis.tape.of[layer][0].x for layer in ends)
+        inputs = [analysis.tape.calls_of[layer][0].x for layer in ends]
         narrowest = min(math.prod(x.shape[1:]) for x in inputs)
         examples = max(_SAMPLES / math.sqrt(narrowest), 2)
         self._draws = math.ceil(examples / int(analysis.batch.size))
@@ -57,43 +59,52 @@ class Agreement:
         for reader, agreement in self._measure(layer):
             if agreement < _LEAST_AGREEMENT:
                 return f"its effect on {reader.name} changes sign from one example to another"
-            readers.append(reader)
-        readers = [reader for reader in readers if reader is not layer]
+            if reader is not layer:
+                readers.append(reader)
         if not readers or any(self.obstacle(reader) is None for reader in reversed(readers)):
             return None
         return f"it acts through {readers[-1].name}, whose effect differs between examples"
 
     def _measure(self, layer: keras.Layer) -> Iterator[tuple[keras.Layer, float]]:
         """Each layer whose input it moves, and how far the examples agree on the direction."""
-        moved = self._inputs(layer)
-        for reader, plain in self._plain.items():
+        moved = self._collect_inputs(layer)
+        for reader, plain in self._unraised_inputs.items():
             if not np.array_equal(moved[reader], plain, equal_nan=True):
                 yield reader, sign_agreement(moved[reader] - plain)
 
     @functools.cached_property
-    def _plain(self) -> Inputs:
-        return self._inputs(None)
+    def _unraised_inputs(self) -> Inputs:
+        return self._collect_inputs(None)
 
-    def _inputs(self, raised: keras.Layer | None) -> Inputs:
+    def _collect_inputs(self, raised: keras.Layer | None) -> Inputs:
+        """The inputs of all cut layers over several passes, in which one layer may be raised."""
         passes = [self._run(raised, draw) for draw in range(self._draws)]
-        return {layer: np.vstack([one[layer] for one in passes]) for layer in passes[0]}
+        stacked = {}
+        for layer in passes[0]:
+            stacked[layer] = np.vstack([inputs[layer] for inputs in passes])
+        return stacked
 
     def _run(self, raised: keras.Layer | None, draw: int) -> Inputs:
         seen: dict[keras.Layer, list[Tensor]] = {layer: [] for layer in self._cuts}
 
         def cut(layer: keras.Layer, inputs: Tensor, /, *args: Tree, **options: Tree) -> Tensor:
-            call = self._analysis.tape.of[layer][len(seen[layer])]
+            call = self._analysis.tape.calls_of[layer][len(seen[layer])]
             seen[layer].append(inputs)
             if layer is raised:
                 return _random_output(call, draw, is_raised=True)
-            if (place := (call.span.start, draw)) not in self._outputs:
-                self._outputs[place] = _random_output(call, draw, is_raised=False)
-            return self._outputs[place]
+            key = (call.span.start, draw)
+            if key not in self._outputs:
+                self._outputs[key] = _random_output(call, draw, is_raised=False)
+            return self._outputs[key]
 
         calls = {layer: functools.partial(cut, layer) for layer in self._cuts}
         with self._analysis.trials.scope_of_random_weights():
             self._analysis.pure.run(self._analysis.batch.x, calls)
-        return {layer: np.hstack(list(map(_rows, own))) for layer, own in seen.items() if own}
+        rows = {}
+        for layer, inputs in seen.items():
+            if inputs:
+                rows[layer] = np.hstack([_to_rows(x) for x in inputs])
+        return rows
 
 
 def _random_output(call: Call, draw: int, is_raised: bool) -> Tensor:
@@ -107,7 +118,9 @@ def _random_output(call: Call, draw: int, is_raised: bool) -> Tensor:
     activation = getattr(call.operation, "activation", None)
     # The pre-activation of a frozen layer is not recorded, and its activation may change the shape.
     outputs = activation(units) if activation else units
-    return outputs if outputs.shape == call.outputs.shape else units
+    if outputs.shape != call.outputs.shape:
+        return units
+    return outputs
 
 
 def sign_agreement(changes: np.ndarray) -> float:
@@ -125,16 +138,18 @@ def sign_agreement(changes: np.ndarray) -> float:
 def _can_cut(analysis: Analysis, layer: keras.Layer) -> bool:
     """A user's own layer is part of a stretch, since it may hide a product."""
     is_stock = type(layer).call.__module__.startswith("keras.")
-    calls = analysis.tape.of[layer]
+    calls = analysis.tape.calls_of[layer]
     has_weights = compat.own_parameters(layer) and layer not in analysis.pure.factored
-    return bool(is_stock and has_weights and calls and all(map(_is_plain, calls)))
+    if not (is_stock and has_weights and calls):
+        return False
+    return all(_is_plain(call) for call in calls)
 
 
 def _is_plain(call: Call) -> bool:
-    if call.is_looped or any(isinstance(one, keras.layers.RNN) for one in call.within):
+    if call.is_looped or any(isinstance(outer, keras.layers.RNN) for outer in call.within):
         return False
     return is_dense(call.x) and is_dense(call.outputs) and len(call.x.shape) > 0
 
 
-def _rows(x: Tensor) -> np.ndarray:
+def _to_rows(x: Tensor) -> np.ndarray:
     return np.reshape(ops.convert_to_numpy(ops.cast(x, "float32")), (x.shape[0], -1))

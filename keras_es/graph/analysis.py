@@ -27,8 +27,8 @@ from keras_es.rules.families import find_rule
 from keras_es.rules.pooling import Followers
 
 # Two obstacles that the strategies find for themselves.
-NO_ROWS = "its rows are not the examples"
-MIXED = "its output reaches the predictions of other examples"
+ROWS_ARE_NOT_EXAMPLES = "its rows are not the examples"
+MIXES_EXAMPLES = "its output reaches the predictions of other examples"
 
 _ACTIVATIONS = (
     keras.layers.Activation,
@@ -92,8 +92,10 @@ class Analysis:
         rules = [rule for rule in self.rules if self._is_single(rule)]
         infos = []
         for rule in sorted(rules, key=self.start_of):
-            call = self.tape.of[rule.layer][0]
-            infos.append(LayerInfo(rule, shared_input=call.span.start <= self._first_weight_time))
+            call = self.tape.calls_of[rule.layer][0]
+            infos.append(
+                LayerInfo(rule, has_fixed_input=call.span.start <= self._first_weight_time)
+            )
         return infos
 
     @property
@@ -112,29 +114,31 @@ class Analysis:
     def start_of(self, rule: LayerRule) -> int:
         """When the layer first acts, on the tape's clock."""
         if not rule.indices:  # a BatchNorm without weights
-            return self.tape.of[rule.layer][0].span.start
+            return self.tape.calls_of[rule.layer][0].span.start
         return min(self.first_read[index] for index in rule.indices)
 
     def runs_outside_loops(self, layer: keras.Layer) -> bool:
         """Whether the layer's inputs all had values, which they lack in a traced loop."""
-        inputs = keras.tree.flatten([call.x for call in self.tape.of[layer]])
+        inputs = keras.tree.flatten([call.x for call in self.tape.calls_of[layer]])
         return all(_is_concrete(x) for x in inputs if ops.is_tensor(x))
 
     # Who reads a layer's output.
 
     def reader_of(self, layer: keras.Layer) -> keras.Layer | None:
         """The first layer without sublayers that runs once, on this very output; or None."""
-        source = self.tape.of[layer][-1]
+        source = self.tape.calls_of[layer][-1]
         for call in self.tape.calls:
             reader = call.operation
             if call.span.start <= source.span.stop or call.x is not source.outputs:
                 continue
-            runs_once = isinstance(reader, keras.Layer) and len(self.tape.of[reader]) == 1
+            runs_once = isinstance(reader, keras.Layer) and len(self.tape.calls_of[reader]) == 1
             if runs_once and len(compat.layers_of(reader)) == 1:
                 return reader
         return None
 
-    def read_only_by(self, chains: Mapping[keras.Layer, list[keras.Layer]]) -> list[keras.Layer]:
+    def find_layers_read_only_by(
+        self, chains: Mapping[keras.Layer, list[keras.Layer]]
+    ) -> list[keras.Layer]:
         """The layers whose output reaches the predictions only through their chain of readers.
 
         A layer with an empty chain is left out.
@@ -142,7 +146,7 @@ class Analysis:
         calls_by_layer = {}
         for layer, readers in chains.items():
             if readers:
-                calls_by_layer[layer] = [self.tape.of[link][0] for link in (layer, *readers)]
+                calls_by_layer[layer] = [self.tape.calls_of[link][0] for link in (layer, *readers)]
         if not calls_by_layer or self.trials.are_sole_readers(calls_by_layer.values()):
             return list(calls_by_layer)
         return [
@@ -151,11 +155,11 @@ class Analysis:
             if self.trials.are_sole_readers([calls])
         ]
 
-    def followers(self, rules: Iterable[LayerRule]) -> dict[keras.Layer, Followers]:
+    def find_followers(self, rules: Iterable[LayerRule]) -> dict[keras.Layer, Followers]:
         """The activations and the pooling that alone read each layer's output, where any do."""
         proposed = {rule.layer: self._propose_followers(rule) for rule in rules}
         chains = {layer: followers.layers for layer, followers in proposed.items()}
-        return {layer: proposed[layer] for layer in self.read_only_by(chains)}
+        return {layer: proposed[layer] for layer in self.find_layers_read_only_by(chains)}
 
     def _propose_followers(self, rule: LayerRule) -> Followers:
         """The activations and the pooling after a layer. Other layers may read its output too."""
@@ -170,7 +174,7 @@ class Analysis:
         def activate(z: Tensor) -> Tensor:
             return without_pool.activate(rule.activate(z))
 
-        width = self.tape.of[layer][0].outputs.shape[-1]
+        width = self.tape.calls_of[layer][0].outputs.shape[-1]
         if not is_elementwise(activate, width, layer.compute_dtype):
             return Followers()
         # An activity regulariser must see all units, and not only each window's winner.
@@ -188,12 +192,12 @@ class Analysis:
         """How many numbers the layers put out on the first batch. An unknown side counts as 1."""
         count = 0
         for layer in self.pure.layers:
-            for output in keras.tree.flatten([call.outputs for call in self.tape.of[layer]]):
+            for output in keras.tree.flatten([call.outputs for call in self.tape.calls_of[layer]]):
                 if ops.is_tensor(output):
                     count += math.prod(side or 1 for side in output.shape)
         return count
 
-    def quantized(self) -> dict[int, float]:
+    def find_quantized_weights(self) -> dict[int, float]:
         """The size of noise for each weight that a user's layer reads in steps, by its index."""
         return find_quantized_weights(self.pure, self.tape, self.positions)
 
@@ -207,7 +211,7 @@ class Analysis:
         """For any layer, the RNNs that have run, and whose cell it is or is part of."""
         rnns_around = collections.defaultdict(list)
         for rnn in self.pure.layers:
-            if isinstance(rnn, keras.layers.RNN) and self.tape.of[rnn]:
+            if isinstance(rnn, keras.layers.RNN) and self.tape.calls_of[rnn]:
                 for layer in compat.layers_of(rnn.cell):
                     rnns_around[layer].append(rnn)
         return rnns_around
@@ -226,9 +230,9 @@ class Analysis:
         first_weight_time = self._first_weight_time
         fixed_calls = {}
         for layer in self.pure.layers:
-            if len(self.tape.of[layer]) != 1:
+            if len(self.tape.calls_of[layer]) != 1:
                 continue
-            (call,) = self.tape.of[layer]
+            (call,) = self.tape.calls_of[layer]
             has_side_effect = any(time in call.span for time in self._accesses.side_effect_times)
             if call.span.stop <= first_weight_time and not has_side_effect:
                 fixed_calls[layer] = call
@@ -256,7 +260,7 @@ class Analysis:
         for layer in self.trials.find_finite_differences(with_positions):
             reasons[layer] = "the network takes small differences between its outputs"
         for rule in direct_rules:
-            if not rule_holds(rule, self.tape.of[rule.layer][0]):
+            if not rule_holds(rule, self.tape.calls_of[rule.layer][0]):
                 reasons[rule.layer] = "the rule for its kind does not hold with its options"
         for layer, tried in tried_as.items():
             if tried in differentiated:
@@ -279,12 +283,12 @@ class Analysis:
         return {
             layer: tried
             for layer, tried in tried_as.items()
-            if self.tape.of[tried] and self.runs_outside_loops(tried)
+            if self.tape.calls_of[tried] and self.runs_outside_loops(tried)
         }
 
     def _has_many_positions(self, rule: LayerRule) -> bool:
         """Whether the layer is called many times, or is a matrix that is applied to a sequence."""
-        calls = self.tape.of[rule.layer]
+        calls = self.tape.calls_of[rule.layer]
         return len(calls) > 1 or (isinstance(rule, MatrixRule) and ops.ndim(calls[0].outputs) > 2)
 
     def _find_obstacles(self, unusable: dict[keras.Layer, str]) -> dict[keras.Layer, str]:
@@ -310,7 +314,7 @@ class Analysis:
         return all(readers and readers.issubset(allowed) for readers in readers_by_weight)
 
     def _is_single(self, rule: LayerRule) -> bool:
-        calls = self.tape.of[rule.layer]
+        calls = self.tape.calls_of[rule.layer]
         if len(calls) != 1 or self._rnns_around[rule.layer] or isinstance(rule, CellRule):
             return False
         return self._is_sole_reader(rule) and _is_concrete(calls[0].x)
@@ -320,7 +324,7 @@ class Analysis:
         has_no_probes_on_units = rule.is_probed_on_weights(units=0)
         if self._is_single(rule) or has_no_probes_on_units or not self._is_sole_reader(rule):
             return None
-        calls = self.tape.of[rule.layer]
+        calls = self.tape.calls_of[rule.layer]
         rnns = self._rnns_around[rule.layer]
         if not rnns and all(_is_concrete(call.x) for call in calls):
             return LayerInfo(rule, is_repeated=True)

@@ -18,7 +18,7 @@ from keras_es.core.compat import overriding
 from keras_es.core.trees import agrees, is_dense
 from keras_es.graph.network import PureNetwork
 from keras_es.graph.tape import Call, Tape
-from keras_es.graph.trials import Trials, nudge, rows_stay_apart
+from keras_es.graph.trials import Trials, draw_large_movement, rows_stay_apart
 
 Change: TypeAlias = Callable[[Tensor], Tensor]  # from an end's units to those to go on with
 
@@ -145,7 +145,7 @@ class EndFinder:
         units = self.units_of(ends)
 
         def predict(is_nudged: np.ndarray) -> Tree:
-            return self.predict(ends, [z + nudge(z, is_nudged) for z in units])
+            return self.predict(ends, [z + draw_large_movement(z, is_nudged) for z in units])
 
         return rows_stay_apart(predict, int(self._batch.size))
 
@@ -163,7 +163,7 @@ class EndFinder:
 
     def _can_be_end(self, layer: keras.Layer) -> bool:
         """Whether the layer's units can take any value, and have a row for each example."""
-        calls = self._tape.of[layer]
+        calls = self._tape.calls_of[layer]
         if isinstance(layer, keras.layers.RNN) or any(call.is_looped for call in calls):
             return False
         inner = _unwrap(layer)
@@ -201,7 +201,7 @@ def _is_affine(call: Call) -> bool:
     if not (is_float and is_dense(call.outputs) and call.x is call.inputs[0]):
         return False
     all_rows = np.ones(tuple(call.x.shape[:1]), bool)
-    step = 10 * nudge(call.x, all_rows)
+    step = 10 * draw_large_movement(call.x, all_rows)
 
     def outputs_at(steps: int) -> Tensor:
         return call.rerun({0: call.x + steps * step})

@@ -155,7 +155,7 @@ def _derive_seed_states(key: Key, streams: np.ndarray | int) -> Tensor:
     return ops.right_shift(words, np.uint32(2))
 
 
-def merged(replacements: Iterable[Calls]) -> dict[keras.Layer, Callable[..., Tensor]]:
+def merge_calls(replacements: Iterable[Calls]) -> dict[keras.Layer, Callable[..., Tensor]]:
     """Joins several sets of replaced calls into one. For the same layer, the later call wins."""
     joined: dict[keras.Layer, Callable[..., Tensor]] = {}
     for calls in replacements:
@@ -206,7 +206,7 @@ def alterations(network: keras.Model) -> dict[str, Any]:
     return by_layer
 
 
-def alter(network: keras.Model, wanted: dict[str, Any]) -> None:
+def apply_alterations(network: keras.Model, wanted: dict[str, Any]) -> None:
     """Gives a network that was built from a config those of the `alterations` that it lacks."""
     for index, layer in enumerate(_layers_with_variables(network)):
         changes = wanted.get(str(index), {})
@@ -251,7 +251,7 @@ class NetworkConfig(NamedTuple):
         """A new network, with newly initialised weights."""
         with keras.saving.custom_object_scope(self.custom_objects):
             network = keras.saving.deserialize_keras_object(self.config)
-        alter(network, self.alterations)
+        apply_alterations(network, self.alterations)
         return network
 
 

@@ -31,11 +31,11 @@ def find_quantized_weights(
     sizes = {}
     for layer in compat.layers_of(pure.network):
         is_keras_code = type(layer).call.__module__.startswith("keras.")
-        if is_keras_code or not tape.of[layer] or tape.of[layer][0].is_looped:
+        if is_keras_code or not tape.calls_of[layer] or tape.calls_of[layer][0].is_looped:
             continue
         weights = [weight for weight in compat.own_weights(layer) if id(weight) in positions]
         for weight in weights:
-            size = _find_noise_size(tape.of[layer][0], weight, weights)
+            size = _find_noise_size(tape.calls_of[layer][0], weight, weights)
             if size is not None:
                 sizes[positions[id(weight)]] = size
     return sizes

@@ -6,7 +6,8 @@
   applies the rule to those, and reruns the layer with its units moved.
 
 Whichever way a strategy finds each example's gradient at the layer's units, it ends with
-`record.to_weights(gradient)`. `rules/base.py` follows a Dense layer and a convolution that far.
+`record.weight_gradients(gradient)`. `rules/base.py` follows a Dense layer and a convolution
+that far.
 """
 
 import enum
@@ -17,7 +18,7 @@ import keras
 from keras import ops
 
 from keras_es.core import Calls, Tensor, Tree
-from keras_es.core.trees import finite_part
+from keras_es.core.trees import zero_non_finite
 from keras_es.graph.tape import Tape
 from keras_es.rules.base import LayerRule
 from keras_es.rules.pooling import Followers
@@ -37,7 +38,7 @@ class Reach(enum.Enum):
     LATER = "token, with those after it"  # as before causal attention
     OWN = "token"  # as after the last layer that mixes positions
 
-    def gains(self, by_token: Tensor) -> Tensor:
+    def sum_within_reach(self, by_token: Tensor) -> Tensor:
         """Sums differences of scores, (pairs, tokens, examples), over the tokens within reach.
 
         The result is (pairs, examples) for `ALL`, and otherwise (pairs, examples, positions).
@@ -56,7 +57,7 @@ class LayerInfo(NamedTuple):
 
     Attributes:
         rule: The layer's mathematics.
-        shared_input: Whether no trainable weight acts before the layer, so that all passes on a
+        has_fixed_input: Whether no trainable weight acts before the layer, so that all passes on a
             batch give it the same input.
         is_repeated: Whether a pass calls the layer many times.
         loop: The RNN that makes those calls, if one does.
@@ -68,7 +69,7 @@ class LayerInfo(NamedTuple):
     """
 
     rule: LayerRule
-    shared_input: bool = False
+    has_fixed_input: bool = False
     is_repeated: bool = False
     loop: keras.Layer | None = None
     on_weights: bool = False
@@ -88,7 +89,7 @@ class LayerInfo(NamedTuple):
         """Reads the layer's record from a tape. Call it inside the scope of that tape's pass."""
         if self.is_repeated:
             return self._record_uses(tape.uses[self.layer])
-        call = tape.of[self.layer][0]
+        call = tape.calls_of[self.layer][0]
         z = call.pre_activation
         if z is None:  # the layer has no activation
             z = call.outputs
@@ -100,10 +101,10 @@ class LayerInfo(NamedTuple):
         if uses.recorded[0].gate_effects is None:
             return RepeatedRecord(self, x, z)
         gate_effects = ops.concatenate([use.gate_effects for use in uses.recorded], 1)
-        return RepeatedRecord(self, x, z, notes=finite_part(gate_effects))
+        return RepeatedRecord(self, x, z, notes=zero_non_finite(gate_effects))
 
 
-class Seen(NamedTuple):
+class PerturbedCall(NamedTuple):
     """What a layer got and computed in a perturbed pass."""
 
     inputs: Tensor
@@ -126,7 +127,7 @@ class LayerRecord:
         pooled: `z` after the followers' max-pooling. Without such a pooling, it is `z` itself.
         has_statistics: Whether the layer is a BatchNorm that took this batch's mean and variance.
         notes: For a recurrent cell, how far each gate moves the state, shaped like `z`; else None.
-            `CellRule.filtered` takes them.
+            `CellRule.pool_gate_gradients` takes them.
     """
 
     def __init__(
@@ -138,9 +139,9 @@ class LayerRecord:
         notes: Tensor | None = None,
     ) -> None:
         self.info = info
-        self.rule = info.rule.holding(moments)
+        self.rule = info.rule.with_statistics(moments)
         self.indices = info.rule.indices
-        self.x = finite_part(x)
+        self.x = zero_non_finite(x)
         self.z = z
         self.pooled = info.followers.pooled(z)
         self.has_statistics = bool(moments)
@@ -150,14 +151,14 @@ class LayerRecord:
 
     @property
     def target(self) -> Tensor:
-        """The clean value of the tensor that `rerun` adds a movement to: `z` or `pooled`."""
+        """The clean value of the tensor that `make_calls` adds a movement to: `z` or `pooled`."""
         return self.z if self.info.on_weights else self.pooled
 
-    def rerun(
+    def make_calls(
         self,
         movement: Tensor | None = None,
         z: Tensor | Callable[[Tensor], Tensor] | None = None,
-        seen: list[Seen] | None = None,
+        seen: list[PerturbedCall] | None = None,
     ) -> Calls:
         """Makes the calls that replace the layer and its pooling in a perturbed pass.
 
@@ -187,7 +188,7 @@ class LayerRecord:
             if movement is not None and not on_weights:
                 pooled = pooled + ops.cast(movement, pooled.dtype)
             if seen is not None:
-                seen.append(Seen(inputs, options.get("mask"), pooled))
+                seen.append(PerturbedCall(inputs, options.get("mask"), pooled))
             return self.rule.activate(pooled)
 
         return {self.info.layer: call, **followers.calls}
@@ -197,31 +198,33 @@ class LayerRecord:
         movement = self.rule.response(self._merge_uses(self.x), direction, sigma)
         return self._split_uses(movement)
 
-    def project(self, weighted_responses: Tensor) -> Tensor:
-        """Divides a tensor shaped like `z` by each example's `|x_i|^2`: see `LayerRule.project`."""
+    def divide_by_squared_norm(self, weighted_responses: Tensor) -> Tensor:
+        """Divides a tensor shaped like `z` by each example's `|x_i|^2`, as the rule says."""
         x = self._merge_uses(self.x)
-        return self._split_uses(self.rule.project(x, self._merge_uses(weighted_responses)))
+        return self._split_uses(
+            self.rule.divide_by_squared_norm(x, self._merge_uses(weighted_responses))
+        )
 
-    def to_weights(self, gradient: Tensor) -> list[Tensor]:
+    def weight_gradients(self, gradient: Tensor) -> list[Tensor]:
         """From the gradient g of `z` to that of the weights at `indices`: `sum_i x_i^T g_i`."""
         gradient = ops.cast(gradient, self.info.layer.variable_dtype)
-        return self.rule.to_weights(self._merge_uses(self.x), self._merge_uses(gradient))
+        return self.rule.weight_gradients(self._merge_uses(self.x), self._merge_uses(gradient))
 
-    def some_inputs(self, count: int) -> Tensor:
+    def sample_input_rows(self, count: int) -> Tensor:
         """A sample of the rows that the weights multiply, for preconditioning: (count, fan-in)."""
-        return self.rule.some_inputs(self._merge_uses(self.x), count)
+        return self.rule.sample_input_rows(self._merge_uses(self.x), count)
 
     def input_norm(self) -> Tensor:
         """A scalar: how far noise of sigma 1 on each weight moves a unit. About `|x_i|`."""
         return ops.cast(self.rule.input_norm(self._merge_uses(self.x)), keras.config.floatx())
 
-    def extent(self) -> Extent:
+    def measure_extent(self) -> Extent:
         """How large `pooled` is, in three scalars by which the layer's noise is sized."""
-        return self.rule.extent(self._merge_uses(self.x), self.pooled, self._kernel)
+        return self.rule.measure_extent(self._merge_uses(self.x), self.pooled, self._kernel)
 
-    def unpooled(self, gradient: Tensor) -> Tensor:
+    def unpool(self, gradient: Tensor) -> Tensor:
         """From the gradient of `pooled` to that of `z`. Only each window's winners get any."""
-        return self.info.followers.unpooled(gradient, self.z, self.pooled)
+        return self.info.followers.unpool(gradient, self.z, self.pooled)
 
     def activate(self, z: Tensor) -> Tensor:
         """Applies the layer's activation and its followers', but only if they act unit by unit."""
@@ -229,7 +232,7 @@ class LayerRecord:
             return z
         return self.info.followers.activate(self.rule.activate(z))
 
-    def where_active(self, values: Tensor, plus: Tensor, minus: Tensor) -> Tensor:
+    def zero_inactive_units(self, values: Tensor, plus: Tensor, minus: Tensor) -> Tensor:
         """`values`, with zero where a unit has the same output at both of these pre-activations.
 
         Such a unit, as a ReLU that stays off, cannot have changed the score.
@@ -250,11 +253,11 @@ class LayerRecord:
 class RepeatedRecord(LayerRecord):
     """The record of a layer that is called many times. Its tensors are (examples, uses, ...)."""
 
-    def rerun(
+    def make_calls(
         self,
         movement: Tensor | None = None,
         z: Tensor | Callable[[Tensor], Tensor] | None = None,
-        seen: list[Seen] | None = None,
+        seen: list[PerturbedCall] | None = None,
     ) -> Calls:
         """Ignores `seen`, and `z` too, since a later call may follow a layer that has moved."""
         if movement is None:

@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_es.core import Batch, Tree
 from keras_es.core.trees import agrees
-from keras_es.graph.network import PureNetwork, merged
+from keras_es.graph.network import PureNetwork, merge_calls
 from keras_es.graph.records import LayerInfo
 from keras_es.graph.tape import Tape
 from keras_es.graph.trials import Trials
@@ -28,7 +28,7 @@ def record_repeated_layers(
             with trials.scope():
                 tape.run(batch.x)
                 records = [info.record(tape) for info in chosen]
-            calls = merged(record.rerun(ops.zeros_like(record.z)) for record in records)
+            calls = merge_calls(record.make_calls(ops.zeros_like(record.z)) for record in records)
             if agrees(lambda: trials.run(calls), predictions):
                 by_example = [record for record in records if record.z.shape[0] == batch.size]
                 return {record.info.layer: tape for record in by_example}

@@ -86,7 +86,7 @@ class Tape:
 
     Attributes:
         calls: All recorded calls, in the order in which they end.
-        of: The same calls, by their operation.
+        calls_of: The same calls, by their operation.
         open: The recorded operations that are running at the moment, the outermost first.
         clock: A count that goes up as a recorded call starts, and as it ends.
     """
@@ -99,7 +99,7 @@ class Tape:
         uses: Mapping[keras.Layer, WeightUses] = {},
     ) -> None:
         self.calls: list[Call] = []
-        self.of: dict[keras.Operation, list[Call]] = collections.defaultdict(list)
+        self.calls_of: dict[keras.Operation, list[Call]] = collections.defaultdict(list)
         self.open: list[keras.Operation] = []
         self.clock = 0
         self.uses = uses
@@ -144,7 +144,7 @@ class Tape:
             moments=internals.moments,
         )
         self.calls.append(call)
-        self.of[operation].append(call)
+        self.calls_of[operation].append(call)
         return outputs
 
     @contextlib.contextmanager
@@ -163,7 +163,7 @@ class Tape:
             if operation in self._with_rules and activation not in (None, keras.activations.linear):
                 stack.enter_context(overriding(operation, activation=note_and_activate))
             if isinstance(operation, keras.layers.BatchNormalization):
-                stack.enter_context(compat.noting_moments(operation, internals.moments))
+                stack.enter_context(compat.recording_moments(operation, internals.moments))
             yield internals
 
     def _tick(self) -> int:

@@ -11,8 +11,8 @@ from keras import ops
 
 from keras_es.core import Batch, Calls, Tensor, Tree, compat, trees
 from keras_es.core.compat import Scope
-from keras_es.core.trees import agrees, finite_part
-from keras_es.graph.network import PureNetwork, merged
+from keras_es.core.trees import agrees, zero_non_finite
+from keras_es.graph.network import PureNetwork, merge_calls
 from keras_es.graph.records import LayerRecord, Reach
 from keras_es.graph.tape import Call, Tape
 from keras_es.rules.base import LayerRule, WeightRule
@@ -84,19 +84,23 @@ class Trials:
         except Exception:  # sparse and ragged inputs cannot be indexed like this
             return True
 
-    def stay_apart(self, records: Sequence[LayerRecord], moved: Sequence[LayerRecord]) -> bool:
+    def keeps_examples_apart(
+        self, records: Sequence[LayerRecord], moved: Sequence[LayerRecord]
+    ) -> bool:
         """Whether moving some examples at the `moved` layers leaves the others' predictions alone.
 
         All of `records`, which include `moved`, are rerun, so their BatchNorms hold the statistics.
         """
 
         def predict(is_nudged: np.ndarray) -> Tree:
-            movements = {record: nudge(record.target, is_nudged) for record in moved}
-            return self.run(merged(record.rerun(movements.get(record)) for record in records))
+            movements = {record: draw_large_movement(record.target, is_nudged) for record in moved}
+            return self.run(
+                merge_calls(record.make_calls(movements.get(record)) for record in records)
+            )
 
         return not moved or rows_stay_apart(predict, self._batch_size)
 
-    def screens_off(self, call: Call) -> bool:
+    def all_weights_act_through(self, call: Call) -> bool:
         """Whether no weight changes the predictions while this call's output is held."""
         replay = {call.operation: call.replay}
         return same_rows(self.run(replay), self.run(replay, scrambled=1))
@@ -115,11 +119,11 @@ class Trials:
             spoilt[last.operation] = _make_replay([last.outputs])
             for call in earlier:
                 all_rows = np.ones(call.outputs.shape[0], bool)
-                moved = call.outputs + nudge(call.outputs, all_rows)
+                moved = call.outputs + draw_large_movement(call.outputs, all_rows)
                 spoilt[call.operation] = _make_replay([moved])
         return same_rows(self.run(unchanged), self.run(spoilt))
 
-    def reaches(
+    def find_reaches(
         self, records: Sequence[LayerRecord], tokens: int | None
     ) -> dict[keras.Layer, Reach]:
         """The reach of each layer for which that is less than `Reach.ALL`.
@@ -134,8 +138,8 @@ class Trials:
 
         def holds_from(reach: Reach, start: int) -> bool:
             def predict(is_nudged: np.ndarray) -> Tree:
-                calls = merged(
-                    record.rerun(nudge(record.target, is_nudged, axis=1))
+                calls = merge_calls(
+                    record.make_calls(draw_large_movement(record.target, is_nudged, axis=1))
                     for record in records[start:]
                 )
                 return self.run(calls, _WEIGHT_NOISE)
@@ -163,7 +167,7 @@ class Trials:
         def run_replaying(chosen: Sequence[keras.Layer]) -> Tree:
             calls = {}
             for layer in chosen:
-                calls[layer] = _make_replay([call.outputs for call in tape.of[layer]])
+                calls[layer] = _make_replay([call.outputs for call in tape.calls_of[layer]])
             with self.scope(_WEIGHT_NOISE) as scope:
                 predictions = self._pure.run(self._x, calls)
                 return predictions, list(scope.losses)
@@ -193,7 +197,7 @@ class Trials:
             total = 0.0
             for after, before in zip(shifted, plain, strict=True):
                 change = ops.cast(after, "float32") - ops.cast(before, "float32")
-                total += float(ops.mean(ops.abs(finite_part(change))))
+                total += float(ops.mean(ops.abs(zero_non_finite(change))))
             return total
 
         def takes_no_differences(chosen: Sequence[keras.Layer]) -> bool:
@@ -225,7 +229,7 @@ def draw_weights(like: keras.Variable, rng: np.random.Generator) -> np.ndarray:
     return rng.normal(size=like.shape) / math.sqrt(math.prod(like.shape[:-1]))
 
 
-def nudge(z: Tensor, rows: np.ndarray, axis: int = 0) -> Tensor:
+def draw_large_movement(z: Tensor, rows: np.ndarray, axis: int = 0) -> Tensor:
     """A large random movement for `z`. It is zero where the mask `rows`, along `axis`, is False."""
     values = np.resize(_NOISE, z.shape)
     later_axes = [1] * (values.ndim - axis - 1)
@@ -301,7 +305,7 @@ def _call_and_shift(
     shift = np.random.default_rng(seed).standard_normal((shape[0], *position_axes, shape[-1]))
     if sign_rng is not None:
         shift = shift * sign_rng.choice([-1, 1], (*shape[:-1], 1))
-    return output + ops.cast(_SMALL_SHIFT * shift, output.dtype) * ops.std(finite_part(output))
+    return output + ops.cast(_SMALL_SHIFT * shift, output.dtype) * ops.std(zero_non_finite(output))
 
 
 def _make_replay(outputs: list[Tree]) -> Callable[..., Tree]:
@@ -325,15 +329,15 @@ def _find_failing(
 def rule_holds(rule: LayerRule, call: Call, for_probes: bool = False) -> bool:
     """Whether the rule computes what its layer does in this call, and how the weights move that.
 
-    The second is checked on `to_weights`; or, `for_probes` on weights, on `example_response`.
+    The second is checked on `weight_gradients`; or, `for_probes` on weights, on `example_response`.
     """
     options = call.options
-    x = finite_part(rule.record(call.x))
+    x = zero_non_finite(rule.record(call.x))
     moments: list[Tensor] = []
     with Scope():
-        with compat.noting_moments(rule.layer, moments):
+        with compat.recording_moments(rule.layer, moments):
             plain = rule.layer.call(x, **options)
-        rule = rule.holding(moments)
+        rule = rule.with_statistics(moments)
         if not agrees(lambda: rule.activate(rule.pre_activation(x, **options)), plain):
             return False
         if for_probes and isinstance(rule, WeightRule):
@@ -342,12 +346,12 @@ def rule_holds(rule: LayerRule, call: Call, for_probes: bool = False) -> bool:
 
 
 def _to_weights_holds(rule: LayerRule, x: Tensor, options: dict[str, Tree]) -> bool:
-    """If noise E moves `z` by m, and `to_weights` is the transpose, `to_weights(m) . E = m . m`."""
+    """If noise E moves `z` by m, a true transpose has `weight_gradients(m) . E = m . m`."""
     noises = _draw_noises(rule, [variable.shape for variable in rule.variables])
     movement = _measure_response(rule, x, options, noises)
 
     def product_with_noise() -> Tensor:
-        pairs = zip(rule.to_weights(x, movement), noises, strict=True)
+        pairs = zip(rule.weight_gradients(x, movement), noises, strict=True)
         return sum(ops.sum(gradient * drawn) for gradient, drawn in pairs)
 
     return agrees(product_with_noise, ops.sum(ops.square(movement)))

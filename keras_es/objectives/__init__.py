@@ -2,6 +2,6 @@
 
 from keras_es.objectives.base import NotPerExample, Objective
 from keras_es.objectives.loss import LossObjective
-from keras_es.objectives.penalties import joint_penalty, separable_slope
+from keras_es.objectives.penalties import separable_gradient, sum_joint_penalty
 
-__all__ = ["LossObjective", "NotPerExample", "Objective", "joint_penalty", "separable_slope"]
+__all__ = ["LossObjective", "NotPerExample", "Objective", "separable_gradient", "sum_joint_penalty"]

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import Batch, Key, Tensor, Tree
-from keras_es.core.trees import finite_part
+from keras_es.core.trees import zero_non_finite
 from keras_es.objectives.base import Objective
 from keras_es.objectives.failures import compare
 from keras_es.objectives.linear import Linearization
@@ -28,8 +28,8 @@ from keras_es.objectives.probes import (
 )
 from keras_es.objectives.scorers import FitnessObjective
 from keras_es.sampling import noise
-from keras_es.sampling.adaptation import OF_EXAMPLES, SigmaRule, harm_sums, judge_harm
-from keras_es.sampling.shaping import orthogonal_signs, probe
+from keras_es.sampling.adaptation import TOLERATED_PER_EXAMPLE, SigmaRule, harm_sums, judge_harm
+from keras_es.sampling.probing import orthogonal_signs, probe
 
 _MOST_PAIRS = 256
 _MOST_HOST_PAIRS = 64  # where the score is in NumPy
@@ -101,13 +101,13 @@ class BatchProbes(Probes):
                 gradients[end] = ops.add(gradients[end], far)
 
         # The examples' differences add up at random, and their harms add up in full.
-        tolerated = OF_EXAMPLES * ops.sqrt(ops.cast(batch.size, near.score_changes.dtype))
+        tolerated = TOLERATED_PER_EXAMPLE * ops.sqrt(ops.cast(batch.size, near.score_changes.dtype))
         harm = judge_harm(harm_sums(near.score_changes, 0.0), tolerated)
         with outputs.scope():
             predictions = outputs.predict([move.centre + move.step for move in moves])
         return Probed(
             linearization=Linearization(gradients, outputs.units),
-            harm=harm._replace(in_steps=self._has_steps),
+            harm=harm._replace(score_has_jumps=self._has_steps),
             noise=measure_change(predictions, outputs.predictions),
         )
 
@@ -115,7 +115,9 @@ class BatchProbes(Probes):
         """Makes the function that compares other predictions with the clean ones."""
         objective = self._objective
         if not isinstance(objective, FitnessObjective):
-            clean_score = finite_part(objective.total_without_penalties(batch, clean_predictions))
+            clean_score = zero_non_finite(
+                objective.total_without_penalties(batch, clean_predictions)
+            )
             return lambda other: objective.total_without_penalties(batch, other) - clean_score
 
         fitness = FitnessObjective(objective.scorer)  # without the penalties
@@ -125,7 +127,7 @@ class BatchProbes(Probes):
             outcomes = fitness.outcomes(batch, other)
             both = keras.tree.map_structure(lambda *pair: ops.stack(pair), clean_outcomes, outcomes)
             gaps = compare(both).gaps
-            return gaps[1] - finite_part(gaps[0])
+            return gaps[1] - zero_non_finite(gaps[0])
 
         return score_change
 
@@ -147,7 +149,7 @@ class BatchProbes(Probes):
             goes_down = ops.cast(uniform > 1 - moved_share / 2, units.dtype)
             signs = goes_up - goes_down
             spread = measure_spread(units)
-            step = signs * (ops.abs(finite_part(units)) + spread / 2)
+            step = signs * (ops.abs(zero_non_finite(units)) + spread / 2)
             moves.append(_Move(centre=units + step, step=step))
             factors.append(_FAR_WEIGHT * signs / (moved_share * spread))
 

@@ -18,7 +18,7 @@ from keras_es.objectives.probes import (
     measure_change,
     measure_spread,
 )
-from keras_es.sampling.adaptation import OF_EXAMPLES, SigmaRule, harm_sums, judge_harm
+from keras_es.sampling.adaptation import TOLERATED_PER_EXAMPLE, SigmaRule, harm_sums, judge_harm
 from keras_es.sampling.failures import demote, find_successes, highest
 
 # A score seldom changes if less than this share of the probes changes it. Wider noise favours plans
@@ -38,7 +38,7 @@ class ExampleProbes(Probes):
         self._scorer = scorer
         self.pairs = int(scorer.settings.probes) // 2
         self._map = backend.vectorized_map if side_by_side else backend.map_rows
-        self.remark = f"Each example's slopes are found by {2 * self.pairs} probes"
+        self.remark = f"Each example's gradient is found by {2 * self.pairs} probes"
 
     def run(self, batch: Batch, outputs: Outputs, key: Key, sigma: Tensor) -> Probed:
         """An example's gradient is `mean_p(d_p * e_p) / size`.
@@ -97,6 +97,6 @@ def _measure_harm(changes: Tensor, solved: Outcomes) -> Harm:
     changed_share = ops.mean(ops.cast(changes != 0, changes.dtype))
     seldom_changes = changed_share < _SELDOM * scored_share
     # Rare changes are mostly for the worse at any sigma, so narrower noise would spare nothing.
-    tolerated = ops.where(seldom_changes, OF_EXAMPLES, _TOLERATED_HARM)
+    tolerated = ops.where(seldom_changes, TOLERATED_PER_EXAMPLE, _TOLERATED_HARM)
     harm = judge_harm(harm_sums(changes, 0.0), tolerated)
-    return harm._replace(in_steps=seldom_changes)
+    return harm._replace(score_has_jumps=seldom_changes)

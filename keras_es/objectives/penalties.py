@@ -13,7 +13,7 @@ from keras_es.core.compat import Scope
 _SEPARABLE = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 
 
-def joint_penalty(scope: Scope, variables: list[keras.Variable]) -> Tensor | None:
+def sum_joint_penalty(scope: Scope, variables: list[keras.Variable]) -> Tensor | None:
     """The sum of a pass's `add_loss` terms and inseparable regularisers; None if it has none."""
     terms = list(scope.losses)
     for variable in variables:
@@ -24,7 +24,7 @@ def joint_penalty(scope: Scope, variables: list[keras.Variable]) -> Tensor | Non
     return sum(ops.cast(ops.sum(term), keras.config.floatx()) for term in terms)
 
 
-def separable_slope(variable: keras.Variable, weight: Tensor, sigma: Tensor) -> Tensor:
+def separable_gradient(variable: keras.Variable, weight: Tensor, sigma: Tensor) -> Tensor:
     """The smoothed gradient of the variable's L1 and L2 term r, in the shape of `weight`.
 
     It is (r(w + sigma) - r(w - sigma)) / (2 sigma) for each weight w, which is what mirrored +-1

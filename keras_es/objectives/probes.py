@@ -14,7 +14,7 @@ import keras
 from keras import ops
 
 from keras_es.core import Batch, Harm, Key, Tensor, Tree
-from keras_es.core.trees import finite_part
+from keras_es.core.trees import zero_non_finite
 from keras_es.objectives.linear import Linearization
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import SigmaRule
@@ -62,7 +62,7 @@ def measure_spread(units: Tensor) -> Tensor:
     share of its own standard deviation, so that an output in thousands may stand beside one in
     ones. With all of it, the outputs would grow for ever to escape their noise.
     """
-    units = finite_part(units)
+    units = zero_non_finite(units)
     shared_spread = ops.minimum(ops.std(units), 1.0)
     shared_spread = ops.where(shared_spread > 0, shared_spread, 1.0)
     leading_axes = tuple(range(max(ops.ndim(units) - 1, 1)))
@@ -75,7 +75,7 @@ def measure_change(probed: Tree, clean: Tree) -> Tensor:
     changes = []
     for moved, unmoved in zip(keras.tree.flatten(probed), keras.tree.flatten(clean), strict=True):
         changes.append(ops.ravel(ops.cast(moved, dtype) - ops.cast(unmoved, dtype)))
-    all_changes = finite_part(ops.concatenate(changes))
+    all_changes = zero_non_finite(ops.concatenate(changes))
     return ops.sqrt(ops.mean(ops.square(all_changes)))
 
 

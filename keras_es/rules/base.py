@@ -8,8 +8,8 @@ rule makes the weights' gradient of that exactly. For a Dense layer under `PerEx
 1. `response` says how far the noise `E_p` of pair p moves example i: `sigma x_i E_p`.
 2. The strategy sums those movements over the pairs, each times the change in the example's score.
    On average, that sum is in proportion to `|x_i|^2 g_i`.
-3. `project` divides by `|x_i|^2`.
-4. `to_weights` gives `sum_i x_i^T g_i`.
+3. `divide_by_squared_norm` divides by `|x_i|^2`.
+4. `weight_gradients` gives `sum_i x_i^T g_i`.
 
 A strategy may find `g_i` in another way: by a feedback matrix, by a local head, or by probes that
 move the units themselves. Step 4 stays the same.
@@ -32,7 +32,7 @@ from keras import ops
 
 from keras_es.core import Tensor, Tree, compat
 from keras_es.core.compat import Scope, overriding
-from keras_es.core.trees import finite_part
+from keras_es.core.trees import zero_non_finite
 from keras_es.rules.uses import WeightUses
 from keras_es.sampling.candidates import Direction
 from keras_es.sampling.scales import Extent, root_mean_square
@@ -56,12 +56,12 @@ class LayerRule(abc.ABC):
 
     layer_types: tuple[type, ...]  # Keras's classes in this family
     kernel_names: tuple[str, ...] = ("kernel",)  # the layer's attributes that hold its kernels
-    # Whether `variables`, stacked, are one matrix, which multiplies rows as `some_inputs` gives.
+    # Whether `variables`, stacked, are one matrix, which multiplies `sample_input_rows`.
     has_one_matrix = False
     # Whether `x` may have further axes after the examples'.
     takes_any_rank = False
     # Whether whole-model candidates size the layer's noise by its input, and use its `response`.
-    is_followed_by_candidates = False
+    has_candidate_response = False
 
     def __init__(self, layer: keras.Layer, positions: dict[int, int]) -> None:
         self.layer = layer
@@ -94,7 +94,7 @@ class LayerRule(abc.ABC):
         """Converts the layer's raw input to what the other methods take: dense, in one dtype."""
         return ops.cast(ops.convert_to_tensor(x, sparse=False), self.layer.variable_dtype)
 
-    def holding(self, moments: Sequence[Tensor]) -> Self:
+    def with_statistics(self, moments: Sequence[Tensor]) -> Self:
         """The rule with a batch's mean and variance held fixed. Only a BatchNorm's differs."""
         return self
 
@@ -144,15 +144,15 @@ class LayerRule(abc.ABC):
         if self.bias is not None:  # a frozen bias does not move
             values[id(self.bias)] = ops.zeros(self.bias.shape, x.dtype)
         for variable, index in zip(self.variables, self.indices, strict=True):
-            values[id(variable)] = sigma * direction[index].formed()
+            values[id(variable)] = sigma * direction[index].to_dense()
         with Scope.of(values):
             return ops.cast(self.pre_activation(x), sigma.dtype)
 
     def can_project(self, x: Tensor) -> bool:
-        """Whether `project` is exact for an input of this shape."""
+        """Whether `divide_by_squared_norm` is exact for an input of this shape."""
         return False
 
-    def project(self, x: Tensor, weighted_responses: Tensor) -> Tensor:
+    def divide_by_squared_norm(self, x: Tensor, weighted_responses: Tensor) -> Tensor:
         """Divides by the variance that unit noise on the weights gives each unit: `r_i / |x_i|^2`.
 
         An example with a large input is moved further by the same noise, and so is its score. This
@@ -162,7 +162,7 @@ class LayerRule(abc.ABC):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def to_weights(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+    def weight_gradients(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
         """The gradient of each of `variables`, in its shape: the transpose of `response`.
 
         That is `sum_i x_i^T gradient_i` for a kernel, and `sum_i gradient_i` for a bias.
@@ -174,16 +174,16 @@ class LayerRule(abc.ABC):
     def input_norm(self, x: Tensor) -> Tensor:
         """A scalar: how far noise of sigma 1 on each weight moves a unit. About `|x_i|`."""
 
-    def extent(self, x: Tensor, z: Tensor, kernel: Tensor) -> Extent:
+    def measure_extent(self, x: Tensor, z: Tensor, kernel: Tensor) -> Extent:
         """How large the pre-activation `z` is, which `kernel` made of `x`. Three scalars."""
         size = root_mean_square(z)
         weight_size = root_mean_square(kernel)
-        z = ops.cast(finite_part(z), size.dtype)
+        z = ops.cast(zero_non_finite(z), size.dtype)
         expected = ops.cast(self.input_norm(x), z.dtype) * weight_size
         std = ops.where(ops.size(z) > 1, ops.std(z), expected)  # one number has no spread
         return Extent(std, size, expected)
 
-    def some_inputs(self, x: Tensor, count: int) -> Tensor:
+    def sample_input_rows(self, x: Tensor, count: int) -> Tensor:
         """A sample of the rows that the weights multiply, where the rule `has_one_matrix`.
 
         The result is (count, fan-in). Its last column is 1 if the bias is trainable.
@@ -279,7 +279,7 @@ def split_columns(x: Tensor, widths: Iterable[int]) -> list[Tensor]:
     return pieces
 
 
-def some_examples(x: Tensor, count: int) -> Tensor:
+def sample_examples(x: Tensor, count: int) -> Tensor:
     """`count` evenly spaced examples of a batch. A smaller batch has its examples repeated."""
     indices = ops.arange(count, dtype="int") * ops.cast(ops.shape(x)[0], "int") // count
     return ops.take(x, indices, axis=0)

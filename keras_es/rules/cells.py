@@ -84,7 +84,7 @@ class CellRule(MatrixRule, abc.ABC):
 
         return call
 
-    def filtered(self, gradient: Tensor, gate_effects: Tensor) -> Tensor:
+    def pool_gate_gradients(self, gradient: Tensor, gate_effects: Tensor) -> Tensor:
         """A gradient with less noise, from pooling the gates that write the same state.
 
         Such gates differ only in their effects on that state. So their gradients are pooled into

@@ -1,8 +1,8 @@
 """The rules for convolutions.
 
 A convolution is a Dense layer on each patch of its input: `z[position] = patch[position] W + b`.
-Given each example's gradient on the feature map, `to_weights` sums `patch^T gradient` over the
-examples and the positions. The strategy supplies that gradient, as `base.py` describes.
+Given each example's gradient on the feature map, `weight_gradients` sums `patch^T gradient` over
+the examples and the positions. The strategy supplies that gradient, as `base.py` describes.
 
 Here `patches` is always (examples, window, channels, positions), where `window` is the product of
 the layer's `kernel_size`.
@@ -15,7 +15,7 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import Tensor
-from keras_es.rules.base import WeightRule, fan_in_norm, some_examples
+from keras_es.rules.base import WeightRule, fan_in_norm, sample_examples
 from keras_es.rules.patches import extract_patches, kernel_axes, pad_input, to_channels_last
 from keras_es.rules.windows import Slide, one_window_each
 
@@ -32,7 +32,7 @@ class ConvRule(WeightRule):
     def input_norm(self, x: Tensor) -> Tensor:
         return fan_in_norm(x, math.prod(self.variables[0].shape[:-1]))
 
-    def to_weights(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+    def weight_gradients(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
         """Sums `patch^T gradient` over examples and positions; for the bias, `gradient` alone."""
         gradient = to_channels_last(self.layer, gradient)
         gradients = self._kernel_gradients(x, gradient)
@@ -77,7 +77,7 @@ class PlainConvRule(ConvRule):
     """A convolution without groups. It is one matrix, and can also be probed on its feature map."""
 
     has_one_matrix = True
-    is_followed_by_candidates = True
+    has_candidate_response = True
 
     @classmethod
     def is_stock(cls, layer: keras.Layer) -> bool:
@@ -86,9 +86,9 @@ class PlainConvRule(ConvRule):
     def is_probed_on_weights(self, units: int) -> bool:
         return units > _UNITS_PER_WEIGHT * self.weights_reached(units)
 
-    def some_inputs(self, x: Tensor, count: int) -> Tensor:
+    def sample_input_rows(self, x: Tensor, count: int) -> Tensor:
         """One patch from each of `count` examples."""
-        padded = pad_input(self.layer, some_examples(x, count))
+        padded = pad_input(self.layer, sample_examples(x, count))
         slides = [
             Slide(side, axis.stride, list(axis.offsets))
             for side, axis in zip(padded.output_sides, kernel_axes(self.layer), strict=True)
@@ -114,7 +114,7 @@ class PlainConvRule(ConvRule):
 class GroupedConvRule(ConvRule):
     """A convolution whose channels and filters are divided into groups."""
 
-    is_followed_by_candidates = True
+    has_candidate_response = True
 
     @classmethod
     def is_stock(cls, layer: keras.Layer) -> bool:

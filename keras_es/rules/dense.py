@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_es.core import Tensor
-from keras_es.rules.base import LayerRule, fan_in_norm, some_examples, split_columns
+from keras_es.rules.base import LayerRule, fan_in_norm, sample_examples, split_columns
 from keras_es.rules.windows import Slide, one_window_each
 from keras_es.sampling.candidates import Direction, LowRank
 
@@ -21,7 +21,7 @@ class MatrixRule(LayerRule):
     """
 
     has_one_matrix = True
-    is_followed_by_candidates = True
+    has_candidate_response = True
 
     @property
     def units(self) -> int:
@@ -33,8 +33,8 @@ class MatrixRule(LayerRule):
         kernel_heights = self._heights[: len(self.kernel_names)]
         return self._append_bias_input(by_position(x, sum(kernel_heights)))
 
-    def some_inputs(self, x: Tensor, count: int) -> Tensor:
-        rows = self.rows(some_examples(x, count))
+    def sample_input_rows(self, x: Tensor, count: int) -> Tensor:
+        rows = self.rows(sample_examples(x, count))
         return one_window_each(rows, [Slide(positions=ops.shape(rows)[1])])
 
     def rows_times(self, rows: Tensor, direction: Direction) -> Tensor:
@@ -48,7 +48,7 @@ class MatrixRule(LayerRule):
             if tuple(variable.shape) == (inputs.shape[-1], self.units):
                 products.append(noise.times(inputs))  # noise of low rank is never formed
             else:
-                products.append(ops.matmul(inputs, ops.reshape(noise.formed(), (-1, self.units))))
+                products.append(ops.matmul(inputs, ops.reshape(noise.to_dense(), (-1, self.units))))
         return sum(products)
 
     def rows_times_sum(self, rows: Tensor, directions: Direction, coefficients: Tensor) -> Tensor:
@@ -64,11 +64,11 @@ class MatrixRule(LayerRule):
         """
         pairs = coefficients.shape[0]
         by_example = ops.cast(ops.transpose(coefficients), rows.dtype)
-        noises = [ops.reshape(directions[index].formed(), (pairs, -1)) for index in self.indices]
+        noises = [ops.reshape(directions[index].to_dense(), (pairs, -1)) for index in self.indices]
         summed_noise = ops.matmul(by_example, ops.concatenate(noises, 1))
         return ops.matmul(rows, ops.reshape(summed_noise, (-1, rows.shape[-1], self.units)))
 
-    def rows_to_weights(self, rows: Tensor, gradient: Tensor) -> list[Tensor]:
+    def weight_gradients_from_rows(self, rows: Tensor, gradient: Tensor) -> list[Tensor]:
         """`rows^T gradient`, cut and shaped into `variables`: the transpose of `rows_times`.
 
         `rows` is (examples, positions, fan-in), and `gradient` has `units` numbers for each row.
@@ -82,14 +82,14 @@ class MatrixRule(LayerRule):
             gradients.append(ops.reshape(product, variable.shape))
         return gradients
 
-    def to_weights(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
-        return self.rows_to_weights(self.rows(x), gradient)
+    def weight_gradients(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+        return self.weight_gradients_from_rows(self.rows(x), gradient)
 
     def can_project(self, x: Tensor) -> bool:
         # On a sequence, an example meets the noise through many rows that are not orthogonal.
         return ops.ndim(x) == 2
 
-    def project(self, x: Tensor, weighted_responses: Tensor) -> Tensor:
+    def divide_by_squared_norm(self, x: Tensor, weighted_responses: Tensor) -> Tensor:
         squared_norms = ops.sum(ops.square(self.rows(x)), -1, keepdims=True)
         by_row = ops.reshape(weighted_responses, (ops.shape(x)[0], -1, self.units))
         return ops.reshape(ops.divide_no_nan(by_row, squared_norms), ops.shape(weighted_responses))
@@ -120,10 +120,10 @@ class DenseRule(MatrixRule):
         """`sigma (x E_W + E_b)`."""
         movement = direction[self.indices[0]].times(x)
         if self._has_trainable_bias:
-            movement += direction[self.indices[1]].formed()
+            movement += direction[self.indices[1]].to_dense()
         return sigma * movement
 
-    def to_weights(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+    def weight_gradients(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
         """`x^T gradient` for the kernel, and the sum of `gradient` for the bias."""
         x = ops.reshape(x, (-1, x.shape[-1]))
         gradient = ops.reshape(gradient, (-1, gradient.shape[-1]))
@@ -144,9 +144,9 @@ class DenseRule(MatrixRule):
             return z
         return ops.add(z, self.bias)
 
-    def some_inputs(self, x: Tensor, count: int) -> Tensor:
+    def sample_input_rows(self, x: Tensor, count: int) -> Tensor:
         slides = [Slide(positions=side) for side in ops.shape(x)[1:-1]]
-        return self._append_bias_input(one_window_each(some_examples(x, count), slides))
+        return self._append_bias_input(one_window_each(sample_examples(x, count), slides))
 
 
 class Subscripts(NamedTuple):
@@ -170,7 +170,7 @@ class EinsumDenseRule(LayerRule):
         outputs = parse_equation(self.layer.equation).outputs
         return fan_in_norm(x, self._kernel_size_without(outputs))
 
-    def to_weights(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+    def weight_gradients(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
         """For the kernel, the equation with the kernel and the outputs exchanged."""
         inputs, kernel, outputs = parse_equation(_spell_out(self.layer.equation, ops.ndim(x)))
         gradients = [ops.einsum(f"{inputs},{outputs}->{kernel}", x, gradient)]

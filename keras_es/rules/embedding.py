@@ -16,7 +16,7 @@ class EmbeddingRule(LayerRule):
 
     layer_types = (keras.layers.Embedding,)
     kernel_names = ("embeddings",)
-    is_followed_by_candidates = True
+    has_candidate_response = True
     takes_any_rank = True
 
     def record(self, x: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ class EmbeddingRule(LayerRule):
 
     def response(self, x: Tensor, direction: Direction, sigma: Tensor) -> Tensor:
         """`sigma E[x]`."""
-        return sigma * ops.take(direction[self.indices[0]].formed(), x, axis=0)
+        return sigma * ops.take(direction[self.indices[0]].to_dense(), x, axis=0)
 
     def weights_reached(self, units: int) -> int:
         return units
@@ -37,14 +37,14 @@ class EmbeddingRule(LayerRule):
     def can_project(self, x: Tensor) -> bool:
         return True
 
-    def project(self, x: Tensor, weighted_responses: Tensor) -> Tensor:
+    def divide_by_squared_norm(self, x: Tensor, weighted_responses: Tensor) -> Tensor:
         """Divides by how often the example has each token, whose one row of noise counts once."""
         tokens = ops.reshape(x, (ops.shape(x)[0], -1))
         is_same_token = tokens[:, :, None] == tokens[:, None, :]
         repeats = ops.sum(ops.cast(is_same_token, weighted_responses.dtype), -1)
         return weighted_responses / ops.reshape(repeats, ops.shape(x))[..., None]
 
-    def to_weights(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+    def weight_gradients(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
         """Each row of the table gets the sum of `gradient` over the positions of its token."""
         vocabulary, width = self.variables[0].shape
         gradient = ops.reshape(gradient, (-1, width))

@@ -105,7 +105,7 @@ class SecondFactorRule(EinsumDenseRule):
 
     layer_types = (SecondFactor,)
 
-    def extent(self, x: Tensor, z: Tensor, kernel: Tensor) -> Extent:
+    def measure_extent(self, x: Tensor, z: Tensor, kernel: Tensor) -> Extent:
         """The factor's output starts at zero, so its input has to tell the size of the base's."""
         size = root_mean_square(x)
         return Extent(std=size, size=size, expected=size)

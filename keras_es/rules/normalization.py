@@ -65,21 +65,21 @@ class NormalizationRule(WeightRule):
 
     def example_response(self, x: Tensor, noises: list[Tensor]) -> Tensor:
         scale_noise, shift_noise = noises
-        normalized = self.standardized(x).normalized
+        normalized = self.standardize(x).normalized
         return self.aligned(scale_noise, x) * normalized + self.aligned(shift_noise, x)
 
-    def to_weights(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
+    def weight_gradients(self, x: Tensor, gradient: Tensor) -> list[Tensor]:
         """The sum of `gradient * normalized` for the scale, and of `gradient` for the shift."""
-        terms = self.for_variables([gradient * self.standardized(x).normalized, gradient])
+        terms = self.for_variables([gradient * self.standardize(x).normalized, gradient])
         gradients = []
         for term, variable in zip(terms, self.variables, strict=True):
             total = ops.sum(term, self._other_axes(x), keepdims=True)
             gradients.append(ops.reshape(total, variable.shape))
         return gradients
 
-    def to_inputs(self, x: Tensor, gradient: Tensor) -> Tensor:
+    def input_gradient(self, x: Tensor, gradient: Tensor) -> Tensor:
         """From the gradient of the output to that of the input, whose statistics move with it."""
-        normalized, inverse_std = self.standardized(x)
+        normalized, inverse_std = self.standardize(x)
         return inverse_std * self.through_statistics(self._times_scale(gradient), normalized)
 
     def through_statistics(self, gradient: Tensor, normalized: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class NormalizationRule(WeightRule):
         """
         return self._center(gradient) - self._mean(gradient * normalized) * normalized
 
-    def standardized(self, x: Tensor) -> Standardized:
+    def standardize(self, x: Tensor) -> Standardized:
         centered = self._center(x)
         inverse_std = ops.rsqrt(self._mean(ops.square(centered)) + self.layer.epsilon)
         return Standardized(centered * inverse_std, inverse_std)
@@ -135,7 +135,7 @@ class NormalizationRule(WeightRule):
 class BatchNormalizationRule(NormalizationRule):
     """Perturbed passes keep the clean batch's statistics, so that no example blurs another's score.
 
-    So the layer has a rule even without weights. Only a rule that `holding` has returned has the
+    So the layer has a rule even without weights. Only a rule from `with_statistics` has the
     statistics that its methods need.
     """
 
@@ -147,7 +147,7 @@ class BatchNormalizationRule(NormalizationRule):
     def serves(cls, layer: keras.Layer, positions: dict[int, int]) -> bool:
         return cls.is_stock(layer) and layer.trainable and not compat.renormalizes(layer)
 
-    def holding(self, moments: Sequence[Tensor]) -> Self:
+    def with_statistics(self, moments: Sequence[Tensor]) -> Self:
         """A copy with this mean and variance; or with the moving averages, for empty `moments`."""
         layer = self.layer
         if not moments:
@@ -160,25 +160,25 @@ class BatchNormalizationRule(NormalizationRule):
 
     def pre_activation(self, x: Tensor, **options: Tree) -> Tensor:
         x = self.record(x)
-        factor = self.gain(x)
+        factor = self.input_derivative(x)
         shift = 0.0
         if self.shift is not None:
             shift = self.aligned(ops.cast(self.shift.value, x.dtype), x)
         z = x * factor + (shift - self.aligned(self._held_mean, x) * factor)
         return ops.cast(z, self.layer.compute_dtype)
 
-    def gain(self, x: Tensor) -> Tensor:
+    def input_derivative(self, x: Tensor) -> Tensor:
         """`dz/dx = scale / std` under the held statistics. It broadcasts against `x`."""
         return self._times_scale(self.aligned(self._held_inverse_std, x))
 
-    def standardized(self, x: Tensor) -> Standardized:
+    def standardize(self, x: Tensor) -> Standardized:
         mean = self.aligned(ops.cast(self._held_mean, x.dtype), x)
         inverse_std = self.aligned(ops.cast(self._held_inverse_std, x.dtype), x)
         return Standardized((x - mean) * inverse_std, inverse_std)
 
-    def to_inputs(self, x: Tensor, gradient: Tensor) -> Tensor:
-        # With the scale applied last, the sums are those of `to_weights`, and are made only once.
-        normalized, inverse_std = self.standardized(x)
+    def input_gradient(self, x: Tensor, gradient: Tensor) -> Tensor:
+        # With the scale applied last, the sums are those of `weight_gradients`, and made once.
+        normalized, inverse_std = self.standardize(x)
         return self._times_scale(inverse_std) * self.through_statistics(gradient, normalized)
 
     def shares(self, x: Tensor, mask: Tensor | None) -> Tensor:
@@ -188,7 +188,7 @@ class BatchNormalizationRule(NormalizationRule):
         output. A rise of the mean lowers the output as a fall of the shift does, and a rise of the
         deviation as a fall of the scale does.
         """
-        normalized = self.standardized(x).normalized
+        normalized = self.standardize(x).normalized
         terms = [ops.square(normalized) / 2, normalized]
         if mask is not None:
             kept = ops.cast(ops.expand_dims(mask, self.layer.axis), x.dtype)

@@ -31,7 +31,7 @@ def axes(pool: keras.Layer, x: Tensor) -> tuple[int, ...]:
     return tuple(range(first, first + ops.ndim(x) - 2))
 
 
-def unpooled(pool: keras.Layer, gradient: Tensor, x: Tensor, pooled: Tensor) -> Tensor:
+def unpool(pool: keras.Layer, gradient: Tensor, x: Tensor, pooled: Tensor) -> Tensor:
     """From the gradient of `pooled = pool(x)`, shaped like `pooled`, to the gradient of `x`.
 
     The positions that hold a window's maximum share its gradient. Under a mean, all of them do.
@@ -130,11 +130,11 @@ class Followers(NamedTuple):
             return ops.max(z, axes(self.pool, z), keepdims=True)
         return type(self.pool).call(self.pool, z)
 
-    def unpooled(self, gradient: Tensor, z: Tensor, pooled: Tensor) -> Tensor:
+    def unpool(self, gradient: Tensor, z: Tensor, pooled: Tensor) -> Tensor:
         """From the gradient of `pooled = self.pooled(z)` to the gradient of `z`."""
         if self.pool is None:
             return gradient
-        return unpooled(self.pool, gradient, z, pooled)
+        return unpool(self.pool, gradient, z, pooled)
 
 
 class Grid(NamedTuple):
@@ -177,7 +177,7 @@ class Grid(NamedTuple):
             x = ops.mean(ops.reshape(ops.pad(x, margins), split_shape), axis + 1)
         return ops.reshape(x, (-1, self.units))
 
-    def unpooled(self, gradient: Tensor, x: Tensor) -> Tensor:
+    def unpool(self, gradient: Tensor, x: Tensor) -> Tensor:
         """From the gradient of `self.pooled(x)`, as (examples, units), to the gradient of `x`."""
         x = self._to_channels_last(x)
         shape = tuple(ops.shape(x))

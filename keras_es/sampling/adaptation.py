@@ -20,13 +20,13 @@ import keras
 from keras import ops
 
 from keras_es.core import Harm, Report, StepInfo, Tensor, Tree, trees
-from keras_es.sampling.shaping import append_clean_scores
+from keras_es.sampling.probing import append_clean_scores
 
 # The harm that is tolerated, over the difference. On a squared error, an example's ratio is 1 when
 # the noise is about as large as its error. In a batch's mean the differences partly cancel and the
 # harm does not, so more is tolerated there.
-OF_EXAMPLES = 1.0
-OF_BATCHES = 4.0
+TOLERATED_PER_EXAMPLE = 1.0
+TOLERATED_PER_BATCH = 4.0
 _MAX_EXCESS = 1e6  # the excess where all candidates are harmed alike
 _ROUNDING = 1e-6  # of a score: candidates and the clean pass add up in different orders
 
@@ -79,12 +79,12 @@ def harm_sums(scores: Tensor, clean: Tensor) -> Tensor:
     return ops.sum(ops.stack([harm, difference, votes], 1), 2)
 
 
-def judge_harm(rows: Tensor, tolerated: Tensor = OF_EXAMPLES) -> Harm:
+def judge_harm(rows: Tensor, tolerated: Tensor = TOLERATED_PER_EXAMPLE) -> Harm:
     """Compares a step's harm with what is tolerated. `rows` is from `harm_sums`, as (pairs, 3)."""
     harm, difference, votes = ops.unstack(ops.sum(rows, 0), 3)
     excess = ops.clip(harm / (tolerated * difference), -_MAX_EXCESS, _MAX_EXCESS)
     excess = ops.where(ops.isnan(excess), 0.0, excess)
-    return Harm(excess, in_steps=votes > 0)
+    return Harm(excess, score_has_jumps=votes > 0)
 
 
 def population_harm(scores: Tensor, clean: Tensor, mirrored: bool) -> Harm:
@@ -92,7 +92,7 @@ def population_harm(scores: Tensor, clean: Tensor, mirrored: bool) -> Harm:
     if not mirrored:  # each candidate is then paired with its neighbour
         scores = ops.stack([scores, ops.roll(scores, 1, 0)], 1)
     pairs = ops.reshape(scores, (-1, 2, 1))
-    harm = judge_harm(harm_sums(pairs, clean), OF_BATCHES)
+    harm = judge_harm(harm_sums(pairs, clean), TOLERATED_PER_BATCH)
     return Harm(harm.excess)
 
 
@@ -114,13 +114,13 @@ def sigma_factor(extras: dict[str, Tree]) -> Tensor:
     return extras["adaptation"]["factor"]
 
 
-def first_adaptation(rule: SigmaRule) -> Tree:
+def init_adaptation(rule: SigmaRule) -> Tree:
     """The entry `adaptation` of a state's extras, before the first step."""
     first = {"factor": rule.widest, "active": 1.0, "patience": 0.0, "steps": 0.0, "harm": 0.0}
     return {name: ops.full((), value) for name, value in first.items()}
 
 
-def limited(info: StepInfo, adaptation: Tree, rule: SigmaRule) -> StepInfo:
+def limit_harm(info: StepInfo, adaptation: Tree, rule: SigmaRule) -> StepInfo:
     """Adds to `info` sigma's factor, and the most harm that this step may do and still be applied.
 
     A run starts without patience. Then a step whose noise is far too large moves no weight, and
@@ -130,11 +130,11 @@ def limited(info: StepInfo, adaptation: Tree, rule: SigmaRule) -> StepInfo:
     is_out_of_patience = _patience(adaptation) <= 0
     can_shrink = adaptation["factor"] > _MIN_FACTOR
     is_strict = ops.all(ops.stack([is_active, is_out_of_patience, can_shrink]))
-    most_excess = ops.where(is_strict, _FAR_TOO_MUCH * _tolerance(adaptation, rule), float("inf"))
-    return info._replace(gain=adaptation["factor"], most_excess=most_excess)
+    max_excess = ops.where(is_strict, _FAR_TOO_MUCH * _tolerance(adaptation, rule), float("inf"))
+    return info._replace(sigma_factor=adaptation["factor"], max_excess=max_excess)
 
 
-def adapted(adaptation: Tree, info: StepInfo, report: Report, rule: SigmaRule) -> Tree:
+def update_adaptation(adaptation: Tree, info: StepInfo, report: Report, rule: SigmaRule) -> Tree:
     """The entry `adaptation` after a step.
 
     The factor rises while no noise changes the score, and falls while the noise does more harm than
@@ -152,9 +152,9 @@ def adapted(adaptation: Tree, info: StepInfo, report: Report, rule: SigmaRule) -
     factor = ops.where(should_grow, old_factor * _GROWTH, factor)
     factor = ops.where(is_harmful, old_factor * _DECLINE, factor)
     steep_decline = ops.maximum(tolerance / harm, _STEEPEST_DECLINE)
-    factor = ops.where(harm > info.most_excess, old_factor * steep_decline, factor)
+    factor = ops.where(harm > info.max_excess, old_factor * steep_decline, factor)
     if rule.restarts:
-        factor = ops.where(report.harm.in_steps, ops.maximum(factor, 1.0), factor)
+        factor = ops.where(report.harm.score_has_jumps, ops.maximum(factor, 1.0), factor)
     factor = ops.clip(factor, _MIN_FACTOR, _MAX_FACTOR)
     factor = ops.where(adaptation["active"] > 0, factor, old_factor)
 
@@ -170,7 +170,7 @@ def _move_towards_rest(factor: Tensor, harm: Harm, rule: SigmaRule) -> Tensor:
     """The factor, one small step nearer to where it rests."""
     resting = ops.ones_like(factor)
     if rule.widest > 1:
-        resting = ops.where(harm.in_steps, ops.maximum(factor, rule.widest), resting)
+        resting = ops.where(harm.score_has_jumps, ops.maximum(factor, rule.widest), resting)
     return ops.clip(resting, factor * _DECLINE, factor / _DECLINE)
 
 

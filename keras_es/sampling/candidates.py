@@ -19,12 +19,12 @@ class Full(NamedTuple):
     """The noise E on one variable, with one number for each weight.
 
     `times` and `squared_norm` take one direction, of the variable's shape. `weighted_sum` takes a
-    stack of directions, as (directions, *shape). `formed` takes either.
+    stack of directions, as (directions, *shape). `to_dense` takes either.
     """
 
     noise: Tensor
 
-    def formed(self) -> Tensor:
+    def to_dense(self) -> Tensor:
         """E itself."""
         return self.noise
 
@@ -49,7 +49,7 @@ class LowRank(NamedTuple):
     left: Tensor  # (rank, inputs)
     right: Tensor  # (rank, units)
 
-    def formed(self) -> Tensor:
+    def to_dense(self) -> Tensor:
         """E itself, as (inputs, units)."""
         return ops.matmul(ops.swapaxes(self.left, -1, -2), self.right)
 
@@ -70,7 +70,7 @@ class LowRank(NamedTuple):
         weighted_left = self.left * ops.cast(coefficients, self.left.dtype)[:, None, None]
         left_rows = ops.reshape(weighted_left, (-1, weighted_left.shape[-1]))
         right_rows = ops.reshape(self.right, (-1, self.right.shape[-1]))
-        return LowRank(left_rows, right_rows).formed()
+        return LowRank(left_rows, right_rows).to_dense()
 
 
 # One direction in the space of the whole model: an entry for each trainable variable.
@@ -118,11 +118,11 @@ class Chunk(NamedTuple):
 
     position: Tensor  # 0 for the first chunk
     directions: Direction
-    live: Tensor  # (width,): False for the directions that only pad the last chunk
+    is_live: Tensor  # (width,): False for the directions that only pad the last chunk
 
     def map(self, function: Callable[[Direction], Tree]) -> Tree:
         """Calls `function` on each direction, and stacks the results."""
-        if self.live.shape[0] > 1:
+        if self.is_live.shape[0] > 1:
             return backend.vectorized_map(function, self.directions)
         direction = keras.tree.map_structure(lambda x: ops.squeeze(x, 0), self.directions)
         return keras.tree.map_structure(lambda x: ops.expand_dims(x, 0), function(direction))
@@ -204,6 +204,11 @@ class Candidates:
         combine_noise = self.layout.bind(_combine_noise, self.spec, self.layout, squared)
         return combine_noise(self.weights, self.sigmas, self.key, self.scales, coefficients)
 
+    def mean_square_weights(self) -> Tensor:
+        """The mean square of each candidate's weights, as (candidates,)."""
+        mean_squares = self.layout.bind(_mean_square_weights, self.spec, self.layout)
+        return mean_squares(self.weights, self.sigmas, self.key, self.scales)
+
     def moved(self, weight: Tensor, index: int, key: Key, size: Tensor) -> Tensor:
         """`weight + size * E`, where E is the noise of variable `index` in the key's direction."""
         shapes = [tuple(variable.shape) for variable in self.weights]
@@ -215,7 +220,7 @@ class Candidates:
         stacks = []
         directions = self._draw_chunk(position).directions
         for weight, sigma, direction in zip(self.weights, self.sigmas, directions, strict=True):
-            step = sigma * direction.formed()
+            step = sigma * direction.to_dense()
             moved = ops.stack([weight + sign * step for sign in self.spec.signs], 1)
             stacks.append(ops.reshape(moved, (-1, *weight.shape)))
         return stacks
@@ -281,6 +286,30 @@ class Candidates:
         return dict(zip(indices, draws, strict=True))
 
 
+def _mean_square_weights(
+    spec: NoiseSpec,
+    layout: Layout,
+    weights: list[Tensor],
+    sigmas: list[Tensor],
+    key: Key,
+    scales: list[Tensor] | None,
+) -> Tensor:
+    """`Candidates.mean_square_weights` as a pure function, which `Layout.bind` can compile."""
+    candidates = Candidates(weights, sigmas, key, spec, layout, scales)
+
+    def sum_squares(direction: Direction) -> Tensor:
+        totals = []
+        for sign in spec.signs:
+            total = 0.0
+            for drawn, weight, sigma in zip(direction, weights, candidates.sigmas, strict=True):
+                total += ops.cast(drawn.squared_norm(weight, sign * sigma), keras.config.floatx())
+            totals.append(total)
+        return ops.stack(totals)
+
+    weight_count = sum(math.prod(weight.shape) for weight in weights)
+    return ops.ravel(candidates.map(sum_squares)) / weight_count
+
+
 def _combine_noise(
     spec: NoiseSpec,
     layout: Layout,
@@ -302,7 +331,7 @@ def _combine_noise(
         new_totals = []
         for total, drawn in zip(totals, chunk.directions, strict=True):
             if squared:
-                drawn = Full(ops.square(drawn.formed()))
+                drawn = Full(ops.square(drawn.to_dense()))
             new_totals.append(total + drawn.weighted_sum(chunk_coefficients))
         return new_totals
 
@@ -329,7 +358,7 @@ class Pass(Protocol):
     state: State
 
     @property
-    def clean(self) -> Clean: ...
+    def result(self) -> Clean: ...
 
     def scores(self, candidates: Candidates) -> Scores:
         """One score for each of these candidates around the network, on the same data."""

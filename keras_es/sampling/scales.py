@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_es.core import Tensor
-from keras_es.core.trees import finite_part
+from keras_es.core.trees import zero_non_finite
 
 # How far a variable that is still zero, such as a new bias, is taken to move its units.
 _MIN_EFFECT = 0.5
@@ -74,12 +74,12 @@ def of_variable(weight: Tensor, spreads: tuple[Tensor, Tensor] | None) -> Tensor
 
 def root_mean_square(x: Tensor) -> Tensor:
     """The root mean square of all entries. Those that are not finite count as 0."""
-    x = ops.cast(finite_part(x), keras.config.floatx())
+    x = ops.cast(zero_non_finite(x), keras.config.floatx())
     return ops.sqrt(ops.mean(ops.square(x)))
 
 
 def spread(x: Tensor) -> Tensor:
     """The standard deviation of all entries; or 1 where they are equal."""
-    x = ops.cast(finite_part(x), keras.config.floatx())
+    x = ops.cast(zero_non_finite(x), keras.config.floatx())
     std = ops.std(x)
     return ops.where(std > 0, std, 1.0)

@@ -1,4 +1,4 @@
-"""Turns scores into weights for the noise: by shaping a population's, or by mirrored differences.
+"""Turns a population's scores into weights for the noise.
 
 Each shaper takes a vector of finite scores, and gives exactly zero where they are all equal.
 """
@@ -8,10 +8,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from keras import ops
-from scipy.linalg import hadamard
 
 from keras_es.core import Tensor
-from keras_es.sampling.failures import demote, find_successes
+from keras_es.sampling.failures import demote
 
 Shaper: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -107,79 +106,3 @@ def demote_non_finite(scores: Tensor, axis: int = 0) -> Tensor:
 def are_flat(scores: Tensor) -> Tensor:
     """Whether a vector of scores has one finite value throughout."""
     return ops.all(ops.logical_and(scores == scores[0], ops.isfinite(scores)))
-
-
-def mirrored_gains(scores: Tensor, clean: Tensor, seeks_change: Tensor | None = None) -> Tensor:
-    """Half the difference within each mirrored pair, from (pairs, 2, ...) to (pairs, ...).
-
-    The last axis has the examples. `clean` has their scores without noise, by which failures are
-    valued. If `seeks_change` holds, a side that alone changes a score counts as the better one.
-    """
-    plus, minus, baseline = ops.unstack(append_clean_scores(scores, clean), 3, 1)
-    differences = (plus - minus) / 2
-    if seeks_change is None:
-        return differences
-    only_one_side_lowers = ops.maximum(plus, minus) == baseline
-    is_reversed = ops.logical_and(only_one_side_lowers, seeks_change)
-    return ops.where(is_reversed, -differences, differences)
-
-
-def append_clean_scores(scores: Tensor, clean: Tensor) -> Tensor:
-    """Appends the scores without noise to each pair's, from (pairs, 2, ...) to (pairs, 3, ...).
-
-    The result is finite. What a failure counts for depends on one pair alone, so that chunks do not
-    change it.
-    """
-    clean = ops.zeros_like(scores[:, :1]) + ops.cast(clean, scores.dtype)
-    scores = ops.concatenate([scores, clean], 1)
-    sides_and_examples = (1, ops.ndim(scores) - 1)
-    succeeded = find_successes(scores, sides_and_examples)
-    return demote(scores, succeeded, sides_and_examples)
-
-
-def orthogonal_signs(count: int, indices: Tensor, dtype: str) -> Tensor:
-    """The signs of `count` probes at the units with these indices, as (count, *indices.shape).
-
-    Probe p takes them from row p of a Hadamard matrix. So the units add no noise to each other's
-    gradients, as long as there are no more of them than probes.
-    """
-    order = next_power_of_two(count)
-    rows = ops.array(hadamard(order)[:count], dtype)
-    return ops.take(rows, indices % order, axis=1)
-
-
-def next_power_of_two(count: int) -> int:
-    """The least power of two that is at least `count`. So many probes are exactly orthogonal."""
-    return 1 << (count - 1).bit_length()
-
-
-class ProbeResult(NamedTuple):
-    """What mirrored probes of some units have shown."""
-
-    gradients: Tensor  # of each example's score, as (examples, units)
-    scores: Tensor  # (probes, 2, examples)
-
-
-def probe(score: Callable[[Tensor], Tensor], directions: Tensor, clean: Tensor) -> ProbeResult:
-    """Finds each example's gradient, by moving along each direction and against it.
-
-    Args:
-        score: Maps movements of (2 * probes, units) to scores of (2 * probes, examples).
-        directions: Orthogonal directions, as (probes, units).
-        clean: The scores without any movement, as (examples,) or as one number.
-    """
-    count = directions.shape[0]
-    movements = ops.reshape(ops.stack([directions, -directions], 1), (2 * count, -1))
-    scores = ops.reshape(score(movements), (count, 2, -1))
-    differences = mirrored_gains(scores, clean)
-    return ProbeResult(slopes_along(differences, directions), scores)
-
-
-def slopes_along(differences: Tensor, directions: Tensor) -> Tensor:
-    """Each example's gradient, as (examples, units), from the results of orthogonal probes.
-
-    `differences` has half the difference of each probe's two scores, as (probes, examples).
-    `directions` is of (probes, units).
-    """
-    squared_lengths = ops.sum(ops.square(directions), 0)
-    return ops.matmul(ops.transpose(differences), directions / squared_lengths)

@@ -12,7 +12,7 @@ from keras_es.backends import backend
 from keras_es.core import checks, compat
 from keras_es.core.checks import Settings, argument_names
 from keras_es.fitness import BlackBox, Gym, Minimize, NumPy, OnWorkers
-from keras_es.graph.network import alter, alterations, network_config
+from keras_es.graph.network import alterations, apply_alterations, network_config
 from keras_es.saving.damage import damage_error, reading_entry, require_entries
 from keras_es.saving.upgrade import FORMAT_VERSION, upgrade_compile_config, upgrade_config
 from keras_es.sources import Choices
@@ -68,7 +68,7 @@ def _read_network(config: dict[str, Any], custom_objects: Any) -> keras.Model:
     with reading_entry("network", errors=(KeyError,)):
         network = deserialize_keras_object(config["network"], custom_objects)
     with reading_entry("alterations", errors=(AttributeError, TypeError, ValueError)):
-        alter(network, config["alterations"])
+        apply_alterations(network, config["alterations"])
     return network
 
 
@@ -195,7 +195,7 @@ def _read_choices(saved: dict[str, Any]) -> Choices:
         if choices.population_size is not None:
             checks.pairs(checks.integer("population_size", choices.population_size, minimum=2))
     if saved["platform"] != _platform():
-        return choices.on_any_platform()
+        return choices.without_speed_choices()
     return choices
 
 

@@ -7,7 +7,7 @@ from keras_es.core import checks, trees
 from keras_es.graph.network import PureNetwork, copy_network
 from keras_es.saving.statistics import find_folds, find_idle_inputs, find_player
 from keras_es.saving.upgrade import prepend_statistics
-from keras_es.simulation.normalization import folded
+from keras_es.simulation.normalization import fold_weights
 from keras_es.sparsity import Cut
 from keras_es.step.run import Run
 
@@ -21,7 +21,7 @@ def export_walker(run: Run, index: int) -> keras.Model:
     if run.request.sparsity:
         cut = Cut(run.request.sparsity, pure.weights)
         weights = cut(weights, find_idle_inputs(run, walker))
-    weights = folded(find_folds(run, walker), weights)
+    weights = fold_weights(find_folds(run, walker), weights)
     if run.request.simulates:
         weights = pure.constrain(trees.to_tensors(weights))
 
@@ -62,7 +62,7 @@ def export_policy(run: Run) -> keras.Model:
     player = find_player(run)
     network = _copy_within_constraints(run.network)
     network = prepend_statistics(run, network, player)
-    return player.exported(network, None)
+    return player.export(network)
 
 
 def _copy_within_constraints(network: keras.Model) -> keras.Model:

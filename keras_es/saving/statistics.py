@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from keras_es.core import Tensor, Tree
-from keras_es.simulation.messages import Player
-from keras_es.simulation.normalization import Fold, Moments, first_layers
-from keras_es.simulation.players import GymPlayer, Runner
+from keras_es.simulation.gym_player import GymPlayer
+from keras_es.simulation.normalization import Fold, Moments, find_first_layers
+from keras_es.simulation.observations import has_one_input, make_input_adapter
+from keras_es.simulation.player import Player
 from keras_es.simulation.policy import Compiling
-from keras_es.simulation.spaces import as_one_input, has_one_input
+from keras_es.simulation.runner import Runner
 from keras_es.step.run import Run
 
 
@@ -36,7 +37,7 @@ def find_folds(run: Run, walker: int | None = None) -> list[Fold]:
         return []
     moments = read_moments(run, walker)
     shape = moments.mean.shape
-    layers = first_layers(run.network, find_input_function(run, shape), shape)
+    layers = find_first_layers(run.network, find_input_function(run, shape), shape)
     return [layer.fold(moments) for layer in layers]
 
 
@@ -49,7 +50,7 @@ def find_idle_inputs(run: Run, walker: int | None) -> dict[int, np.ndarray]:
         return {}
     moments = read_moments(run, walker)
     known_variances = player.inputs.known_variances
-    layers = first_layers(run.network, player.inputs.of_rows, player.inputs.shape)
+    layers = find_first_layers(run.network, player.inputs.of_rows, player.inputs.shape)
     return {layer.kernel: layer.idle_channels(moments, known_variances) for layer in layers}
 
 
@@ -59,7 +60,7 @@ def find_input_function(run: Run, shape: tuple[int, ...]) -> Callable[[Tensor], 
     Only a network with several inputs needs the environment to tell their order.
     """
     if has_one_input(run.network):
-        return as_one_input(run.network, shape)
+        return make_input_adapter(run.network, shape)
     if run.request.simulates:
         player = find_player(run)
         if isinstance(player, GymPlayer):

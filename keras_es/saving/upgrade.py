@@ -34,15 +34,15 @@ from keras_es.saving.statistics import (
     has_folded_statistics,
     read_moments,
 )
-from keras_es.simulation.messages import Player
+from keras_es.simulation.gym_player import GymPlayer
 from keras_es.simulation.normalization import (
     change_averages,
-    first_layers,
-    folded,
+    find_first_layers,
+    fold_weights,
     normalized_entry,
 )
-from keras_es.simulation.players import GymPlayer
-from keras_es.simulation.policy import Recurrence
+from keras_es.simulation.player import Player
+from keras_es.simulation.recurrence import Recurrence
 from keras_es.sources import Request
 from keras_es.step.run import Run
 from keras_es.step.variables import INPUT_STATISTICS
@@ -323,12 +323,12 @@ def _try_folding(run: Run, optimizer: keras.Optimizer | None) -> bool:
     moments = read_moments(run)
     shape = moments.mean.shape
     try:
-        to_inputs = find_input_function(run, shape)
+        input_gradient = find_input_function(run, shape)
     except Exception:  # the file must open without its environment; setting `fitness` tries again
         return False
-    layers = first_layers(network, to_inputs, shape)
+    layers = find_first_layers(network, input_gradient, shape)
     exact_folds = [layer._replace(rounding=0.0).fold(moments) for layer in layers]
-    fold = functools.partial(folded, exact_folds)
+    fold = functools.partial(fold_weights, exact_folds)
 
     slots = optimizer.variables if optimizer else []
     variables = State(network.trainable_variables, [], slots, {})
@@ -337,12 +337,12 @@ def _try_folding(run: Run, optimizer: keras.Optimizer | None) -> bool:
 
     normalized = np.random.default_rng(0).standard_normal((_TRIAL_OBSERVATIONS, *shape), "float32")
     raw = moments.mean + moments.deviation * normalized
-    predict = functools.partial(_predict, network, to_inputs)
+    predict = functools.partial(_predict, network, input_gradient)
     outputs = predict(before.weights, normalized)
     if not trees.agrees(lambda: predict(folded_weights, raw), outputs, _FOLDING_TOLERANCE):
         return False
 
-    averages = descent.average_slots(optimizer, variables) if optimizer else {}
+    averages = descent.find_average_slots(optimizer, variables) if optimizer else {}
     after = change_averages(before, averages, fold)._replace(weights=folded_weights)
     keras.tree.map_structure(keras.Variable.assign, variables, after)
     entry = normalized_entry(layers, before.weights, is_trained=False)
@@ -352,7 +352,7 @@ def _try_folding(run: Run, optimizer: keras.Optimizer | None) -> bool:
 
 def _predict(
     network: keras.Model,
-    to_inputs: Callable[[Tensor], Tree],
+    input_gradient: Callable[[Tensor], Tree],
     weights: list[Tensor],
     observations: np.ndarray,
 ) -> Tree:
@@ -360,6 +360,6 @@ def _predict(
     ids = [id(variable) for variable in network.trainable_variables]
     with Scope.of(dict(zip(ids, trees.to_tensors(weights), strict=True))):
         recurrence = Recurrence(network)
-        inputs = to_inputs(ops.array(observations))
+        inputs = input_gradient(ops.array(observations))
         outputs, _ = recurrence.call(inputs, recurrence.first_states(len(observations)))
     return outputs

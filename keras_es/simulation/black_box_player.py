@@ -11,7 +11,6 @@ import numpy as np
 from keras_es.core import Tree
 from keras_es.fitness import BlackBox
 from keras_es.simulation.messages import Job, Outcome, Task
-from keras_es.simulation.normalization import Moments
 from keras_es.simulation.player import Rollout, average_penalties, combine_rollouts
 from keras_es.simulation.policy import Compiling, Policies, PolicyResult, Stacks
 
@@ -23,20 +22,16 @@ class Policy:
         self,
         policies: Policies,
         weights: list[np.ndarray],
-        observations: Moments | None,
         seed: int,
         penalties: list[float],
     ) -> None:
         """Each call appends the sum of the network's `add_loss` terms to `penalties`."""
         self.weights = [np.array(weight) for weight in weights]  # the user's own, to keep or change
         self._bind = functools.partial(policies.bind_single, weights, seed)
-        self._observations = observations
         self._penalties = penalties
 
     def __call__(self, x: Tree) -> Tree:
         x = _convert_inputs(x)
-        if self._observations is not None:
-            x = self._observations.normalize(x)
         outputs, penalty = self._bound_network(x)
         if penalty is not None:
             self._penalties.append(float(penalty))
@@ -64,7 +59,7 @@ class BlackBoxPlayer:
         self._function = black_box.fn
         self._policies = Policies(network, compiling)
 
-    def exported(self, network: keras.Model, moments: Moments | None) -> keras.Model:
+    def export(self, network: keras.Model) -> keras.Model:
         return network
 
     def play(self, job: Job, task: Task, stacks: Stacks) -> Outcome:
@@ -75,7 +70,7 @@ class BlackBoxPlayer:
                 weights[index] = stack[candidate]
             for seed in task.seeds:
                 penalties: list[float] = []
-                policy = Policy(self._policies, weights, job.observations, seed, penalties)
+                policy = Policy(self._policies, weights, seed, penalties)
                 result = self._function(policy, seed)
                 rollouts.append(_parse_result(result, penalties))
         return combine_rollouts(task, rollouts)

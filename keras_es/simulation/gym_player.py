@@ -19,7 +19,7 @@ from keras_es.core import compat
 from keras_es.fitness import Gym
 from keras_es.simulation.environments import Environments
 from keras_es.simulation.messages import Job, Outcome, Task
-from keras_es.simulation.normalization import Moments, Tally
+from keras_es.simulation.normalization import Tally
 from keras_es.simulation.player import Rollout, average_penalties, combine_rollouts
 from keras_es.simulation.policy import Compiling, Policies, PolicyResult, Stacks, count_candidates
 from keras_es.simulation.recurrence import Recurrence
@@ -82,19 +82,11 @@ class GymPlayer:
         self._policies = Policies(network, compiling, self.inputs.of_rows)
         self._environments = Environments(gym)
 
-    def exported(self, network: keras.Model, moments: Moments | None) -> keras.Model:
+    def export(self, network: keras.Model) -> keras.Model:
         """A model from raw observations to actions, made of Keras's own layers and operations."""
         states = keras.tree.flatten([layer.states for layer in Recurrence(network).layers])
         batch_size = states[0].shape[0] if states else None
         observations, rows = self.inputs.make_symbolic(batch_size)
-        if moments is not None:
-            rows = keras.layers.Normalization(
-                axis=tuple(range(1, len(rows.shape))) or None,
-                mean=moments.mean,
-                variance=moments.deviation**2,
-                dtype=self.inputs.dtype,  # as in training, whatever the global dtype policy
-            )(rows)
-
         outputs = self._spaces.order_outputs(network(self.inputs.of_rows(rows)))
         if len(outputs) == 1:
             joined = outputs[0]
@@ -201,8 +193,6 @@ class GymPlayer:
         stacked_shape = (count_candidates(stacks), task.width, *self.inputs.shape)
 
         def policy(table: np.ndarray) -> PolicyResult:
-            if job.observations is not None:
-                table = job.observations.normalize(table)
             outputs, penalties = run_candidates(table.reshape(stacked_shape))
             if isinstance(outputs, np.ndarray):
                 return PolicyResult(outputs.reshape(len(table), -1), penalties)

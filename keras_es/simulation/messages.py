@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_es.core import Key
 from keras_es.sampling.candidates import Layout, NoiseSpec
-from keras_es.simulation.normalization import Fold, Moments, Sums
+from keras_es.simulation.normalization import Fold, Sums
 
 
 class Noise(NamedTuple):
@@ -29,10 +29,9 @@ class Job(NamedTuple):
     """What a worker is sent once for all of a step's tasks."""
 
     weights: list[np.ndarray]  # as `network.get_weights()` lists them
-    observations: Moments | None  # only if the network cannot hold them: see `Normalization`
     noise: Noise | None  # None for the unperturbed network
 
-    def less(self, known_weights: list[np.ndarray]) -> "Job":
+    def without_known_weights(self, known_weights: list[np.ndarray]) -> "Job":
         """This job, with None in place of each weight that a worker knows already."""
         weights: list[Any] = []
         for weight, known in zip(self.weights, known_weights, strict=True):
@@ -40,7 +39,7 @@ class Job(NamedTuple):
             weights.append(None if is_known else weight)
         return self._replace(weights=weights)
 
-    def completed(self, known_weights: list[np.ndarray]) -> "Job":
+    def with_known_weights(self, known_weights: list[np.ndarray]) -> "Job":
         """This job, with the weight that a worker knows in place of each None."""
         weights = []
         for weight, known in zip(self.weights, known_weights, strict=True):

@@ -48,7 +48,7 @@ class Inputs:
         self._network_inputs = getattr(network, "input", None)
         is_nested = keras.tree.is_nested(self._structure)
         self._has_input_per_leaf = is_nested and not has_one_input(network)
-        self._to_single_input = as_one_input(network, self.shape)
+        self._to_single_input = make_input_adapter(network, self.shape)
 
     def to_row(self, observation: Any) -> np.ndarray:
         if self._is_box:
@@ -187,7 +187,7 @@ def has_one_input(network: keras.Model) -> bool:
     return isinstance(network, keras.Sequential) or isinstance(inputs, keras.KerasTensor)
 
 
-def as_one_input(network: keras.Model, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+def make_input_adapter(network: keras.Model, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
     """A function from rows of (batch, *shape) to the network's one input.
 
     A network with a stateful RNN may take (batch, 1, *shape), with an axis for time.

@@ -6,7 +6,6 @@ import keras
 import numpy as np
 
 from keras_es.simulation.messages import Job, Outcome, Task, stack_behaviors
-from keras_es.simulation.normalization import Moments
 from keras_es.simulation.policy import Stacks
 
 
@@ -17,7 +16,7 @@ class Player(Protocol):
     episodes: int  # for each candidate
     counts_steps: bool  # whether its outcomes tell the number of environment steps
 
-    def exported(self, network: keras.Model, moments: Moments | None) -> keras.Model:
+    def export(self, network: keras.Model) -> keras.Model:
         """A model that does to raw inputs what the network does in this simulator."""
 
     def play(self, job: Job, task: Task, stacks: Stacks) -> Outcome:

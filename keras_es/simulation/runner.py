@@ -17,7 +17,7 @@ from keras_es.simulation.black_box_player import BlackBoxPlayer
 from keras_es.simulation.environments import list_user_code
 from keras_es.simulation.gym_player import GymPlayer
 from keras_es.simulation.messages import Job, Outcome, Task
-from keras_es.simulation.normalization import folded
+from keras_es.simulation.normalization import fold_weights
 from keras_es.simulation.player import Player
 from keras_es.simulation.policy import Compiling, Stacks
 
@@ -48,11 +48,11 @@ class Runner:
             return {}
         weights = [job.weights[index] for index in noise.indices]
         arguments = (weights, noise.sigmas, noise.key, noise.scales, np.int32(task.chunk_index))
-        perturb = compiled_with(_perturb_weights, noise.spec, noise.layout)
+        perturb = bind_and_compile(_perturb_weights, noise.spec, noise.layout)
         stacks = {}
         with keras.device("cpu:0"):  # as in a worker, so that both round alike
             perturbed = perturb(*trees.to_tensors(arguments))
-            perturbed = folded(noise.folds, perturbed, stacked=True)
+            perturbed = fold_weights(noise.folds, perturbed, stacked=True)
             for index, stack in zip(noise.indices, perturbed, strict=True):
                 constraint = self._network.weights[index].constraint
                 if constraint is not None:
@@ -96,7 +96,7 @@ class Setup(NamedTuple):
 
 
 @functools.lru_cache(16)
-def compiled_with(function: Callable[..., Tree], *fixed: Hashable) -> Callable[..., Tree]:
+def bind_and_compile(function: Callable[..., Tree], *fixed: Hashable) -> Callable[..., Tree]:
     """Fix a pure function's first arguments, and compile it for the tensors that follow them."""
     return backend.compile_pure(lambda *tensors: function(*fixed, *tensors))
 

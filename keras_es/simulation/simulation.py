@@ -16,7 +16,7 @@ from keras_es.simulation.environments import list_user_code
 from keras_es.simulation.errors import WrappedError
 from keras_es.simulation.gym_player import GymPlayer
 from keras_es.simulation.messages import Job, Outcome, Task
-from keras_es.simulation.normalization import Moments, Normalization, first_layers
+from keras_es.simulation.normalization import Moments, Normalization, find_first_layers
 from keras_es.simulation.policy import Compiling
 from keras_es.simulation.recurrence import Recurrence
 from keras_es.simulation.refusals import check_layer_types
@@ -74,20 +74,15 @@ class Simulation:
             self._pool.refresh()
         self._environments_may_be_stale = isinstance(self._simulator, Gym)
 
-    def normalization(self, in_front: bool) -> Normalization | None:
-        """The statistics of the observations, if they are wanted and the network can hold them.
-
-        With `in_front`, the observations themselves are normalised, and no layer need hold them.
-        """
+    def make_normalization(self) -> Normalization | None:
+        """The statistics of the observations, if they are wanted and the network can hold them."""
         if not isinstance(self._simulator, Gym) or not self._simulator.normalize:
             return None
         assert isinstance(self.player, GymPlayer)
         inputs = self.player.inputs
-        layers = []
-        if not in_front:
-            layers = first_layers(self._network, inputs.of_rows, inputs.shape)
-            if not layers:
-                return None
+        layers = find_first_layers(self._network, inputs.of_rows, inputs.shape)
+        if not layers:
+            return None
         dtype = "float64" if inputs.dtype == "float64" else "float32"
         first_moments = Moments.of_nothing(inputs.shape, dtype)
         return Normalization(self._network, layers, first_moments, inputs.known_variances)
@@ -132,20 +127,17 @@ class Simulation:
             return [self._runner.run(job, task) for task in tasks]
 
 
-def episode_seeds(key: Key, count: int) -> list[int]:
+def draw_episode_seeds(key: Key, count: int) -> list[int]:
     """Seeds that follow from the key, small enough for every generator a simulator may seed."""
     rng = np.random.default_rng(noise.as_integer(key))
     return rng.integers(2**31, size=count).tolist()
 
 
-def job_for(pure: PureNetwork, state: State, normalization: Normalization | None) -> Job:
+def make_job(pure: PureNetwork, state: State) -> Job:
     """The job of playing the state's unperturbed network."""
     # New weights, and those that a user has set, may lie outside their constraints.
     values = pure.constrain(state.weights) + state.buffers
     variable_ids = [id(variable) for variable in pure.weights + pure.buffers]
     values_by_id = dict(zip(variable_ids, values, strict=True))
     weights = [values_by_id.get(id(variable), variable.value) for variable in pure.network.weights]
-    moments = None
-    if normalization is not None and not normalization.layers:
-        moments = trees.to_numpy(state.extras["observations"])
-    return Job(trees.to_numpy(weights), observations=moments, noise=None)
+    return Job(trees.to_numpy(weights), noise=None)

@@ -12,14 +12,14 @@ from keras_es.core.compat import Scope
 from keras_es.graph.network import PureNetwork, constrained
 from keras_es.sampling.candidates import Candidates, Direction, Scores
 from keras_es.simulation.messages import Noise, Outcome, Task, stack_behaviors
-from keras_es.simulation.normalization import Normalization, Sums, folded
+from keras_es.simulation.normalization import Normalization, Sums, fold_weights
 from keras_es.simulation.rounding import (
     compute_remainder,
     round_for_comparing,
     round_for_logs,
     round_to_tensor,
 )
-from keras_es.simulation.simulation import Simulation, episode_seeds, job_for
+from keras_es.simulation.simulation import Simulation, draw_episode_seeds, make_job
 
 
 class SimulatorPass:
@@ -48,7 +48,7 @@ class SimulatorPass:
         self._candidate_outcomes: list[Outcome] = []
 
     @functools.cached_property
-    def clean(self) -> Clean:
+    def result(self) -> Clean:
         outcome = self._play_clean()
         with Scope():
             metrics = self._update_metrics(round_to_tensor(_average_returns(outcome)))
@@ -97,8 +97,8 @@ class SimulatorPass:
     def _play_clean(self) -> Outcome:
         """The outcome of the unperturbed network, which is played at the first call."""
         if self._clean_outcome is None:
-            state = self.state._replace(weights=folded(self._folds, self.state.weights))
-            job = job_for(self._pure, state, self._normalization)
+            state = self.state._replace(weights=fold_weights(self._folds, self.state.weights))
+            job = make_job(self._pure, state)
             task = self._make_task(chunk_index=0, candidates=1)
             self._clean_outcome = self._simulation.run(job, [task])[0]
         return self._clean_outcome
@@ -110,7 +110,7 @@ class SimulatorPass:
         tasks = []
         for chunk_index, start in enumerate(range(0, population_size, chunk_size)):
             tasks.append(self._make_task(chunk_index, min(chunk_size, population_size - start)))
-        job = job_for(self._pure, self.state, self._normalization)
+        job = make_job(self._pure, self.state)
         job = job._replace(noise=self._describe_noise(candidates))
         return self._simulation.run(job, tasks)
 
@@ -138,7 +138,7 @@ class SimulatorPass:
 
     @functools.cached_property
     def _seeds(self) -> list[int]:
-        return episode_seeds(self._key, self._simulation.player.episodes)
+        return draw_episode_seeds(self._key, self._simulation.player.episodes)
 
     def _compare_with_clean(self, returns: np.ndarray) -> tuple[Tensor, Tensor]:
         """The candidates' returns, (candidates,), and the unperturbed network's, on one scale.
@@ -157,7 +157,7 @@ class SimulatorPass:
 
         def perturb_weight(sign: float, index: int) -> Tensor:
             step_size = sign * candidates.sigmas[index]
-            return candidates.weights[index] + step_size * direction[index].formed()
+            return candidates.weights[index] + step_size * direction[index].to_dense()
 
         totals = []
         for sign in candidates.spec.signs:

@@ -11,7 +11,7 @@ from keras_es.core import Batch, Clean, Key, State, Tensor, compat
 from keras_es.core.compat import Scope, updaters
 from keras_es.graph.analysis import Analysis
 from keras_es.graph.records import LayerInfo
-from keras_es.objectives import NotPerExample, Objective, joint_penalty
+from keras_es.objectives import NotPerExample, Objective, sum_joint_penalty
 from keras_es.objectives.base import find_reached_outputs
 from keras_es.objectives.base_scorer import Scorer
 from keras_es.objectives.batch_probes import BatchProbes
@@ -57,7 +57,7 @@ class DataSource(Source):
 
         with Scope() as scope:  # losses and metrics build at their first call
             compiled.update_metrics(batch, pure.run(batch.x, {}))  # with its `add_loss` terms
-            self.has_joint_penalty = joint_penalty(scope, pure.weights) is not None
+            self.has_joint_penalty = sum_joint_penalty(scope, pure.weights) is not None
             if request.reward:
                 request.reward.update_state(batch.y, self.predictions, batch.sample_weight)
         refusals.check_trainable(pure)
@@ -66,7 +66,7 @@ class DataSource(Source):
         self.check = ObjectiveCheck(
             batch, self.predictions, lambda: pure.predict_perturbed(batch.x)
         )
-        objective = self.objective_of(request.scorer)
+        objective = self.make_objective(request.scorer)
         low_rank = [rule for rule in self.analysis.rules if isinstance(rule, DenseRule)]
         self.problem = Problem(
             pure, objective, compiled.update_metrics, self.analysis.prefix, low_rank
@@ -85,12 +85,12 @@ class DataSource(Source):
         return BatchPass(self.problem, state, batch, key, layers)
 
     def reward(self, state: State, batch: Batch, key: Key) -> Clean:
-        return BatchPass(self._reward_problem, state, batch, key).clean
+        return BatchPass(self._reward_problem, state, batch, key).result
 
     def plan(
         self, spec: NoiseSpec | None, chunk_size: int | None
     ) -> tuple[Layout, list[LayerInfo]]:
-        layout = self.layout(self.footprint(spec), spec, chunk_size)
+        layout = self.choose_layout(self.measure_footprint(spec), spec, chunk_size)
         if spec is None:
             return layout, []
         runs_one_direction = layout.chunk_size <= len(spec.signs) and layout.devices.count == 1
@@ -98,13 +98,13 @@ class DataSource(Source):
         if runs_one_direction and has_plain_noise and planning.is_large(self.pure.network):
             return layout._replace(regenerates=True), []
         # Both candidates of a pair can share the products of these layers.
-        first_layers = []
+        find_first_layers = []
         for info in self.analysis.single:
-            if info.shared_input and info.rule.is_followed_by_candidates:
-                first_layers.append(info)
-        return layout, first_layers
+            if info.has_fixed_input and info.rule.has_candidate_response:
+                find_first_layers.append(info)
+        return layout, find_first_layers
 
-    def objective_of(self, scorer: Scorer | None) -> Objective:
+    def make_objective(self, scorer: Scorer | None) -> Objective:
         """Makes and checks the objective of a fitness. Without one, it is the compiled loss."""
         if scorer is None:
             return self.compiled.loss
@@ -159,7 +159,7 @@ class DataSource(Source):
         )
         return 2 * scoring.probes.pairs
 
-    def score_examples(self) -> list[tuple[int, ...]]:
+    def enable_example_scores(self) -> list[tuple[int, ...]]:
         """Prepares all later passes for `ExampleScores`, and sets `tokens`.
 
         Returns, for each weight, the indices of the outputs whose scores it can change.
@@ -175,7 +175,7 @@ class DataSource(Source):
         self.tokens = self.check.count_tokens(objective)
         return find_reached_outputs(self.pure, objective, self.batch)
 
-    def obstacle_to_decorrelation(self, indices: tuple[int, ...]) -> str | None:
+    def find_preconditioning_obstacle(self, indices: tuple[int, ...]) -> str | None:
         """Why the gradient of the layer with these weights may not be preconditioned; or None.
 
         SGD's rate is in the gradient's own units. And where a penalty, a constraint or a cut acts
@@ -194,7 +194,7 @@ class DataSource(Source):
             return "it has a constraint"
         return None
 
-    def footprint(
+    def measure_footprint(
         self,
         spec: NoiseSpec | None,
         decorrelate: bool = False,
@@ -228,7 +228,7 @@ class DataSource(Source):
             frozen_bytes=frozen_bytes,
         )
 
-    def layout(self, size: Footprint, spec: NoiseSpec | None, asked: int | None) -> Layout:
+    def choose_layout(self, size: Footprint, spec: NoiseSpec | None, asked: int | None) -> Layout:
         """Chooses the chunk size, unless one is `asked` for, and whether to use XLA.
 
         The choice of XLA stays open where only a long run would repay it. A step that exceeds the

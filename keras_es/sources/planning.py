@@ -34,11 +34,10 @@ _NUMBERS_FOR_XLA = 2**33
 _LARGE = 2**23
 _ANALYSED_EXAMPLES = 3  # of a large network
 
-_POPULATIONS = (32, 64, 128)
-_LEAST_POPULATION = 16  # of a large network
+_POPULATION = 128
+_POPULATION_OF_CONVOLUTIONS = 32  # on a CPU
+_POPULATION_OF_LARGE_NETWORKS = 16
 _POLICY_SHARE = 0.6  # a policy's sigma, over the size of a new kernel's weights
-
-MOST_FITTED_OUTPUTS = 32
 
 
 def is_large(network: keras.Model) -> bool:
@@ -142,25 +141,13 @@ def runs_singly(network: keras.Model) -> bool:
     return _convolves_slowly(network) or is_large(network)
 
 
-def population_size(network: keras.Model, predictions: Tree) -> int:
-    """The default number of candidates.
-
-    Where they run one pair at a time, few serve best for their time. There are still enough to fit
-    the last layer, if the usual number could.
-    """
-    if not runs_singly(network):
-        return _POPULATIONS[-1]
-    sizes = (_LEAST_POPULATION, *_POPULATIONS) if is_large(network) else _POPULATIONS
-    units = math.prod(keras.tree.flatten(predictions)[0].shape[1:])
-    for size in sizes:
-        if can_fit_outputs(units, size // 2):
-            return size
-    return sizes[0]
-
-
-def can_fit_outputs(units: int, pairs: int) -> bool:
-    """Whether least squares can tell each example's gradient at the last layer's units."""
-    return units <= MOST_FITTED_OUTPUTS and pairs >= 1.25 * units + 3
+def choose_population_size(network: keras.Model) -> int:
+    """The default number of candidates. Where pairs run one at a time, few use the time best."""
+    if is_large(network):
+        return _POPULATION_OF_LARGE_NETWORKS
+    if _convolves_slowly(network):
+        return _POPULATION_OF_CONVOLUTIONS
+    return _POPULATION
 
 
 def choose_chunk_size(
@@ -184,7 +171,7 @@ def choose_chunk_size(
     return len(spec.signs) * directions
 
 
-def policy_sigma(weights: list[keras.Variable]) -> float:
+def choose_policy_sigma(weights: list[keras.Variable]) -> float:
     """A policy's default sigma: a share of the size of new kernels, by Glorot's rule.
 
     A policy's return is often flat until it acts quite differently, so the share is large.

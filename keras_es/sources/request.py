@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from keras_es.objectives.scorers import HostScorer, Scorer
+from keras_es.objectives.base_scorer import Scorer
+from keras_es.objectives.host_scorer import HostScorer
 from keras_es.simulation.novelty import Novelty
 from keras_es.sparsity import Sparsity
 from keras_es.swarm import Swarm
@@ -34,7 +35,7 @@ class Request(NamedTuple):
         """Whether scoring calls back from a step into NumPy."""
         return bool(self.solvers)
 
-    def for_each_walker(self, population: int) -> int:
+    def walker_population(self, population: int) -> int:
         """One walker's share of a default population. A swarm divides it in mirrored pairs."""
         if self.swarm is None:
             return population
@@ -51,6 +52,6 @@ class Choices(NamedTuple):
     sigma: float | None = None  # on a simulator; it follows from the shapes, so is not saved
     population_size: int | None = None  # where the user gave none, and the strategy has a rule
 
-    def on_any_platform(self) -> "Choices":
+    def without_speed_choices(self) -> "Choices":
         """The choices without those that were made for speed."""
         return self._replace(chunk_size=None, jit_compile=None, sigma=None)

@@ -12,9 +12,10 @@ from keras_es.core import Batch, Clean, Key, State, Tensor, Tree, checks
 from keras_es.graph.records import LayerInfo
 from keras_es.sampling import noise
 from keras_es.sampling.candidates import Layout, NoiseSpec, Pass
-from keras_es.simulation.players import compiled_with
 from keras_es.simulation.policy import Compiling
-from keras_es.simulation.simulation import Simulation, SimulatorPass
+from keras_es.simulation.runner import bind_and_compile
+from keras_es.simulation.simulation import Simulation
+from keras_es.simulation.simulator_pass import SimulatorPass
 from keras_es.sources import Choices, Compiled, Request, Source, no_metrics, planning, refusals
 
 _DATA_ARGUMENTS = ("x", "y", "sample_weight", "class_weight", "validation_data")
@@ -42,8 +43,8 @@ class SimulatorSource(Source):
         super().__init__(compiled, request, choices)
         refusals.check_trainable(self.pure)
         descent.build(compiled.optimizer, self.pure.weights)
-        self.choices = Choices(sigma=planning.policy_sigma(self.pure.weights))
-        self.normalization = self.simulations[0].normalization(False)
+        self.choices = Choices(sigma=planning.choose_policy_sigma(self.pure.weights))
+        self.normalization = self.simulations[0].make_normalization()
         self._blank_batch = batch
 
     def run(self, state: State, batch: Batch, key: Key, layers: Sequence[LayerInfo] = ()) -> Pass:
@@ -55,7 +56,7 @@ class SimulatorSource(Source):
         simulation = self.simulations[1]
         skip_metrics = functools.partial(no_metrics, batch)
         played = SimulatorPass(simulation, self.normalization, self.pure, skip_metrics, state, key)
-        return played.clean
+        return played.result
 
     def plan(
         self, spec: NoiseSpec | None, chunk_size: int | None
@@ -70,7 +71,7 @@ class SimulatorSource(Source):
             chunk_size = int(self.simulations[0].player.block_size)
         weights = self.pure.weights
         matrices = frozenset(i for i, weight in enumerate(weights) if len(weight.shape) == 2)
-        return Layout(chunk_size, matrices, bind=compiled_with), []
+        return Layout(chunk_size, matrices, bind=bind_and_compile), []
 
     @functools.cached_property
     def behavior(self) -> Tree:
@@ -78,7 +79,7 @@ class SimulatorSource(Source):
         state = backend.read(State(self.pure.weights, self.pure.buffers, [], {}))
         if self.normalization:
             state = self.normalization.with_statistics(state, restore=lambda _, first: first)
-        return self.run(state, self._blank_batch, noise.key_of(0)).clean.behavior
+        return self.run(state, self._blank_batch, noise.key_of(0)).result.behavior
 
     def required_behavior(self, reader: str) -> Tensor:
         """The `behavior`, for a `reader` that cannot do without one and is named in the refusal."""

@@ -20,8 +20,7 @@ from keras_es.layers import hosts_of
 from keras_es.objectives.function_scorer import FunctionScorer
 from keras_es.objectives.scorers import FitnessLog, resolve
 from keras_es.sampling.adaptation import sigma_factor
-from keras_es.simulation.simulation import Simulation, episode_seeds, job_for
-from keras_es.simulation.workers import solving
+from keras_es.simulation.simulation import Simulation, draw_episode_seeds, make_job
 from keras_es.sources import Choices, Compiled, Request, refusals
 from keras_es.sources.data import DataSource
 from keras_es.step.logs import Alarm, MeanLog, PopulationLog
@@ -29,10 +28,11 @@ from keras_es.step.summary import summary_lines
 from keras_es.step.update import Step
 from keras_es.step.validation import TrainingData
 from keras_es.step.variables import Extras, Progress
-from keras_es.strategies import chosen
 from keras_es.strategies.base import BaseStrategy, Estimator
+from keras_es.strategies.choice import choose_strategy
 from keras_es.swarm import Swarm
 from keras_es.swarm.copying import MEAN_LOGS
+from keras_es.workers.solvers import use_solver_workers
 
 # Stands for a fitness or a swarm with code that the file could not hold, or this process lacks.
 LOST = object()
@@ -85,10 +85,10 @@ class Run:
     @property
     def strategy(self) -> BaseStrategy:
         """The settings of the strategy in use, with what has been chosen for it."""
-        return chosen(self.given_strategy, self.request, self.choices)
+        return choose_strategy(self.given_strategy, self.request, self.choices)
 
     @property
-    def prepared(self) -> Step:
+    def prepared_step(self) -> Step:
         """The step, for a caller that cannot do without one."""
         if self.step is None:
             raise RuntimeError(
@@ -122,7 +122,7 @@ class Run:
         given = {**self.given, **changes}
         request = self._make_request(unless_lost(given["fitness"]), unless_lost(given["swarm"]))
         if given["fitness"] is not LOST and given["swarm"] is not LOST:
-            strategy = chosen(self.given_strategy, request, Choices())
+            strategy = choose_strategy(self.given_strategy, request, Choices())
             refusals.check_request(request, strategy._conflicts(request))
         if self.step and not request.simulates:
             self.step.check_fitness(request.scorer)
@@ -134,7 +134,7 @@ class Run:
             if "swarm" in changes:
                 self.extras.drop("swarm")
             self.restart_adaptation()
-            self.discard_step(self.choices.on_any_platform())
+            self.discard_step(self.choices.without_speed_choices())
         self.given = given
         self.request = request
         self._alarm = Alarm()
@@ -198,7 +198,7 @@ class Run:
 
     def settle_xla(self, planned_steps: int) -> None:
         """Choose XLA where it can run, once the steps made or planned will repay its wait."""
-        source = self.prepared.source
+        source = self.prepared_step.source
         assert isinstance(source, DataSource)
         steps = int(self.progress.step.numpy())
         draws = int(self.progress.draws.numpy())
@@ -216,14 +216,14 @@ class Run:
                 for simulation in self._simulations:
                     stack.enter_context(simulation.session())
                 for scorer in self.request.solvers:
-                    stack.enter_context(solving(scorer.host, scorer.settings))
+                    stack.enter_context(use_solver_workers(scorer.host, scorer.settings))
             yield
 
     # Around a training step.
 
     def start_step(self) -> StepStart:
         """Read what the next step starts from."""
-        for simulation in self.prepared.source.simulations:
+        for simulation in self.prepared_step.source.simulations:
             simulation.steps = 0
         number = backend.read(self.progress.step)
         state = backend.read(self._step_variables)
@@ -232,7 +232,7 @@ class Run:
 
     def finish_step(self, start: StepStart, state: State, report: Report, batch: Batch) -> Logs:
         """Put a step's outcome into the variables. Returns the logs that only training has."""
-        step = self.prepared
+        step = self.prepared_step
         progress = self.progress
         _assign(self._step_variables, state, earlier=start.state)
         _assign(step.source.compiled.metrics_variables(), report.metrics)
@@ -256,7 +256,7 @@ class Run:
     def publish(self) -> None:
         """Show the user the outcome of an epoch or of one batch: weights, and what went wrong."""
         state = backend.read(self._step_variables)
-        _assign(self._step_variables, self.prepared.published(state), earlier=state)
+        _assign(self._step_variables, self.prepared_step.publish(state), earlier=state)
         self._alarm.check(
             self._population_log,
             step=int(self.progress.step.numpy()),
@@ -328,7 +328,7 @@ class Run:
 
     def estimate_gradient(self, batch: Batch, step: int | Tensor | None) -> list[Tensor]:
         """An estimate with the noise of that training step, or with fresh noise for None."""
-        strategy = self.prepared.strategy
+        strategy = self.prepared_step.strategy
         if not isinstance(strategy, Estimator):
             raise ValueError(
                 f"`{type(self.strategy).__name__}` moves the weights itself and makes no estimate. "
@@ -342,7 +342,7 @@ class Run:
         else:
             number = ops.cast(checks.integer("step", step, minimum=0), "uint32")
         if self._compiled_estimate is None:
-            compile_function = self.prepared.source.compiled.compile_function
+            compile_function = self.prepared_step.source.compiled.compile_function
             self._compiled_estimate = compile_function(functools.partial(self._estimate, estimator))
         is_fresh = ops.convert_to_tensor(step is None)
         return self._compiled_estimate(batch, number, is_fresh)
@@ -358,14 +358,14 @@ class Run:
         )
         state: State = backend.read(self._step_variables.without("swarm"))
         info = StepInfo(step, key, self._sigma_at(step))
-        return self.prepared.estimate_gradient(estimator, state, batch, info)
+        return self.prepared_step.estimate_gradient(estimator, state, batch, info)
 
     def play(self, episodes: int) -> Tensor:
         """The network's returns in fresh episodes of the simulator, of shape (episodes,)."""
-        source = self.prepared.source
+        source = self.prepared_step.source
         key = self.progress.draw_key(self.progress.take_draw())
-        seeds = episode_seeds(key, episodes)
-        job = job_for(source.pure, backend.read(self._step_variables), source.normalization)
+        seeds = draw_episode_seeds(key, episodes)
+        job = make_job(source.pure, backend.read(self._step_variables))
         return ops.cast(source.simulations[0].returns(job, seeds), keras.config.floatx())
 
 

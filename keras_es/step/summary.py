@@ -6,7 +6,8 @@ from keras_es.core import compat
 from keras_es.graph.network import PureNetwork
 from keras_es.sources import Request
 from keras_es.step.update import Step
-from keras_es.strategies.base import BaseStrategy, BuiltStrategy, SlopeEstimator
+from keras_es.strategies.base import BaseStrategy, BuiltStrategy
+from keras_es.strategies.unit_gradients import UnitGradientEstimator
 from keras_es.swarm.blending import BlendingSwarm
 
 
@@ -68,8 +69,14 @@ def _describe_layer(strategy: BuiltStrategy, layer: keras.Layer, indices: set[in
     )
     if any(index in indices for index, _ in strategy.layout.quantized):
         description += "; its weights act in steps, so their noise is larger, and Gaussian"
-    if isinstance(strategy, SlopeEstimator):
-        for weight_indices, reason in strategy.undecorrelated.items():
+    if isinstance(strategy, UnitGradientEstimator):
+        for weight_indices, reason in strategy.preconditioning_obstacles.items():
             if indices.issuperset(weight_indices):
-                description += f"; not decorrelated, since {reason}" if reason else "; decorrelated"
+                description += _describe_preconditioning(reason)
     return description
+
+
+def _describe_preconditioning(obstacle: str | None) -> str:
+    if obstacle:
+        return f"; not preconditioned, since {obstacle}"
+    return "; preconditioned"

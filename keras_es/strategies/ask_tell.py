@@ -175,20 +175,20 @@ class _AskTellEstimator(Estimator):
         return Estimate(
             told.gradients,
             scores=scores.logged,
-            informed=ops.any(ops.isfinite(scores.compared)),
+            has_finite_score=ops.any(ops.isfinite(scores.compared)),
             extras=new_extras,
             harm=harm,
             is_flat=are_flat(scores.compared),
         )
 
-    def gain(self, factor: Tensor) -> Tensor | None:
+    def gradient_scale(self, factor: Tensor) -> Tensor | None:
         """What the estimate is multiplied by, where sigma has been adapted by this factor."""
         if not self._strategy.divides_by_sigma:
             return None
         if getattr(self._strategy, "shaping", None):
             # Shaped scores neither grow nor shrink with sigma. SGD's steps would grow as it fell.
             return factor
-        return super().gain(factor)
+        return super().gradient_scale(factor)
 
     def learnt_scale(self, state: State) -> Tensor:
         scales = self._call_ask(state.extras["strategy"], state.weights).scales

@@ -117,18 +117,20 @@ class _NoisyBackprop(Walk):
 
         def compute_loss(weights: list[Tensor]) -> tuple[Tensor, _Outcome]:
             forward = self.source.run(state._replace(weights=weights), batch, key)
-            clean = forward.clean
+            clean = forward.result
             return -clean.score, _Outcome(forward.observed(state), clean.metrics, clean.score)
 
         gradients, outcome = backend.gradient(compute_loss, state.weights)
         variables = self.source.pure.weights
-        moved = descent.descend(self._optimizer, variables, outcome.state, gradients, info.rate)
+        moved = descent.descend(
+            self._optimizer, variables, outcome.state, gradients, info.rate_factor
+        )
         return outcome._replace(state=moved)
 
     def _add_noise(self, weights: list[Tensor], info: StepInfo) -> list[Tensor]:
         """Moves each weight by `+-sigma * learning_rate`, and applies the constraints."""
         size = info.sigma * ops.cast(descent.learning_rate(self._optimizer), info.sigma.dtype)
-        if info.rate is not None:
-            size = size * info.rate
+        if info.rate_factor is not None:
+            size = size * info.rate_factor
         key = noise.fold_in(info.key, NOISE_STREAM)
         return self.source.pure.constrain(noise.added(weights, key, size))

@@ -1,17 +1,15 @@
 """What a `Strategy` asks for, and what it is told."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import keras
 import numpy as np
 from keras import ops
 
 from keras_es.core import Tensor, checks
 from keras_es.sampling import noise
-from keras_es.sampling.candidates import Candidates, Direction
+from keras_es.sampling.candidates import Candidates
 from keras_es.sampling.shaping import (
     SHAPERS,
     Shaper,
@@ -141,7 +139,7 @@ class ScoredPopulation:
         standardize = clipped_z_score if shaper is clipped_z_score else z_score
         scores = self._blend_with_bonus(standardize)
         if weight_penalty:
-            scores -= float(weight_penalty) * self._mean_square_weights()
+            scores -= float(weight_penalty) * self._candidates.mean_square_weights()
         return shaper(demote_non_finite(scores))
 
     def by_rank(self, values: Sequence[float] | np.ndarray) -> Tensor:
@@ -181,21 +179,3 @@ class ScoredPopulation:
         bonus_scores = z_score(demote_non_finite(self._bonus.scores))
         blend = (1 - self._bonus.weight) * scores + self._bonus.weight * bonus_scores
         return ops.where(ops.isfinite(self._raw_scores), blend, np.nan)
-
-    def _mean_square_weights(self) -> Tensor:
-        """The mean square of each candidate's weights, as (candidates,)."""
-        candidates = self._candidates
-
-        def sum_squares(direction: Direction, sign: float) -> Tensor:
-            squares = []
-            for index, drawn in enumerate(direction):
-                step = sign * candidates.sigmas[index]
-                square = drawn.squared_norm(candidates.weights[index], step)
-                squares.append(ops.cast(square, keras.config.floatx()))
-            return sum(squares)
-
-        def sum_squares_for_each_sign(direction: Direction) -> Tensor:
-            return ops.stack([sum_squares(direction, sign) for sign in candidates.spec.signs])
-
-        weight_count = sum(math.prod(weight.shape) for weight in candidates.weights)
-        return ops.ravel(candidates.map(sum_squares_for_each_sign)) / weight_count

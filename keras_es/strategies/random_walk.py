@@ -88,7 +88,7 @@ class RandomWalk(BaseStrategy):
         return _RandomWalk(self, source)
 
 
-def seeded_weights(key: Key, like: list[Tensor]) -> list[Tensor]:
+def draw_initial_weights(key: Key, like: list[Tensor]) -> list[Tensor]:
     """Draws the weights that a chain starts from, with the shapes and dtypes of `like`."""
     draws = noise.draw_one(key, [tuple(weight.shape) for weight in like], "gaussian")
     weights = []
@@ -128,7 +128,7 @@ class _RandomWalk(Walk):
     def init(self, state: State, restore: Restore, is_new: bool) -> State:
         if is_new and self._initial_seed is not None:
             key = noise.key_of(self._initial_seed)
-            state = state._replace(weights=seeded_weights(key, state.weights))
+            state = state._replace(weights=draw_initial_weights(key, state.weights))
         chain = Chain(
             base=state.weights,
             seeds=np.zeros((self._capacity, 2), "uint32"),

@@ -63,7 +63,7 @@ class BlendingSwarm(CopyingSwarm):
         count = self.settings.walkers
         elite, swarm = adopt_user_changes(state, self.walker.adopt)
         score_key = noise.fold_in(info.key, SCORE_STREAM)
-        elite_clean = self.walker.source.run(elite, batch, score_key).clean
+        elite_clean = self.walker.source.run(elite, batch, score_key).result
         elite_verdict = self._judge(elite, elite_clean, batch, score_key)
 
         # Walkers are judged at the start, and on the last `reward_batches` up to each cloning.
@@ -112,7 +112,7 @@ class BlendingSwarm(CopyingSwarm):
             passes=reports.passes + ops.cast(judging_passes, "uint32"),
             means=self._make_mean_logs(swarm, rewards, _get_blend(swarm).diversity, is_due, batch),
             latest=self._make_latest_logs(elite, swarm, info) | trees.take(reports.logs, leader),
-            harm=Harm(ops.where(excursion.is_away, 0.0, reports.excess), reports.in_steps),
+            harm=Harm(ops.where(excursion.is_away, 0.0, reports.excess), reports.score_has_jumps),
             is_flat=is_flat,
             score=elite_verdict.reported_score,
         )
@@ -128,7 +128,7 @@ class BlendingSwarm(CopyingSwarm):
         return swarm._replace(blend=[blend])
 
     def _run_and_judge(self, walker: State, batch: Batch, key: Key) -> Verdict:
-        clean = self.walker.source.run(walker, batch, key).clean
+        clean = self.walker.source.run(walker, batch, key).result
         return self._judge(walker, clean, batch, key)
 
     def _judge_and_clone(

@@ -128,7 +128,7 @@ DISTANCES = {
 }
 
 
-def distance_from(function: Callable[[Tree, Tree], Tensor]) -> Distance:
+def wrap_distance(function: Callable[[Tree, Tree], Tensor]) -> Distance:
     """Makes a `Distance` of a user's function, which compares only two walkers at a time."""
 
     def measure_pair(pair: tuple[Tree, Tree]) -> Tensor:

@@ -81,7 +81,7 @@ class _Reports(NamedTuple):
     applied: Tensor  # (walkers,)
     passes: Tensor  # (): of all walkers together
     excess: Tensor  # (): the median of their harms' excess
-    in_steps: Tensor  # (): whether most of them have found the score to change in steps
+    score_has_jumps: Tensor  # (): whether most of them have found the score to change in steps
     is_flat: Tensor  # (walkers,)
     logs: dict[str, Tensor]  # each (walkers,)
 
@@ -130,12 +130,12 @@ class CopyingSwarm:
         count = self.settings.walkers
         elite, swarm = adopt_user_changes(state, self.walker.adopt)
         score_key = noise.fold_in(info.key, SCORE_STREAM)
-        elite_clean = self.walker.source.run(elite, batch, score_key).clean
+        elite_clean = self.walker.source.run(elite, batch, score_key).result
         elite_verdict = self._judge(elite, elite_clean, batch, score_key)
 
         def judge_moved(walker: State, report: Report) -> _JudgedWalker:
             clean_pass = self.walker.source.run(walker, batch, score_key)
-            verdict = self._judge(walker, clean_pass.clean, batch, score_key)
+            verdict = self._judge(walker, clean_pass.result, batch, score_key)
             if not report.scores.shape[0]:  # no candidate has added to a simulator's statistics
                 walker = walker._replace(extras=clean_pass.observed(walker).extras)
             return _JudgedWalker(walker, verdict)
@@ -213,7 +213,7 @@ class CopyingSwarm:
 
         def move_walker(row: tuple[Tensor, State, Tensor]) -> _Moved:
             index, walker, multipliers = row
-            sigma_factor = info.gain
+            sigma_factor = info.sigma_factor
             if boosts is not None:
                 boost = ops.take(boosts, index, axis=0)
                 multipliers = multipliers * boost
@@ -222,8 +222,8 @@ class CopyingSwarm:
                 # The key goes with the index, so a clone parts ways with its source.
                 key=noise.fold_in(key, index),
                 sigma=info.sigma * multipliers[SIGMA],
-                rate=multipliers[RATE] if self.ranges.has_rates else None,
-                gain=sigma_factor,
+                rate_factor=multipliers[RATE] if self.ranges.has_rates else None,
+                sigma_factor=sigma_factor,
                 walker=index,
             )
             walker, report = self.walker.update(walker, batch, walker_info)
@@ -255,7 +255,7 @@ class CopyingSwarm:
         score_key = noise.fold_in(info.key, SCORE_STREAM)
 
         def observe(walker: State) -> Tree:
-            return self.walker.source.run(walker, batch, score_key).clean.behavior
+            return self.walker.source.run(walker, batch, score_key).result.behavior
 
         past_features = past.weights
         if not self.distance.of_weights:
@@ -303,9 +303,9 @@ class CopyingSwarm:
     def _measure_harm(self, reports: _Reports, verdicts: Verdict) -> Harm:
         """The harm of the noise. Cloning walkers without candidates are compared with the elite."""
         if reports.has_candidates or not self.clone_every:
-            return Harm(reports.excess, reports.in_steps)
+            return Harm(reports.excess, reports.score_has_jumps)
         harm = population_harm(verdicts.reward[:-1], verdicts.reward[-1], mirrored=False)
-        return Harm(harm.excess / _LAG, reports.in_steps)
+        return Harm(harm.excess / _LAG, reports.score_has_jumps)
 
     def _make_mean_logs(
         self, swarm: SwarmState, rewards: Tensor, diversity: Tensor, is_due: Tensor, batch: Batch
@@ -340,7 +340,7 @@ def _extract_report(report: Report) -> _Reports:
         applied=report.applied,
         passes=report.passes,
         excess=ops.cast(report.harm.excess, keras.config.floatx()),
-        in_steps=report.harm.in_steps,
+        score_has_jumps=report.harm.score_has_jumps,
         is_flat=report.is_flat,
         logs=dict(report.latest),
     )
@@ -351,5 +351,5 @@ def _pool_reports(stack: _Reports, walkers: int) -> _Reports:
     """Reduces to scalars the fields that stand for the whole swarm."""
     passes = ops.cast(ops.sum(ops.cast(stack.passes, "int")), "uint32")
     median_excess = ops.sort(stack.excess)[(walkers - 1) // 2]
-    mostly_in_steps = ops.mean(ops.cast(stack.in_steps, median_excess.dtype)) > 0.5
-    return stack._replace(passes=passes, excess=median_excess, in_steps=mostly_in_steps)
+    mostly_in_steps = ops.mean(ops.cast(stack.score_has_jumps, median_excess.dtype)) > 0.5
+    return stack._replace(passes=passes, excess=median_excess, score_has_jumps=mostly_in_steps)

@@ -35,7 +35,9 @@ class Ranges(NamedTuple):
     has_rates: bool  # whether the learning rate varies between walkers
 
 
-def size_ranges(swarm: Swarm, sigma: float, learning_rate: float, searches: bool) -> Ranges:
+def make_multiplier_ranges(
+    swarm: Swarm, sigma: float, learning_rate: float, searches: bool
+) -> Ranges:
     """Turns the swarm's ranges into multipliers on the model's own `sigma` and `learning_rate`.
 
     If the swarm `searches`, a value varies even where the user has given no range for it.

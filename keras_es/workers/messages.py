@@ -16,10 +16,10 @@ class Job(Protocol):
     @property
     def weights(self) -> list[np.ndarray]: ...
 
-    def less(self, known_weights: list[np.ndarray]) -> Self:
+    def without_known_weights(self, known_weights: list[np.ndarray]) -> Self:
         """This job, with None in place of each weight that equals the known one."""
 
-    def completed(self, known_weights: list[np.ndarray]) -> Self:
+    def with_known_weights(self, known_weights: list[np.ndarray]) -> Self:
         """This job, with the known weight in place of each None."""
 
 

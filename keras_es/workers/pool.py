@@ -112,7 +112,7 @@ class Pool:
                 calls.append(self._send_job(slot, job, tasks[0]))
                 continue
             if id(known_weights) not in messages:
-                messages[id(known_weights)] = job.less(known_weights)
+                messages[id(known_weights)] = job.without_known_weights(known_weights)
             calls.append(self._send_job(slot, job, tasks[0], messages[id(known_weights)]))
         return calls
 

@@ -34,7 +34,7 @@ class TaskServer:
 
     def _load(self, shipment: Shipment | None, job: Job, example: Task) -> None:
         if self._job is not None:
-            job = job.completed(self._job.weights)
+            job = job.with_known_weights(self._job.weights)
         self._job = job
         if shipment is not None:
             self._unpack(shipment)

@@ -18,7 +18,7 @@ _TASKS_PER_WORKER = 8  # a step's rows are cut finely, since some take longer th
 
 
 @contextlib.contextmanager
-def solving(host: Host, settings: OnWorkers) -> Iterator[None]:
+def use_solver_workers(host: Host, settings: OnWorkers) -> Iterator[None]:
     """Meanwhile, workers call the host's function, if the settings ask for any."""
     make_setup = functools.partial(_Solver, host.function)
     with open_pool(settings, make_setup) as pool:
@@ -62,10 +62,10 @@ class _EmptyJob:
     def weights(self) -> list[np.ndarray]:
         return []
 
-    def less(self, known_weights: list[np.ndarray]) -> "_EmptyJob":
+    def without_known_weights(self, known_weights: list[np.ndarray]) -> "_EmptyJob":
         return self
 
-    def completed(self, known_weights: list[np.ndarray]) -> "_EmptyJob":
+    def with_known_weights(self, known_weights: list[np.ndarray]) -> "_EmptyJob":
         return self
 
 

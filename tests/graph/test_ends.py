@@ -1,4 +1,4 @@
-"""Where a score is probed, and which layers may have a map."""
+"""Where a score is probed, and which layers may have a feedback matrix."""
 
 import keras
 import numpy as np
@@ -94,7 +94,7 @@ def test_only_a_layer_that_acts_alike_on_all_examples_has_a_map(join, mapped, ba
     x = np.random.default_rng(0).normal(size=(batch_size, 3)).astype("float32")
     model = prepare(compiled(network, PerExampleES(population_size=4)), x, x[:, :1])
     lines = dict(line.strip().split(" (Dense): ") for line in summary_of(model).splitlines()[-4:])
-    assert {name for name, text in lines.items() if "by a map" in text} == mapped
+    assert {name for name, text in lines.items() if "by a feedback matrix" in text} == mapped
     if "a" not in mapped:
-        assert "no map, since its effect on dense" in lines["a"]
-        assert "no map, since it acts through a," in lines["first"]
+        assert "no feedback matrix, since its effect on dense" in lines["a"]
+        assert "no feedback matrix, since it acts through a," in lines["first"]

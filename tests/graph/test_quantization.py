@@ -41,7 +41,7 @@ def binary(kernel):
 def test_only_variables_that_act_in_large_steps_are_found(read, wanted):
     network = keras.Sequential([keras.Input((20,)), Reading(read), layers.Dense(2, ops.sign)])
     x = ops.array(np.random.default_rng(0).normal(size=(8, 20)), "float32")
-    assert Analysis(PureNetwork(network), Batch(x)).quantized() == wanted
+    assert Analysis(PureNetwork(network), Batch(x)).find_quantized_weights() == wanted
 
 
 @pytest.mark.parametrize("strategy", [PerExampleES(), Layerwise()])

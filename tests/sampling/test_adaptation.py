@@ -7,7 +7,7 @@ from keras_es import Swarm
 from keras_es.core import Harm, Report, StepInfo
 from keras_es.fitness import BlackBox
 from keras_es.sampling import noise
-from keras_es.sampling.adaptation import SigmaRule, adapted, first_adaptation, limited
+from keras_es.sampling.adaptation import SigmaRule, init_adaptation, limit_harm, update_adaptation
 from keras_es.sampling.shaping import are_flat
 from keras_es.strategies import OpenES
 from tests.helpers import assert_identical, compiled
@@ -38,13 +38,13 @@ HELPED, USUAL, HARMED = ([excess, 1, 2] for excess in (-0.7, 0.1, 0.7))
     ],
 )
 def test_the_factor_follows_the_scores(steps, wanted, held):
-    state, unmoved = first_adaptation(SigmaRule()), 0
+    state, unmoved = init_adaptation(SigmaRule()), 0
     for excess, *scores in steps:
-        info = limited(StepInfo(0, noise.key_of(0), 0.1), state, SigmaRule())
+        info = limit_harm(StepInfo(0, noise.key_of(0), 0.1), state, SigmaRule())
         scores = ops.array(scores, "float32")
         report = Report([], scores, ops.array(True), 0, harm=Harm(excess), is_flat=are_flat(scores))
-        state = adapted(state, info, report, SigmaRule())
-        unmoved += bool(excess > info.most_excess)
+        state = update_adaptation(state, info, report, SigmaRule())
+        unmoved += bool(excess > info.max_excess)
     assert (float(state["factor"]), unmoved) == (pytest.approx(wanted), held)
 
 

@@ -17,7 +17,7 @@ def judged(score, sigma, error=1.0):
 def test_on_a_square_the_excess_is_half_the_noise_over_the_error(sigma, offset, scale):
     """Both lose sigma^2 on average, and they differ from that by 2 sigma times the error."""
     found = judged(lambda z: scale * (offset - z**2), sigma)
-    assert float(found.excess) == pytest.approx(sigma / 2, rel=1e-3) and not found.in_steps
+    assert float(found.excess) == pytest.approx(sigma / 2, rel=1e-3) and not found.score_has_jumps
 
 
 def test_a_score_in_steps_is_harmed_once_both_candidates_leave_its_window():
@@ -26,7 +26,7 @@ def test_a_score_in_steps_is_harmed_once_both_candidates_leave_its_window():
 
     within, one_out, both_out = (judged(hit, sigma) for sigma in (0.1, 1, 3))
     assert within.excess == 0 and both_out.excess > 1000
-    assert one_out.excess == 1 and one_out.in_steps
+    assert one_out.excess == 1 and one_out.score_has_jumps
 
 
 def test_noise_that_helps_does_no_harm():

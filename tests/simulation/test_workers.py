@@ -179,7 +179,7 @@ class Scripted:
 def run_pool(script, workers, tasks):
     events = []
     pool = Pool(lambda: Scripted(script, events), workers, timeout=0.01)
-    job, tasks = Job([np.ones(1)], None, None), [Task(p, 1, [0], 1) for p in range(tasks)]
+    job, tasks = Job([np.ones(1)], None), [Task(p, 1, [0], 1) for p in range(tasks)]
     pool.run(job, tasks[:1])  # as a step plays the unperturbed network, and then its candidates
     return pool.run(job, tasks), events
 

@@ -78,12 +78,12 @@ def test_a_perturbation_equals_really_perturbed_weights(layer, shape):
 
     statistics = numbers(layer.non_trainable_variables)
     if isinstance(layer, layers.BatchNormalization):
-        rule = rule.holding(ops.moments(x, (0, 2)))
+        rule = rule.with_statistics(ops.moments(x, (0, 2)))
     outputs = layer(x, **options)
     assert_close(numbers([rule.activate(rule.pre_activation(x, **options))]), numbers([outputs]))
     # The rule carries credit on the units back to the weights.
     credit = rng.normal(size=outputs.shape).astype("float32")
-    slopes = flat(numbers(rule.to_weights(x, ops.array(credit))))
+    slopes = flat(numbers(rule.weight_gradients(x, ops.array(credit))))
     moves = [[np.float32(rng.normal(size=w.shape)) for w in weights] for _ in range(len(x))]
     wanted = np.array([np.sum(credit * change(move)) for move in moves])
     assert_close([[slopes @ flat(move) for move in moves]], [wanted])
@@ -105,7 +105,7 @@ def test_a_perturbation_that_disagrees_falls_back_and_the_summary_shows_it(monke
     assert lines == [
         "in the whole-variable stage: it cannot be probed, since its probes do not act as its "
         "weights do",
-        "stage 1, 2 probe(s) per example on its units; decorrelated",
+        "stage 1, 2 probe(s) per example on its units; preconditioned",
     ]
     model.compile("adam", "mse")
     assert_agrees_with_autodiff(model, x, TARGETS)

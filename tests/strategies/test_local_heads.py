@@ -150,7 +150,7 @@ def test_a_grid_averages_its_cells_and_hands_their_credit_back(channels_first):
     cells = np.pad(x, [(0, 0), (0, 1), (0, 0), (0, 0)]).reshape(6, 2, 4, 2, 4, 3).mean((2, 4))
     assert_close(numbers([grid.pooled(given)]), [cells.reshape(6, 12)])
     credit = floats(12)
-    back = numbers([grid.unpooled(ops.convert_to_tensor(credit), given) * given])[0]
+    back = numbers([grid.unpool(ops.convert_to_tensor(credit), given) * given])[0]
     assert_close([back.sum((1, 2, 3))], [(credit * cells.reshape(6, 12)).sum(1)])
 
 

@@ -44,7 +44,7 @@ def numpy_estimate(strategy, weights, x, y, activation):
             moved = activation(z + sigma * seen) != activation(z - sigma * seen)
             credit = (plus[i] - minus[i]) / 2 * seen * moved
             totals[0] += np.outer(row, credit) / (sigma * row @ row * pairs * len(x))
-    # Five pairs are too few to fit the last layer. Probes of a squared error are exact.
+    # The last layer is probed, and probes of a squared error are exact.
     totals[1] = rows[1].T @ (2 * (pre[1] - y) / y.size)
     return [part for total in totals for part in (total[:-1], total[-1])]
 

@@ -10,8 +10,8 @@ from keras import ops
 from keras_es import ESModel, Swarm
 from keras_es.core import Clean
 from keras_es.strategies import OpenES, RandomWalk
-from keras_es.swarm import size_ranges
 from keras_es.swarm.blending import BlendingSwarm
+from keras_es.swarm.multipliers import make_multiplier_ranges
 from tests.helpers import BACKEND, compiled, regression_data, small_network
 from tests.swarm.test_copying import Walkers
 
@@ -99,11 +99,11 @@ def test_a_reward_that_varies_from_batch_to_batch_starts_no_excursion():
 
 
 def test_a_search_starts_around_the_models_values_and_a_given_range_holds():
-    found = size_ranges(Swarm(), 0.1, 0.01, searches=True)
+    found = make_multiplier_ranges(Swarm(), 0.1, 0.01, searches=True)
     np.testing.assert_allclose(found.first, [[1 / 3, 1 / 30], [3, 30]], rtol=1e-6)
-    given = size_ranges(Swarm(sigma_range=(0.2, 0.4)), 0.1, 0.01, searches=True)
+    given = make_multiplier_ranges(Swarm(sigma_range=(0.2, 0.4)), 0.1, 0.01, searches=True)
     assert given.first[:, 0].tolist() == given.bounds[:, 0].tolist() == [2, 4]
-    assert (size_ranges(Swarm(), 0.1, 0.01, searches=False).bounds == 1).all()
+    assert (make_multiplier_ranges(Swarm(), 0.1, 0.01, searches=False).bounds == 1).all()
 
 
 def test_the_default_swarm_recovers_from_a_rate_that_is_far_too_high_or_too_low():

@@ -12,8 +12,9 @@ from keras_es import Swarm
 from keras_es.backends import backend
 from keras_es.core import Batch, Clean, Report, State, StepInfo, trees
 from keras_es.sampling import noise
-from keras_es.swarm import cloning, size_ranges
+from keras_es.swarm import cloning
 from keras_es.swarm.copying import CopyingSwarm
+from keras_es.swarm.multipliers import make_multiplier_ranges
 from tests.helpers import BACKEND, assert_identical
 
 WALKERS = 3
@@ -53,7 +54,10 @@ class Walkers:
 
     def __init__(self, kind=CopyingSwarm, run=run, **settings):
         swarm = Swarm(**{"walkers": WALKERS, "clone_every": None} | settings)
-        distance, ranges = cloning.DISTANCES["predictions"], size_ranges(swarm, 1.0, 1.0, False)
+        distance, ranges = (
+            cloning.DISTANCES["predictions"],
+            make_multiplier_ranges(swarm, 1.0, 1.0, False),
+        )
         self.swarm = kind(Drifting(run), swarm, swarm.clone_every, distance, ranges)
         start = State(*([ops.zeros((1,))] for _ in range(3)), {"draw": ops.zeros((1,))})
         self.state, self.steps = self.swarm.init(start, lambda name, first: first), 0

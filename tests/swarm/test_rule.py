@@ -105,7 +105,7 @@ def test_euclidean_distances_and_a_users_own():
     pair = to_tensors((first, second))
     np.testing.assert_allclose(cloning.euclidean(*pair), np.hypot(*norms), rtol=1e-5)
     np.testing.assert_allclose(cloning.mean_euclidean(*pair), np.mean(norms, 0), rtol=1e-5)
-    own = cloning.distance_from(lambda a, b: ops.max(a[1] - b[1]))
+    own = cloning.wrap_distance(lambda a, b: ops.max(a[1] - b[1]))
     np.testing.assert_allclose(own.between(*pair), (first[1] - second[1]).max(1), rtol=1e-5)
     with pytest.raises(ValueError, match="one number for two walkers"):
-        cloning.distance_from(lambda a, b: a[1] - b[1]).between(*pair)
+        cloning.wrap_distance(lambda a, b: a[1] - b[1]).between(*pair)

@@ -74,7 +74,7 @@ class SwarmLineage(keras.callbacks.Callback):
         elite_source = read_swarm("heir")  # a scalar
         row = {
             "step": int(run.progress.step.numpy()),
-            "score": run.prepared.source.sign * scored[:, 0],
+            "score": run.prepared_step.source.sign * scored[:, 0],
             "reward": scored[:, 1],
             "source": np.append(walker_sources, elite_source).astype(int),
             "moves": read_swarm("moves"),

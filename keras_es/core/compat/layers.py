@@ -181,7 +181,7 @@ def renormalizes(layer: keras.layers.BatchNormalization) -> bool:
     return bool(getattr(layer, "renorm", False))
 
 
-def noting_moments(layer: keras.layers.BatchNormalization, noted: list[Tensor]) -> Context:
+def recording_moments(layer: keras.layers.BatchNormalization, noted: list[Tensor]) -> Context:
     """Within the block, a layer that computes a batch's mean and variance puts them in `noted`."""
 
     def compute_moments(x: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:

@@ -5,8 +5,8 @@ with K / deviation and b - mean K / deviation on raw inputs. A strategy searches
 kind of weights. The network, and every policy that is played, has the second: they are folded.
 """
 
-from keras_es.simulation.normalization.detection import first_layers
-from keras_es.simulation.normalization.folding import Fold, folded, raw_gradients
+from keras_es.simulation.normalization.detection import find_first_layers
+from keras_es.simulation.normalization.folding import Fold, fold_gradients, fold_weights
 from keras_es.simulation.normalization.moments import Moments, Sums, Tally
 from keras_es.simulation.normalization.state import Normalization, change_averages, normalized_entry
 
@@ -17,8 +17,8 @@ __all__ = [
     "Sums",
     "Tally",
     "change_averages",
-    "first_layers",
-    "folded",
+    "find_first_layers",
+    "fold_gradients",
+    "fold_weights",
     "normalized_entry",
-    "raw_gradients",
 ]

@@ -16,7 +16,7 @@ from keras import layers, ops
 from keras_es.core import Tensor, Tree, compat
 from keras_es.core.compat import Scope, overriding
 from keras_es.simulation.normalization.folding import FirstLayer
-from keras_es.simulation.policy import Recurrence
+from keras_es.simulation.recurrence import Recurrence
 
 _CELLS = (layers.SimpleRNNCell, layers.GRUCell, layers.LSTMCell)
 _FOLDABLE = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D, *_CELLS)
@@ -25,7 +25,7 @@ _DIGITS = 8  # the number of made-up observations
 _BASE = 128  # every dtype holds the whole numbers below this exactly
 
 
-def first_layers(
+def find_first_layers(
     network: keras.Model, of_rows: Callable[[Tensor], Tree], shape: tuple[int, ...]
 ) -> list[FirstLayer]:
     """The layers into which the statistics of observations of this shape can be folded.

@@ -68,7 +68,9 @@ class FirstLayer(NamedTuple):
         return np.append(np.ravel(by_entry), fill)[self.sources]  # a source of -1 reads `fill`
 
 
-def folded(folds: Sequence[Fold], weights: Sequence[Tensor], stacked: bool = False) -> list[Tensor]:
+def fold_weights(
+    folds: Sequence[Fold], weights: Sequence[Tensor], stacked: bool = False
+) -> list[Tensor]:
     """The weights for raw observations. If `stacked`, each has a first axis of candidates."""
     weights = list(weights)
     for fold in folds:
@@ -87,12 +89,12 @@ def folded(folds: Sequence[Fold], weights: Sequence[Tensor], stacked: bool = Fal
     return weights
 
 
-def unfolded(folds: Sequence[Fold], weights: Sequence[Tensor]) -> list[Tensor]:
+def unfold_weights(folds: Sequence[Fold], weights: Sequence[Tensor]) -> list[Tensor]:
     """The weights for normalised observations."""
-    return folded([fold.inverse for fold in folds], weights)
+    return fold_weights([fold.inverse for fold in folds], weights)
 
 
-def raw_gradients(folds: Sequence[Fold], gradients: Sequence[Tensor]) -> list[Tensor]:
+def fold_gradients(folds: Sequence[Fold], gradients: Sequence[Tensor]) -> list[Tensor]:
     """From gradients along the weights for normalised observations to those along the network's."""
     gradients = trees.to_numpy(list(gradients))
     for fold in folds:

@@ -95,9 +95,6 @@ class Moments(NamedTuple):
         """The standard deviation, and 1 for an entry that hardly varies."""
         return np.sqrt(np.where(self.variance > LEAST_VARIANCE, self.variance, np.float32(1)))
 
-    def normalize(self, observations: np.ndarray) -> np.ndarray:
-        return (observations - self.mean) / self.deviation
-
     @np.errstate(all="ignore")
     def include(self, added: Sums, known_variances: np.ndarray) -> "Moments":
         """The moments with one step's observations added. What is not finite is left out.

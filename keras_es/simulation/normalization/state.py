@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_es.core import Restore, State, Tensor, Tree, compat, trees
 from keras_es.core.compat import Scope
-from keras_es.simulation.normalization.folding import FirstLayer, Fold, folded, unfolded
+from keras_es.simulation.normalization.folding import FirstLayer, Fold, fold_weights, unfold_weights
 from keras_es.simulation.normalization.moments import Moments, Sums
 
 _CHECKED_STEPS = 3  # an observation's spread may show only from one seed to the next
@@ -57,20 +57,20 @@ class Normalization:
         moments = restore("observations", trees.to_tensors(self._first_moments))
         return state.with_extras(observations=moments)
 
-    def started(self, state: State, restore: Restore, init: Callable[[State], State]) -> State:
-        """The first state. `init` adds the extras of the other parts to a `searched` one."""
+    def first_state(self, state: State, restore: Restore, init: Callable[[State], State]) -> State:
+        """The first state. `init` adds the extras of the other parts to a normalised one."""
         state = self.with_statistics(state, restore)
-        weights = unfolded(self.folds(state), state.weights)
+        weights = unfold_weights(self.folds(state), state.weights)
         first_entry = normalized_entry(self.layers, weights, _is_trained(self.network))
         state = state.with_extras(normalized=restore("normalized", first_entry))
-        searched = self.searched(state)
+        searched = self.to_normalized(state)
         initialized = init(searched)
         if initialized.weights is searched.weights:
-            return self.shown(initialized)._replace(weights=state.weights)
+            return self.to_raw(initialized)._replace(weights=state.weights)
         self.keeps_policy = False  # the strategy has drawn a start of its own
-        return self.shown(initialized)
+        return self.to_raw(initialized)
 
-    def searched(self, state: State) -> State:
+    def to_normalized(self, state: State) -> State:
         """The state with weights for normalised observations.
 
         Those are the weights that training left, unless the user has set others since.
@@ -82,32 +82,32 @@ class Normalization:
         for index in indices:
             weights[index] = entry["weights"][str(index)]
 
-        if _differ_at(indices, state.weights, folded(folds, weights)):
-            weights = unfolded(folds, state.weights)
+        if _differ_at(indices, state.weights, fold_weights(folds, weights)):
+            weights = unfold_weights(folds, state.weights)
             self.keeps_policy = _is_trained(self.network)
         else:
             self.keeps_policy = bool(entry["is_trained"])
-        state = change_averages(state, self.averages, functools.partial(unfolded, folds))
+        state = change_averages(state, self.averages, functools.partial(unfold_weights, folds))
         return state._replace(weights=trees.to_tensors(weights)).without("normalized")
 
-    def shown(self, state: State) -> State:
+    def to_raw(self, state: State) -> State:
         """The state with the statistics folded into its weights, as the network has them.
 
         Folding rounds, so the weights for normalised observations are remembered.
         """
-        fold = functools.partial(folded, self.folds(state))
+        fold = functools.partial(fold_weights, self.folds(state))
         entry = normalized_entry(self.layers, state.weights, self.keeps_policy)
         state = change_averages(state, self.averages, fold).with_extras(normalized=entry)
         return state._replace(weights=trees.to_tensors(fold(state.weights)))
 
     def observed(self, state: State, sums: Sums) -> State:
-        """A `searched` state, with one step's observations added to its statistics."""
+        """A state from `to_normalized`, with one step's observations added to its statistics."""
         moments = _read_moments(state).include(sums, self._known_variances)
         updated = state.with_extras(observations=trees.to_tensors(moments))
         if not self.keeps_policy:
             return updated
-        raw_weights = folded(self.folds(state), state.weights)
-        weights = unfolded(self.folds(updated), raw_weights)
+        raw_weights = fold_weights(self.folds(state), state.weights)
+        weights = unfold_weights(self.folds(updated), raw_weights)
         return updated._replace(weights=trees.to_tensors(weights))
 
     def check_precision(self, state: State, step: Tensor) -> None:

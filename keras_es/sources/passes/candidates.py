@@ -3,9 +3,9 @@
 A candidate has the weights `w + sign * sigma * E`, for a direction E. Both candidates of a mirrored
 pair are run in three steps:
 
-1. `responses` computes what the pair shares.
-2. `sides` calls a function once for each sign.
-3. That function opens `candidate`, which runs the network, and scores the result.
+1. `compute_responses` computes what the pair shares.
+2. `run_each_sign` calls a function once for each sign.
+3. That function opens `run_candidate`, which runs the network, and scores the result.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from keras import ops
 from keras_es.backends import backend
 from keras_es.core import Calls, Tensor, Tree
 from keras_es.core.compat import Scope
-from keras_es.graph.records import LayerRecord, Seen
+from keras_es.graph.records import LayerRecord, PerturbedCall
 from keras_es.objectives.failures import compare_candidates
 from keras_es.objectives.scorers import FitnessObjective
 from keras_es.rules.base import LayerRule
@@ -52,13 +52,13 @@ class BatchPass(CleanPass):
             result_shape = ops.shape(clean_outcomes.pack())
 
         def score_direction(direction: Direction) -> Tensor:
-            responses = self.responses(candidates, direction)
+            responses = self.compute_responses(candidates, direction)
 
             def score_side(sign: Sign) -> Tensor:
-                with self.candidate(candidates, direction, sign, responses, {}) as run:
+                with self.run_candidate(candidates, direction, sign, responses, {}) as run:
                     return self._score_batch(run.scored)
 
-            return ops.stack(self.sides(candidates, score_side))
+            return ops.stack(self.run_each_sign(candidates, score_side))
 
         if candidates.layout.regenerates:
             results = score_singly(self, candidates, self._score_batch)
@@ -71,7 +71,9 @@ class BatchPass(CleanPass):
         scores = ops.ravel(results)
         return Scores(compared=scores, logged=scores, beside_clean=lambda: (scores, self.score))
 
-    def responses(self, candidates: Candidates, direction: Direction) -> dict[LayerRecord, Tensor]:
+    def compute_responses(
+        self, candidates: Candidates, direction: Direction
+    ) -> dict[LayerRecord, Tensor]:
         """Computes how a direction moves the pre-activations of the first trainable layers.
 
         All candidates feed such a layer the same input x, so its pre-activation is the clean one
@@ -80,12 +82,12 @@ class BatchPass(CleanPass):
         """
         responses = {}
         for record in self.records:
-            if record.info.shared_input:
+            if record.info.has_fixed_input:
                 sigma = candidates.sigmas[record.indices[0]]
                 responses[record] = record.response(direction, sigma)
         return responses
 
-    def sides(self, candidates: Candidates, run: Callable[[Sign], Tree]) -> list[Tree]:
+    def run_each_sign(self, candidates: Candidates, run: Callable[[Sign], Tree]) -> list[Tree]:
         """Calls `run` for each sign, and returns `[plus, minus]`, or `[plus]` without mirroring.
 
         Where a pass calls NumPy, the signs are vectorised, so that NumPy gets both at once.
@@ -100,13 +102,13 @@ class BatchPass(CleanPass):
         return results
 
     @contextlib.contextmanager
-    def candidate(
+    def run_candidate(
         self,
         candidates: Candidates,
         direction: Direction,
         sign: Sign,
         responses: Mapping[LayerRecord, Tensor],
-        seen: Mapping[LayerRecord, list[Seen]],
+        seen: Mapping[LayerRecord, list[PerturbedCall]],
     ) -> Iterator[CandidateRun]:
         """Runs the network with the weights `w + sign * sigma * direction`.
 
@@ -115,7 +117,7 @@ class BatchPass(CleanPass):
 
         Args:
             direction: The noise E of each trainable variable, in full or as two factors.
-            responses: What `responses` has computed for this direction.
+            responses: What `compute_responses` has computed for this direction.
             seen: An empty list for each layer to watch. The layer adds its call to that list.
         """
         signed_sigmas = [_apply_sign(sign, sigma) for sigma in candidates.sigmas]
@@ -151,7 +153,7 @@ class BatchPass(CleanPass):
         sign: Sign,
         products: Mapping[keras.Layer, _Product],
         responses: Mapping[LayerRecord, Tensor],
-        seen: Mapping[LayerRecord, list[Seen]],
+        seen: Mapping[LayerRecord, list[PerturbedCall]],
     ) -> Calls:
         """The calls that replace some layers' own in a candidate's pass.
 
@@ -165,10 +167,10 @@ class BatchPass(CleanPass):
             if record in responses:
                 response = ops.cast(responses[record], record.z.dtype)
                 pre_activation = _add_signed(record.z, sign, response)
-                calls.update(record.rerun(z=pre_activation, seen=seen.get(record)))
+                calls.update(record.make_calls(z=pre_activation, seen=seen.get(record)))
             elif record.has_statistics or record in seen:
                 product = products.get(record.info.layer)
-                calls.update(record.rerun(z=product, seen=seen.get(record)))
+                calls.update(record.make_calls(z=product, seen=seen.get(record)))
         return calls
 
 
@@ -187,7 +189,7 @@ def _move_weights(
 
 
 def _add_noise(weight: Tensor, signed_sigma: Tensor, noise: Full | LowRank) -> Tensor:
-    return weight + signed_sigma * noise.formed()
+    return weight + signed_sigma * noise.to_dense()
 
 
 def _call_by_product(

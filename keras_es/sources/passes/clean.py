@@ -14,7 +14,7 @@ from keras_es.graph.ends import Ends
 from keras_es.graph.network import PureNetwork
 from keras_es.graph.records import LayerInfo
 from keras_es.graph.tape import Tape
-from keras_es.objectives import Objective, joint_penalty
+from keras_es.objectives import Objective, sum_joint_penalty
 from keras_es.objectives.failures import Outcomes
 from keras_es.objectives.probes import Probes
 from keras_es.objectives.scorers import FitnessObjective
@@ -55,7 +55,7 @@ class CleanPass:
         records: The inputs and pre-activations of each of the `layers`.
         predictions: The network's outputs.
         scored: The predictions; or, where the score is probed, a list of the ends' units.
-        penalty: The pass's `joint_penalty`, or None.
+        penalty: The pass's `sum_joint_penalty`, or None.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class CleanPass:
                 self.predictions = self.tape.run(batch.x)
             self.scored = _choose_scored(units, self.predictions)
             self.records = [info.record(self.tape) for info in layers]
-            self.penalty = joint_penalty(self._clean_scope, pure.weights)
+            self.penalty = sum_joint_penalty(self._clean_scope, pure.weights)
         self._added_loss_ids = {
             layer: set(compat.added_loss_ids(layer)) for layer in compat.layers_of(pure.network)
         }
@@ -108,7 +108,7 @@ class CleanPass:
             return objective.outcomes(self.batch, self.predictions)
 
     @functools.cached_property
-    def clean(self) -> Clean:
+    def result(self) -> Clean:
         """The score, the predictions, and the model's metrics with this batch counted."""
         score = self.score
         outcomes = self.outcomes
@@ -129,7 +129,7 @@ class CleanPass:
         labels_differ = ops.logical_not(trees.has_equal_rows(self.batch.y))
         return ops.logical_and(labels_differ, trees.has_equal_rows(self.predictions))
 
-    def variable_sizes(self) -> list[Tensor]:
+    def measure_noise_sizes(self) -> list[Tensor]:
         """A scalar for each variable: how large its noise should be, if nothing better is known."""
         spreads: dict[int, tuple[Tensor, Tensor]] = {}  # of its layer's input and output, by `id`
         for call in self.tape.calls:  # the innermost come first, and so take precedence
@@ -175,7 +175,7 @@ class CleanPass:
         """Adds calls that give the clean outputs, for layers before all trainable weights."""
         replays = {}
         for layer in self.problem.prefix:
-            taped = self.tape.of[layer]
+            taped = self.tape.calls_of[layer]
             if len(taped) == 1 and not taped[0].is_looped:
                 replays[taped[0].operation] = taped[0].replay
         return {**replays, **calls}

@@ -22,17 +22,17 @@ class ExampleScores:
     is a sum of parts: one for each of its tokens if `by_token`, else one for each of its outputs.
 
     Attributes:
-        of: The clean pass.
+        clean_pass: The clean pass.
         by_token: Whether some layer's noise at one position changes only some tokens' scores.
         objective: The problem's objective, or a `LinearObjective` where the score is probed.
         batch: The minibatch, with the labels that `objective` takes.
         probed: What the probes have shown, where the score is probed.
         clean_parts: The clean pass's scores, of shape (parts, examples).
-        clean: The sum of the clean parts, of shape (examples,).
+        clean_scores: The sum of the clean parts, of shape (examples,).
     """
 
     def __init__(self, clean: BatchPass, sigma: Tensor) -> None:
-        self.of = clean
+        self.clean_pass = clean
         self.by_token = any(record.info.reach is not Reach.ALL for record in clean.records)
         self.objective = clean.problem.objective
         self.batch = clean.batch
@@ -44,14 +44,14 @@ class ExampleScores:
                 self.probed = probes.run(clean.batch, outputs, clean.key, sigma)
                 self.objective = LinearObjective()
                 self.batch = Batch(clean.batch.x, self.probed.linearization)
-            self.clean_parts = self.parts(clean.scored)
-        self.clean = ops.sum(self.clean_parts, 0)
+            self.clean_parts = self.score_parts(clean.scored)
+        self.clean_scores = ops.sum(self.clean_parts, 0)
         if self.objective.calls_host:
             # Fill this cache while the scorer remembers the clean solves, so that the logs reuse
             # them. The candidates' solves would displace them.
-            _ = clean.clean
+            _ = clean.result
 
-    def parts(self, predictions: Tree) -> Tensor:
+    def score_parts(self, predictions: Tree) -> Tensor:
         """Scores one pass, for a result of shape (parts, examples). Call it in that pass's scope.
 
         Where the score is probed, `predictions` is the list of the ends' units.
@@ -63,15 +63,15 @@ class ExampleScores:
         by_output = self.objective.per_output(self.batch, predictions)
         return ops.stack([ops.cast(scores, dtype) for scores in by_output])
 
-    def under(self, calls: Calls, weights: Mapping[int, Tensor] = {}) -> Tensor:
+    def rerun_and_score(self, calls: Calls, weights: Mapping[int, Tensor] = {}) -> Tensor:
         """Reruns the network with changes, and returns its scores of shape (parts, examples).
 
         `calls` replaces some layers' calls, and `weights` the trainable variables at some indices.
         """
-        with self.of.scope(weights):
-            return self.parts(self.of.rerun_for_scoring(calls))
+        with self.clean_pass.scope(weights):
+            return self.score_parts(self.clean_pass.rerun_for_scoring(calls))
 
-    def means(self, scores: Tensor) -> Tensor:
+    def average_for_logs(self, scores: Tensor) -> Tensor:
         """Averages scores of shape (pairs, 2, examples) to (pairs, 2), for the logs.
 
         Under a fitness, an example that fails counts as worse than the others.

@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import Calls, Key, Tensor, Tree, compat
-from keras_es.core.trees import finite_part
+from keras_es.core.trees import zero_non_finite
 from keras_es.graph.network import PureNetwork
 from keras_es.sampling import noise
 from keras_es.sampling.candidates import Candidates
@@ -94,5 +94,5 @@ def _delay_until(x: Tensor, integers: Tensor) -> Tensor:
 
     Otherwise nothing keeps a backend from drawing the noise of all layers at the start.
     """
-    zero = 0 * finite_part(ops.sum(ops.ravel(x)[:1]))
+    zero = 0 * zero_non_finite(ops.sum(ops.ravel(x)[:1]))
     return integers + ops.cast(zero, integers.dtype)

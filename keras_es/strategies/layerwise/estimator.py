@@ -9,26 +9,21 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import Key, Tensor
-from keras_es.decorrelation import AVERAGED_SHARE, ROWS, LayerInputs
-from keras_es.graph.network import merged
+from keras_es.graph.network import merge_calls
 from keras_es.graph.records import LayerRecord, Reach
+from keras_es.preconditioning import AVERAGED_SHARE, ROWS, LayerInputs
 from keras_es.rules.cells import CellRule
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import harm_sums, judge_harm
 from keras_es.sources import Source, planning
 from keras_es.sources.passes import BatchPass, ExampleScores
-from keras_es.strategies.base import (
-    NO_RULE,
-    BaseStrategy,
-    Estimate,
-    ProbedGradients,
-    SlopeEstimator,
-    with_probes,
-)
+from keras_es.strategies.base import BaseStrategy, Estimate
+from keras_es.strategies.gradient_sum import ProbedGradientSum
 from keras_es.strategies.layerwise.layer_noise import to_weight_gradients
 from keras_es.strategies.layerwise.probing import ProbeRunner, probe_stage
 from keras_es.strategies.layerwise.resampling import WeightedExamples, choose_examples
 from keras_es.strategies.layerwise.stages import find_probed_layers, plan_stages
+from keras_es.strategies.unit_gradients import NO_RULE, UnitGradientEstimator, add_probe_results
 
 # On a CPU, a network with more layers to probe takes far longer to trace than to run. Its probes
 # then run one after the other, which needs the least tracing.
@@ -47,10 +42,10 @@ class _StageOutcomes(NamedTuple):
     scores: list[Tensor]  # of each stage, as (probes, 2, examples)
     harm_rows: list[Tensor]  # for `judge_harm`, each of (3,)
     # For each recurrent cell, by its weights' indices: the estimate to precondition instead.
-    stand_ins: dict[tuple[int, ...], list[Tensor]]
+    smoothed_estimates: dict[tuple[int, ...], list[Tensor]]
 
 
-class LayerwiseEstimator(SlopeEstimator):
+class LayerwiseEstimator(UnitGradientEstimator):
     """`Layerwise`, built for one network.
 
     Attributes:
@@ -65,7 +60,7 @@ class LayerwiseEstimator(SlopeEstimator):
         super().__init__(strategy, source, decorrelate)
         source = self.source
         analysis = source.analysis
-        outputs_by_weight = source.score_examples()
+        outputs_by_weight = source.enable_example_scores()
         records = find_probed_layers(analysis, source.tokens)
         self.layers = [record.info for record in records]
 
@@ -75,12 +70,12 @@ class LayerwiseEstimator(SlopeEstimator):
             unprobed.difference_update(record.indices)
         self._whole_indices = sorted(unprobed)
         self._layers_before_whole = self._count_layers_before_whole(records)
-        self._spec = ProbedGradients.spec(probes)
+        self._spec = ProbedGradientSum.spec(probes)
 
-        footprint = source.footprint(self._spec, decorrelate, self._whole_indices)
-        self._settle_layout(footprint, self._spec, None)
+        footprint = source.measure_footprint(self._spec, decorrelate, self._whole_indices)
+        self._choose_layout(footprint, self._spec, None)
         rules_on_units = [info.rule for info in self.layers if not info.on_weights]
-        self._settle_decorrelation(rules_on_units, outputs_by_weight)
+        self._choose_preconditioned(rules_on_units, outputs_by_weight)
 
         self._is_deep = len(records) > _MANY_LAYERS and not backend.on_accelerator()
         self.stages = plan_stages(analysis, records, probes, self._can_fuse())
@@ -90,8 +85,8 @@ class LayerwiseEstimator(SlopeEstimator):
 
     def estimate(self, clean: BatchPass, key: Key, sigma: Tensor) -> Estimate:
         examples = ExampleScores(clean, sigma)
-        sigma = self.sigma_within(sigma)
-        gradients = ProbedGradients(clean, key, sigma, self._spec, self.layout)
+        sigma = self.sigma_for_layers(sigma)
+        gradients = ProbedGradientSum(clean, key, sigma, self._spec, self.layout)
 
         outcomes = self._add_stage_gradients(gradients, examples, key, sigma)
         stage_scores = list(outcomes.scores)
@@ -99,18 +94,18 @@ class LayerwiseEstimator(SlopeEstimator):
             stage_scores.append(self._add_whole_gradients(gradients, examples))
         gradients.add_penalties(_PENALTY_STREAM)
 
-        mean_scores = [ops.ravel(examples.means(scores)) for scores in stage_scores]
+        mean_scores = [ops.ravel(examples.average_for_logs(scores)) for scores in stage_scores]
         has_finite_score = [ops.any(ops.isfinite(scores)) for scores in stage_scores]
         score_count = sum(ops.size(scores) for scores in stage_scores)
         estimate = Estimate(
-            gradients.parts,
+            gradients.totals,
             scores=ops.concatenate(mean_scores),
-            informed=ops.any(ops.stack(has_finite_score)),
-            passes=ops.cast(score_count // ops.size(examples.clean), "uint32"),
-            inputs=self._sample_inputs(clean, outcomes.stand_ins),
+            has_finite_score=ops.any(ops.stack(has_finite_score)),
+            passes=ops.cast(score_count // ops.size(examples.clean_scores), "uint32"),
+            layer_inputs=self._sample_inputs(clean, outcomes.smoothed_estimates),
             harm=judge_harm(ops.stack(outcomes.harm_rows)),
         )
-        return with_probes(estimate, examples)
+        return add_probe_results(estimate, examples)
 
     def describe(self, layer: keras.Layer, indices: set[int]) -> str:
         for number, stage in enumerate(self.stages, 1):
@@ -127,10 +122,10 @@ class LayerwiseEstimator(SlopeEstimator):
         return f"in the whole-variable stage: it cannot be probed, since {reason}"
 
     def _add_stage_gradients(
-        self, gradients: ProbedGradients, examples: ExampleScores, key: Key, sigma: Tensor
+        self, gradients: ProbedGradientSum, examples: ExampleScores, key: Key, sigma: Tensor
     ) -> _StageOutcomes:
         """Probes each stage, from the last to the first, and adds its layers' estimates."""
-        outcomes = _StageOutcomes(scores=[], harm_rows=[ops.zeros((3,))], stand_ins={})
+        outcomes = _StageOutcomes(scores=[], harm_rows=[ops.zeros((3,))], smoothed_estimates={})
         probe_key = noise.fold_in(key, _PROBE_STREAM)
         batch = WeightedExamples(examples, weights=ops.ones(()))
         batch_norm_gradients: dict[int, Tensor] = {}
@@ -145,14 +140,14 @@ class LayerwiseEstimator(SlopeEstimator):
             batch_norm_gradients = result.batch_norm_gradients
 
             for layer_index, gradient in result.gradients.items():
-                record = batch.examples.of.records[layer_index]
+                record = batch.examples.clean_pass.records[layer_index]
                 gradients.add(record.indices, to_weight_gradients(record, gradient))
                 if isinstance(record.rule, CellRule):
-                    filtered = record.rule.filtered(gradient, record.notes)
-                    outcomes.stand_ins[record.indices] = record.to_weights(filtered)
+                    filtered = record.rule.pool_gate_gradients(gradient, record.notes)
+                    outcomes.smoothed_estimates[record.indices] = record.weight_gradients(filtered)
 
             scores = result.scores * batch.weights
-            harm_by_probe = harm_sums(scores, batch.examples.clean * batch.weights)
+            harm_by_probe = harm_sums(scores, batch.examples.clean_scores * batch.weights)
             outcomes.scores.append(scores)
             outcomes.harm_rows.append(ops.mean(harm_by_probe, 0))
 
@@ -161,34 +156,34 @@ class LayerwiseEstimator(SlopeEstimator):
                 batch = choose_examples(examples, result.scores, resampling_key)
         return outcomes
 
-    def _add_whole_gradients(self, gradients: ProbedGradients, examples: ExampleScores) -> Tensor:
+    def _add_whole_gradients(self, gradients: ProbedGradientSum, examples: ExampleScores) -> Tensor:
         """Adds the estimates of the variables that are perturbed whole.
 
         Returns each candidate's mean score, repeated to (pairs, 2, examples).
         """
-        unchanged = examples.of.records[: self._layers_before_whole]
-        replays = merged(record.rerun(z=record.z) for record in unchanged)
+        unchanged = examples.clean_pass.records[: self._layers_before_whole]
+        replays = merge_calls(record.make_calls(z=record.z) for record in unchanged)
 
         def score(weights: dict[int, Tensor]) -> Tensor:
-            return ops.sum(examples.under(replays, weights), 0)
+            return ops.sum(examples.rerun_and_score(replays, weights), 0)
 
-        means = gradients.add_whole(
-            self._whole_indices, _WHOLE_VARIABLE_STREAM, score, examples.clean
+        means = gradients.add_by_weight_noise(
+            self._whole_indices, _WHOLE_VARIABLE_STREAM, score, examples.clean_scores
         )
-        return means[..., None] + ops.zeros_like(examples.clean)
+        return means[..., None] + ops.zeros_like(examples.clean_scores)
 
     def _sample_inputs(
-        self, clean: BatchPass, stand_ins: dict[tuple[int, ...], list[Tensor]]
+        self, clean: BatchPass, smoothed_estimates: dict[tuple[int, ...], list[Tensor]]
     ) -> list[LayerInputs]:
         """What preconditioning needs of each layer that gets it."""
         samples = []
         for record in clean.records:
-            if record.indices not in self.decorrelated:
+            if record.indices not in self.preconditioned:
                 continue
-            sample = LayerInputs(record.indices, record.some_inputs(ROWS))
-            stand_in = stand_ins.get(record.indices)
-            if stand_in:
-                sample = sample._replace(stand_in=stand_in, averaged=AVERAGED_SHARE)
+            sample = LayerInputs(record.indices, record.sample_input_rows(ROWS))
+            smoothed = smoothed_estimates.get(record.indices)
+            if smoothed:
+                sample = sample._replace(smoothed=smoothed, averaged_share=AVERAGED_SHARE)
             samples.append(sample)
         return samples
 

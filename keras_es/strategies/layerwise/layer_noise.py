@@ -32,7 +32,7 @@ def noise_shape(record: LayerRecord) -> tuple[Tensor, ...]:
 
 def noise_scale(record: LayerRecord) -> Tensor:
     """The size of a layer's noise where sigma is 1."""
-    on_units = scales.of_units(record.extent())
+    on_units = scales.of_units(record.measure_extent())
     if record.info.on_weights:
         return _KERNEL_SHARE * on_units / record.input_norm()
     return on_units
@@ -82,13 +82,13 @@ def reduce_gradient(record: LayerRecord, gradient: Tensor, noise_size: Tensor) -
     gradient = ops.reshape(gradient, noise_shape(record))
     plus = record.pooled + ops.cast(noise_size, record.z.dtype)
     minus = record.pooled + ops.cast(-noise_size, record.z.dtype)
-    return record.unpooled(record.where_active(gradient, plus, minus))
+    return record.unpool(record.zero_inactive_units(gradient, plus, minus))
 
 
 def to_weight_gradients(record: LayerRecord, gradient: Tensor) -> list[Tensor]:
     """The gradient for each of the layer's variables, from the result of `reduce_gradient`."""
     if not record.info.on_weights:
-        return record.to_weights(gradient)
+        return record.weight_gradients(gradient)
     rule = cast(WeightRule, record.rule)
     sums = [stack[0] for stack in rule.split(record.x, gradient)]
     return rule.for_variables(sums)

@@ -17,10 +17,10 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import Devices, Key, Tensor, Tree
-from keras_es.graph.network import merged
-from keras_es.graph.records import LayerRecord, Reach, Seen
+from keras_es.graph.network import merge_calls
+from keras_es.graph.records import LayerRecord, PerturbedCall, Reach
 from keras_es.rules.normalization import BatchNormalizationRule
-from keras_es.sampling.shaping import mirrored_gains, orthogonal_signs, slopes_along
+from keras_es.sampling.probing import gradients_along, mirrored_differences, orthogonal_signs
 from keras_es.sources.passes import ExampleScores
 from keras_es.strategies.layerwise import layer_noise
 from keras_es.strategies.layerwise.resampling import WeightedExamples
@@ -93,13 +93,15 @@ def probe_stage(
 ) -> StageResult:
     """Probes the layers of a stage together. `batch_norm_gradients` is from the stage after it."""
     examples = batch.examples
-    records = {index: examples.of.records[index] for index in stage.layers}
+    records = {index: examples.clean_pass.records[index] for index in stage.layers}
     noises = _draw_noise(records, stage.probes, key, sigma)
     pairs = _run_pairs(runner, examples, records, noises)
     changes = pairs.statistics_changes
 
     scores = ops.sum(pairs.score_parts, 2)
-    differences = mirrored_gains(scores, examples.clean) * batch.weights  # (probes, examples)
+    differences = (
+        mirrored_differences(scores, examples.clean_scores) * batch.weights
+    )  # (probes, examples)
     example_count = ops.cast(ops.shape(differences)[1], sigma.dtype)
     batch_norm_gradients = dict(batch_norm_gradients)
     for index in sorted(batch_norm_gradients.keys() & changes.keys()):
@@ -109,7 +111,7 @@ def probe_stage(
     for index, record in reversed(records.items()):
         noise = noises[index]
         if record.info.reach is Reach.ALL:
-            projected = slopes_along(differences, noise.directions)
+            projected = gradients_along(differences, noise.directions)
         else:
             projected = _project_by_token(pairs.score_parts, batch, record.info.reach, noise)
         score_gradient = noise.signs * (projected / (example_count * noise.size))
@@ -184,22 +186,22 @@ def _run_both_sides(
 
 def _run_pass(examples: ExampleScores, movements: Mapping[int, Tensor]) -> _PassResult:
     """Scores the examples with these layers moved. Only what follows the first is recomputed."""
-    records = examples.of.records
+    records = examples.clean_pass.records
     first_moved = min(movements)
-    batch_norm_calls: dict[int, list[Seen]] = {}  # the pass adds each one's call
+    batch_norm_calls: dict[int, list[PerturbedCall]] = {}  # the pass adds each one's call
     replacements = []
     for index, record in enumerate(records):
         movement = movements.get(index)
         if index <= first_moved:  # its inputs are those of the clean pass
-            replacements.append(record.rerun(movement, record.z))
+            replacements.append(record.make_calls(movement, record.z))
             continue
         if record.has_statistics:
             batch_norm_calls[index] = []
-        replacements.append(record.rerun(movement, None, batch_norm_calls.get(index)))
-    score_parts = examples.under(merged(replacements))
+        replacements.append(record.make_calls(movement, None, batch_norm_calls.get(index)))
+    score_parts = examples.rerun_and_score(merge_calls(replacements))
 
     statistics = {}
-    with examples.of.scope():
+    with examples.clean_pass.scope():
         for index, (call,) in batch_norm_calls.items():
             rule = cast(BatchNormalizationRule, records[index].rule)
             statistics[index] = rule.shares(rule.record(call.inputs), call.mask)
@@ -214,8 +216,8 @@ def _project_by_token(
     `token_scores` is of (probes, 2, tokens, examples). The result is of (examples, dimensions).
     """
     probes = noise.directions.shape[0]
-    by_token = mirrored_gains(token_scores, batch.examples.clean_parts) * batch.weights
-    by_position = reach.gains(by_token)  # (probes, examples, positions)
+    by_token = mirrored_differences(token_scores, batch.examples.clean_parts) * batch.weights
+    by_position = reach.sum_within_reach(by_token)  # (probes, examples, positions)
     directions = ops.reshape(noise.directions, (probes, ops.shape(by_position)[2], -1))
     sums = ops.einsum("pbt,ptu->btu", by_position, directions)
     return ops.reshape(sums, ops.shape(noise.signs)) / probes

@@ -10,9 +10,9 @@ from keras import ops
 
 from keras_es.core import Key, Tensor, trees
 from keras_es.core.compat import get_keras_mask, set_keras_mask
-from keras_es.core.trees import finite_part
+from keras_es.core.trees import zero_non_finite
 from keras_es.sampling import noise
-from keras_es.sampling.shaping import mirrored_gains
+from keras_es.sampling.probing import mirrored_differences
 from keras_es.sources.passes import BatchPass, ExampleScores
 
 _UNIFORM_SHARE = 0.1  # of the draws ignore importance, so that no example's weight exceeds 10
@@ -38,7 +38,7 @@ def choose_examples(examples: ExampleScores, last_scores: Tensor, key: Key) -> W
 
     `last_scores` has the scores of those probes, as (probes, 2, examples).
     """
-    importance = ops.norm(mirrored_gains(last_scores, examples.clean), axis=0)
+    importance = ops.norm(mirrored_differences(last_scores, examples.clean_scores), axis=0)
     drawn = resample(importance, key)
     chosen = _run_on_rows(examples, drawn.rows)
     return WeightedExamples(chosen, drawn.weights * _scale_correction(examples, chosen, drawn.rows))
@@ -79,7 +79,7 @@ def _count_draws(size: int | Tensor) -> int | Tensor:
 
 def _run_on_rows(examples: ExampleScores, rows: Tensor) -> ExampleScores:
     """Runs and scores a clean pass on these rows of the batch alone."""
-    clean = examples.of
+    clean = examples.clean_pass
     layers = [record.info for record in clean.records]
     problem = clean.problem._replace(objective=examples.objective, probes=None)
     batch = trees.take(examples.batch, rows)
@@ -91,13 +91,13 @@ def _scale_correction(examples: ExampleScores, chosen: ExampleScores, rows: Tens
 
     A mean under a mask or under weights divides by a sum that differs between the two batches.
     """
-    clean = examples.of
+    clean = examples.clean_pass
     predictions = trees.take(clean.scored, rows)
     if not examples.probed:
         set_keras_mask(predictions, trees.take(get_keras_mask(clean.scored), rows))
     with clean.scope():
-        scores_in_whole = ops.take(examples.clean, rows)
-        scores_in_chosen = ops.sum(chosen.parts(predictions), 0)
-    size_in_whole = ops.sum(ops.abs(finite_part(scores_in_whole)))
-    size_in_chosen = ops.sum(ops.abs(finite_part(scores_in_chosen)))
+        scores_in_whole = ops.take(examples.clean_scores, rows)
+        scores_in_chosen = ops.sum(chosen.score_parts(predictions), 0)
+    size_in_whole = ops.sum(ops.abs(zero_non_finite(scores_in_whole)))
+    size_in_chosen = ops.sum(ops.abs(zero_non_finite(scores_in_chosen)))
     return ops.where(size_in_chosen > 0, ops.divide_no_nan(size_in_whole, size_in_chosen), 1.0)

@@ -10,13 +10,13 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import compat
-from keras_es.graph.analysis import MIXED, NO_ROWS, Analysis
+from keras_es.graph.analysis import MIXES_EXAMPLES, ROWS_ARE_NOT_EXAMPLES, Analysis
 from keras_es.graph.records import LayerRecord, Reach
 from keras_es.graph.tape import Call
 from keras_es.graph.trials import rule_holds
 from keras_es.rules.conv import convolves
 from keras_es.rules.pooling import Followers
-from keras_es.sampling.shaping import next_power_of_two
+from keras_es.sampling.probing import next_power_of_two
 from keras_es.strategies.layerwise.layer_noise import noise_shape
 
 # Each stage traces and runs all that follows it, so the layers of a deep network share stages.
@@ -66,7 +66,7 @@ def find_probed_layers(analysis: Analysis, tokens: int | None) -> list[LayerReco
     if any(record.has_statistics for record in records):
         tokens = None  # a batch's statistics mix all tokens
     on_units = [record for record in records if not record.info.on_weights]
-    reaches = analysis.trials.reaches(on_units, tokens)
+    reaches = analysis.trials.find_reaches(on_units, tokens)
     for record in records:
         record.info = record.info._replace(reach=reaches.get(record.info.layer, Reach.ALL))
     return records
@@ -74,11 +74,11 @@ def find_probed_layers(analysis: Analysis, tokens: int | None) -> list[LayerReco
 
 def _record_layers(analysis: Analysis) -> list[LayerRecord]:
     """Chooses noise on units or on weights for each layer. Leaves out those that take neither."""
-    followers_by_layer = analysis.followers(info.rule for info in analysis.single)
+    followers_by_layer = analysis.find_followers(info.rule for info in analysis.single)
     records = []
     for info in analysis.layers:
         if not info.is_repeated:
-            call = analysis.tape.of[info.layer][0]
+            call = analysis.tape.calls_of[info.layer][0]
             followers = followers_by_layer.get(info.layer, Followers())
             units = math.prod(followers.pooled(call.outputs).shape[1:])
             on_weights = info.rule.is_probed_on_weights(units)
@@ -87,7 +87,7 @@ def _record_layers(analysis: Analysis) -> list[LayerRecord]:
         record = analysis.record(info._replace(elementwise=is_elementwise))
 
         if record.z.shape[0] != analysis.batch.size:
-            analysis.obstacles[info.layer] = NO_ROWS
+            analysis.obstacles[info.layer] = ROWS_ARE_NOT_EXAMPLES
         elif info.on_weights and not rule_holds(info.rule, call, for_probes=True):
             analysis.obstacles[info.layer] = "its probes do not act as its weights do"
         else:
@@ -98,13 +98,15 @@ def _record_layers(analysis: Analysis) -> list[LayerRecord]:
 def _drop_coupled_layers(analysis: Analysis, records: list[LayerRecord]) -> list[LayerRecord]:
     """Leaves out the layers at which noise on one example changes the scores of others."""
     # Dropping a BatchNorm couples the layers before it, so look again until none is dropped.
-    while not analysis.trials.stay_apart(records, records):
-        kept = [record for record in records if analysis.trials.stay_apart(records, [record])]
+    while not analysis.trials.keeps_examples_apart(records, records):
+        kept = [
+            record for record in records if analysis.trials.keeps_examples_apart(records, [record])
+        ]
         if len(kept) == len(records):  # no single layer is to blame
             kept = []
         for record in records:
             if record not in kept:
-                analysis.obstacles[record.info.layer] = MIXED
+                analysis.obstacles[record.info.layer] = MIXES_EXAMPLES
         records = kept
     return records
 
@@ -176,8 +178,8 @@ def _estimate_cost(
         rerun_start = layer_end
     else:
         last_skipped = info.layer if info.followers.pool is None else info.followers.pool
-        layer_end = analysis.tape.of[info.layer][0].span.stop
-        rerun_start = analysis.tape.of[last_skipped][0].span.stop
+        layer_end = analysis.tape.calls_of[info.layer][0].span.stop
+        rerun_start = analysis.tape.calls_of[last_skipped][0].span.stop
 
     rerun_work = sum(work for end, work in work_by_end.items() if end > rerun_start)
     pair_work = 2 * (rerun_work + math.prod(record.target.shape[1:]))

@@ -7,8 +7,9 @@ import keras
 
 from keras_es.core import checks
 from keras_es.sources import Request, Source
-from keras_es.strategies.base import PROBE_SIGMA, BaseStrategy, Estimator, Sigma, needing_examples
+from keras_es.strategies.base import BaseStrategy, Estimator, Sigma
 from keras_es.strategies.layerwise.estimator import LayerwiseEstimator
+from keras_es.strategies.unit_gradients import PROBE_SIGMA, find_simulator_conflict
 
 _MAX_PROBES = 2**12
 
@@ -66,7 +67,7 @@ class Layerwise(BaseStrategy):
         return self.sigma
 
     def _conflicts(self, request: Request) -> Iterator[str]:
-        return needing_examples(self, request)
+        return find_simulator_conflict(self, request)
 
     def _build(self, source: Source) -> Estimator:
         return LayerwiseEstimator(self, source, self.probes, self.decorrelate)

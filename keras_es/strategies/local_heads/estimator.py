@@ -11,27 +11,22 @@ from keras import ops
 from keras_es.backends import backend, descent
 from keras_es.core import Batch, Harm, Key, Restore, State, Tensor, Tree
 from keras_es.core.compat import Scope, supports_xla
-from keras_es.core.trees import finite_part
-from keras_es.decorrelation import ROWS, LayerInputs
+from keras_es.core.trees import zero_non_finite
 from keras_es.graph.blocks import BlockFinder, Edge, Elementwise, Learner, NoBlocks, Place
 from keras_es.graph.tape import Call
 from keras_es.objectives import NotPerExample, Objective
-from keras_es.objectives.scorers import Scorer
+from keras_es.objectives.base_scorer import Scorer
+from keras_es.preconditioning import ROWS, LayerInputs
 from keras_es.rules.normalization import NormalizationRule
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import harm_sums, judge_harm
 from keras_es.sources import Source, planning
 from keras_es.sources.passes import BatchPass
-from keras_es.strategies.base import (
-    NO_RULE,
-    BaseStrategy,
-    Estimate,
-    Estimator,
-    ProbedGradients,
-    SlopeEstimator,
-)
+from keras_es.strategies.base import BaseStrategy, Estimate, Estimator
+from keras_es.strategies.gradient_sum import ProbedGradientSum
 from keras_es.strategies.local_heads.heads import Head, choose_grids, train_heads
 from keras_es.strategies.local_heads.logits import LogitProber, measure_scales
+from keras_es.strategies.unit_gradients import NO_RULE, UnitGradientEstimator
 
 _FULL_RATE = 0.01  # from this rate of the optimizer on, the heads learn at their own full rate
 
@@ -63,7 +58,7 @@ class _BlockResults(NamedTuple):
     heads: Tree
 
 
-class LocalHeadsEstimator(SlopeEstimator):
+class LocalHeadsEstimator(UnitGradientEstimator):
     """`LocalHeads`, built for one network."""
 
     def __init__(self, strategy: BaseStrategy, source: Source, decorrelate: bool) -> None:
@@ -78,7 +73,7 @@ class LocalHeadsEstimator(SlopeEstimator):
         self._blocks = blocks
         self._grids = choose_grids(blocks.heads, calls)
 
-        logits_shape = blocks.logits.within(calls).shape
+        logits_shape = blocks.logits.tensor_in(calls).shape
         trial_logits = np.random.default_rng(0).standard_normal(logits_shape, "float32")
         trial_logits = trial_logits.reshape(int(source.batch.size), -1)
         self._logit_count = trial_logits.shape[1]
@@ -90,12 +85,12 @@ class LocalHeadsEstimator(SlopeEstimator):
                 whole_indices += learner.indices
             else:
                 rules.append(learner.rule)
-        self._spec = ProbedGradients.spec(None)
+        self._spec = ProbedGradientSum.spec(None)
         head_tensors = keras.tree.flatten(self._create_heads())
-        footprint = source.footprint(self._spec, decorrelate, whole_indices, head_tensors)
-        self._settle_layout(footprint, self._spec, None)
+        footprint = source.measure_footprint(self._spec, decorrelate, whole_indices, head_tensors)
+        self._choose_layout(footprint, self._spec, None)
         outputs_by_weight = [(0,)] * len(source.pure.weights)  # the network has only one
-        self._settle_decorrelation(rules, outputs_by_weight)
+        self._choose_preconditioned(rules, outputs_by_weight)
 
         self._prober = LogitProber(source, blocks, calls, trial_logits)
         may_fuse = planning.may_fuse(source, self.layout)
@@ -111,7 +106,7 @@ class LocalHeadsEstimator(SlopeEstimator):
     def init(self, state: State, restore: Restore, is_new: bool) -> State:
         return state.with_extras(heads=restore("heads", self._create_heads()))
 
-    def run(self, state: State, batch: Batch, key: Key) -> BatchPass:
+    def run_clean(self, state: State, batch: Batch, key: Key) -> BatchPass:
         blocks = self._blocks
         return BatchPass(
             self.source.problem, state, batch, key, (), blocks.operations, blocks.rules
@@ -122,7 +117,7 @@ class LocalHeadsEstimator(SlopeEstimator):
         rate = ops.cast(descent.learning_rate(self.source.compiled.optimizer), sigma.dtype)
         rate_factor = ops.minimum(rate / _FULL_RATE, 1.0)
         with clean.scope():
-            random_responses = self._blocks.random_responses(calls, sigma)
+            random_responses = self._blocks.probe_random_calls(calls, sigma)
 
         def probe_blocks() -> _BlockResults:
             """All of a step that XLA runs faster than graph mode: all but the kernels' sums."""
@@ -131,18 +126,20 @@ class LocalHeadsEstimator(SlopeEstimator):
 
         results = backend.fused(probe_blocks) if self._is_fused else probe_blocks()
 
-        gradients = ProbedGradients(clean, key, sigma, self._spec, self.layout)
+        gradients = ProbedGradientSum(clean, key, sigma, self._spec, self.layout)
         self._add_layer_gradients(gradients, clean, calls, results)
         gradients.add_penalties(_PENALTY_STREAM)
 
         probes = results.scores.shape[0]
         return Estimate(
-            gradients.parts,
+            gradients.totals,
             scores=ops.ravel(ops.mean(results.scores, -1)),
-            informed=ops.any(ops.isfinite(results.scores)),
+            has_finite_score=ops.any(ops.isfinite(results.scores)),
             extras={"heads": results.heads},
             passes=ops.cast(2 * probes * (len(self._blocks.heads) + 1), "uint32"),
-            inputs=[LayerInputs(indices, rows) for indices, rows in results.input_samples.items()],
+            layer_inputs=[
+                LayerInputs(indices, rows) for indices, rows in results.input_samples.items()
+            ],
             harm=results.harm,
         )
 
@@ -186,7 +183,7 @@ class LocalHeadsEstimator(SlopeEstimator):
         head_inputs = []
         head_logits = []
         for head, (output, grid) in zip(saved["blocks"], self._grids.items(), strict=True):
-            block_units = finite_part(grid.pooled(output.within(calls)))
+            block_units = zero_non_finite(grid.pooled(output.tensor_in(calls)))
             head = head.observe(block_units, steps)
             inputs = head.make_inputs(block_units)
             pooled.append(block_units)
@@ -195,7 +192,7 @@ class LocalHeadsEstimator(SlopeEstimator):
             head_logits.append(ops.matmul(inputs, head.kernel))
 
         # The heads' logits and the network's are probed together.
-        raw_logits = self._blocks.logits.within(calls)
+        raw_logits = self._blocks.logits.tensor_in(calls)
         network_logits = ops.reshape(ops.cast(raw_logits, sigma.dtype), (-1, self._logit_count))
         logits = ops.stack([*head_logits, network_logits])
         scales = measure_scales(logits)
@@ -209,13 +206,13 @@ class LocalHeadsEstimator(SlopeEstimator):
 
         # One layer alone cannot reach huge targets. So the blocks then grow as the outputs should.
         scales = ops.ravel(scales)
-        output_scaling_gradient = ops.sum(finite_part(probed.of_network * network_logits))
+        output_scaling_gradient = ops.sum(zero_non_finite(probed.of_network * network_logits))
         scaling_gradients = ops.unstack(output_scaling_gradient * ops.maximum(1 - 1 / scales, 0.0))
 
         gradients = {self._blocks.logits: ops.reshape(probed.of_network, ops.shape(raw_logits))}
         for i, (output, grid) in enumerate(self._grids.items()):
             on_grid = heads[i].pass_back(probed.of_heads[i], pooled[i], scaling_gradients[i])
-            gradients[output] = grid.unpooled(on_grid, output.within(calls))
+            gradients[output] = grid.unpool(on_grid, output.tensor_in(calls))
 
         rate_factors = ops.unstack(rate_factor * scales)[:-1]  # the last scale is the network's
         heads = train_heads(heads, head_inputs, probed.of_heads, steps, rate_factors)
@@ -235,21 +232,21 @@ class LocalHeadsEstimator(SlopeEstimator):
         unit_gradients = {}
         normalization_gradients = {}
         with clean.scope():
-            gradients = blocks.passed_back(
+            gradients = blocks.pass_back(
                 calls, head_results.output_gradients, sigma, random_responses
             )
             for index, learner in enumerate(blocks.learners):
                 if isinstance(learner.rule, NormalizationRule):
-                    normalization_gradients[index] = learner.slopes(calls, gradients)
+                    normalization_gradients[index] = learner.weight_gradients(calls, gradients)
                     continue
                 for output in learner.places:
                     unit_gradients[output] = gradients[output]
 
         input_samples = {}
         for learner in blocks.learners:
-            if learner.rule is not None and learner.indices in self.decorrelated:
+            if learner.rule is not None and learner.indices in self.preconditioned:
                 inputs = learner.inputs(calls)
-                input_samples[learner.indices] = learner.rule.some_inputs(inputs, ROWS)
+                input_samples[learner.indices] = learner.rule.sample_input_rows(inputs, ROWS)
 
         return _BlockResults(
             unit_gradients,
@@ -262,7 +259,7 @@ class LocalHeadsEstimator(SlopeEstimator):
 
     def _add_layer_gradients(
         self,
-        gradients: ProbedGradients,
+        gradients: ProbedGradientSum,
         clean: BatchPass,
         calls: list[Call],
         results: _BlockResults,
@@ -272,12 +269,14 @@ class LocalHeadsEstimator(SlopeEstimator):
         for index, learner in enumerate(self._blocks.learners):
             if learner.rule is None:
                 score = functools.partial(_score_locally, clean, calls, learner, unit_gradients)
-                gradients.add_whole(learner.indices, _FIRST_WHOLE_STREAM + index, score, score({}))
+                gradients.add_by_weight_noise(
+                    learner.indices, _FIRST_WHOLE_STREAM + index, score, score({})
+                )
             elif index in results.normalization_gradients:
                 gradients.add(learner.indices, results.normalization_gradients[index])
             else:
                 with clean.scope():
-                    gradients.add(learner.indices, learner.slopes(calls, unit_gradients))
+                    gradients.add(learner.indices, learner.weight_gradients(calls, unit_gradients))
 
     def _can_fuse(self, calls: list[Call], trial_logits: np.ndarray) -> bool:
         """Whether XLA can compile what probes rerun. An augmenting layer, say, need not suit it."""
@@ -292,8 +291,8 @@ class LocalHeadsEstimator(SlopeEstimator):
                 scores = self._prober.score(calls, batch, logits)
                 for edge in self._blocks.edges:
                     call = calls[edge.end.call]
-                    if not call.seeds and isinstance(edge.to_inputs, Elementwise):
-                        responses.append(edge.to_inputs.response(call, sigma))
+                    if not call.seeds and isinstance(edge.way_back, Elementwise):
+                        responses.append(edge.way_back.probe_response(call, sigma))
             return scores, responses
 
         targets = self.source.batch._replace(x=None)
@@ -318,8 +317,8 @@ def _score_locally(
     loss_changes = []
     for output in learner.places:
         gradient = unit_gradients[output]
-        change = ops.cast(new_outputs[output.output] - output.within(calls), gradient.dtype)
-        loss_changes.append(ops.sum(finite_part(gradient * change)))
+        change = ops.cast(new_outputs[output.output] - output.tensor_in(calls), gradient.dtype)
+        loss_changes.append(ops.sum(zero_non_finite(gradient * change)))
     return -ops.reshape(sum(loss_changes), (1,))
 
 

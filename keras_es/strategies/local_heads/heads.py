@@ -7,11 +7,11 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import Tensor
-from keras_es.core.trees import finite_part
-from keras_es.decorrelation import ROWS, LayerInputs, decorrelated
+from keras_es.core.trees import zero_non_finite
 from keras_es.graph.blocks import Place
 from keras_es.graph.tape import Call
-from keras_es.rules.base import some_examples
+from keras_es.preconditioning import ROWS, LayerInputs, damp_main_directions
+from keras_es.rules.base import sample_examples
 from keras_es.rules.pooling import Grid
 
 # Adam moves each weight by about its rate, and so a logit by up to that times the number of units.
@@ -34,7 +34,7 @@ def choose_grids(block_outputs: Sequence[Place], calls: Sequence[Call]) -> dict[
     """The grid over which each block's output is averaged for its head."""
 
     def make_grid(output: Place, unit_limit: int) -> Grid:
-        shape = tuple(output.within(calls).shape[1:])
+        shape = tuple(output.tensor_in(calls).shape[1:])
         return Grid.over(shape, _has_channels_first(output, calls), unit_limit)
 
     last_grid = make_grid(block_outputs[-1], _MAX_UNIT_LIMIT)
@@ -69,7 +69,7 @@ class Head(NamedTuple):
     def observe(self, pooled: Tensor, steps: Tensor) -> "Head":
         """The head with this batch in its mean square. `steps` includes this step."""
         share = ops.maximum(1 / steps, _SQUARE_SHARE)
-        change = finite_part(ops.mean(ops.square(pooled)) - self.square)
+        change = zero_non_finite(ops.mean(ops.square(pooled)) - self.square)
         return self._replace(square=self.square + share * change)
 
     def make_inputs(self, pooled: Tensor) -> Tensor:
@@ -114,8 +114,8 @@ def train_heads(
     samples = []
     for index, head_inputs in enumerate(inputs):
         gradients.append(ops.matmul(ops.transpose(head_inputs), logit_gradients[index]))
-        samples.append(LayerInputs((index,), some_examples(head_inputs, ROWS)))
-    gradients = decorrelated(gradients, samples)
+        samples.append(LayerInputs((index,), sample_examples(head_inputs, ROWS)))
+    gradients = damp_main_directions(gradients, samples)
 
     bias_correction = ops.sqrt(1 - _BETA_2**steps) / (1 - _BETA_1**steps)
     trained = []
@@ -137,5 +137,5 @@ def _apply_adam(head: Head, gradient: Tensor, step_size: Tensor) -> Head:
     """
     momentum = _BETA_1 * head.momentum + (1 - _BETA_1) * gradient
     velocity = _BETA_2 * head.velocity + (1 - _BETA_2) * ops.square(gradient)
-    kernel = head.kernel - finite_part(momentum * ops.rsqrt(velocity)) * step_size
+    kernel = head.kernel - zero_non_finite(momentum * ops.rsqrt(velocity)) * step_size
     return head._replace(kernel=kernel, momentum=momentum, velocity=velocity)

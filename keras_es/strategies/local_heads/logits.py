@@ -10,11 +10,11 @@ from keras import ops
 from keras_es.backends import backend
 from keras_es.core import Batch, Key, Tensor
 from keras_es.core.compat import Scope
-from keras_es.core.trees import finite_part
-from keras_es.graph.blocks import Blocks, step_width
+from keras_es.core.trees import zero_non_finite
+from keras_es.graph.blocks import Blocks, find_probe_width
 from keras_es.graph.tape import Call
 from keras_es.sampling import noise
-from keras_es.sampling.shaping import next_power_of_two, orthogonal_signs, probe
+from keras_es.sampling.probing import next_power_of_two, orthogonal_signs, probe
 from keras_es.sources.data import DataSource
 
 _MAX_PROBES = 64
@@ -47,12 +47,12 @@ class LogitProber:
             with Scope():
                 return ops.convert_to_numpy(self.score(calls, source.batch, logits))
 
-        self._step_width = step_width(score_eagerly, trial_logits)
+        self._probe_width = find_probe_width(score_eagerly, trial_logits)
 
     def score(self, calls: list[Call], batch: Batch, logits: Tensor) -> Tensor:
         """Each example's score under logits of (examples, logits). Call it inside a scope."""
-        logits = ops.reshape(logits, ops.shape(self._blocks.logits.within(calls)))
-        predictions = self._blocks.predictions(calls, logits)
+        logits = ops.reshape(logits, ops.shape(self._blocks.logits.tensor_in(calls)))
+        predictions = self._blocks.predict(calls, logits)
         scores = self._source.problem.objective.per_example(batch, predictions)
         return ops.cast(scores, keras.config.floatx())
 
@@ -66,7 +66,7 @@ class LogitProber:
         stack_size = logits.shape[0]
         examples = ops.shape(logits)[1]
         width = logits.shape[2]
-        sizes = sigmas * self._step_width
+        sizes = sigmas * self._probe_width
         signs = ops.cast(noise.draw_row_signs(key, examples, width), sigmas.dtype)
 
         def score_moved(directions: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def measure_scales(logits: Tensor) -> Tensor:
 
     It is 1, unless the logits are huge or tiny. No head counts as smaller than the network.
     """
-    sizes = ops.sqrt(ops.mean(ops.square(finite_part(logits)), (1, 2), keepdims=True))
+    sizes = ops.sqrt(ops.mean(ops.square(zero_non_finite(logits)), (1, 2), keepdims=True))
     sizes = ops.maximum(sizes, sizes[-1])
     if_tiny = ops.minimum(_USUAL_RANGE * sizes, 1.0)
     if_huge = sizes / _USUAL_RANGE

@@ -7,8 +7,9 @@ import keras
 
 from keras_es.core import checks
 from keras_es.sources import Request, Source
-from keras_es.strategies.base import PROBE_SIGMA, BaseStrategy, Estimator, Sigma, needing_examples
+from keras_es.strategies.base import BaseStrategy, Estimator, Sigma
 from keras_es.strategies.local_heads.estimator import LocalHeadsEstimator
+from keras_es.strategies.unit_gradients import PROBE_SIGMA, find_simulator_conflict
 
 
 @keras.saving.register_keras_serializable("keras_es")
@@ -57,7 +58,7 @@ class LocalHeads(BaseStrategy):
         return self.sigma
 
     def _conflicts(self, request: Request) -> Iterator[str]:
-        return needing_examples(self, request)
+        return find_simulator_conflict(self, request)
 
     def _build(self, source: Source) -> Estimator:
         return LocalHeadsEstimator(self, source, self.decorrelate)

@@ -1,4 +1,4 @@
-"""Credit that `PerExampleES` averages over steps."""
+"""The feedback matrices that `PerExampleES` learns over many steps."""
 
 import keras
 import numpy as np
@@ -6,10 +6,10 @@ import pytest
 from keras import layers, ops
 
 from keras_es import Swarm
-from keras_es.decorrelation import ROWS
+from keras_es.preconditioning import ROWS
 from keras_es.rules.conv import PlainConvRule
 from keras_es.strategies import PerExampleES
-from keras_es.strategies.maps import map_changes
+from keras_es.strategies.per_example.feedback import GROUP_SIZE, Movements, fit_changes
 from tests.helpers import (
     Noting,
     assert_agrees_with_autodiff,
@@ -49,7 +49,7 @@ def convolutional():
     return on_images(conv(activation="relu"), layers.MaxPool2D())
 
 
-def maps_of(model):
+def matrices_of(model):
     return extras_of(model).arrays("maps")
 
 
@@ -73,7 +73,7 @@ def embedding():
     return keras.Sequential([keras.Input((12,), dtype="int32"), *body])
 
 
-def test_a_change_of_a_map_is_a_ridge_regression_on_the_sound_rows():
+def test_a_change_of_a_matrix_is_a_ridge_regression_on_the_sound_rows():
     rng = np.random.default_rng(0)
     rows, outputs, old = (
         rng.normal(size=shape).astype("float32") for shape in [(2, 40, 7), (2, 40, 3), (7, 3)]
@@ -81,11 +81,12 @@ def test_a_change_of_a_map_is_a_ridge_regression_on_the_sound_rows():
     sound = rng.random((2, 40)) < 0.9
     given = [rows.copy(), outputs.copy()]
     given[0][0, 3, 1], given[1][1, 35, 0] = np.inf, np.nan
-    found = map_changes([ops.array(old)], list(map(ops.array, given)), ops.array(sound))
+    movements = Movements([ops.array(given[0])], ops.array(given[1]))
+    found = fit_changes([ops.array(old)], movements, ops.array(sound))
     sound[0, 3] = sound[1, 35] = False
     wanted = 0
     for pair in range(2):
-        for group in (slice(ROWS), slice(ROWS, None)):
+        for group in (slice(GROUP_SIZE), slice(GROUP_SIZE, None)):
             m, o = (part[pair, group][sound[pair, group]] for part in (rows, outputs))
             ridge = 0.01 * np.sum(m**2) * np.eye(7)
             wanted += np.linalg.solve(m.T @ m + ridge, m.T @ (o - m @ old))
@@ -119,7 +120,7 @@ ONE_BLOCK = {
 
 
 @pytest.mark.parametrize("name", ONE_BLOCK)
-def test_a_map_that_has_settled_gives_the_gradient(name):
+def test_a_matrix_that_has_settled_gives_the_gradient(name):
     network = ONE_BLOCK[name]()
     strategy = PerExampleES(population_size=2, decorrelate=False)
     model, (x, y) = compiled(network, strategy, optimizer=Averaging()), data_for(network)
@@ -137,7 +138,7 @@ class Brittle(keras.Layer):
         return x + ops.where(x[:, :1] > 0, np.nan, 0.0)
 
 
-def test_candidates_that_are_not_finite_stay_out_of_a_map():
+def test_candidates_that_are_not_finite_stay_out_of_a_matrix():
     body = [layers.Dense(70, bias_initializer="ones"), Brittle(), layers.Dense(2)]
     network = keras.Sequential([keras.Input((80,)), *body])
     kernel, bias = body[0].get_weights()
@@ -145,44 +146,44 @@ def test_candidates_that_are_not_finite_stay_out_of_a_map():
     body[0].set_weights([kernel, bias])
     model = compiled(network, PerExampleES(population_size=8, sigma=0.5), optimizer=Noting())
     fit_steps(model, 100, *data_for(network))
-    assert np.isfinite(maps_of(model)[0]).all()
-    assert cosine(maps_of(model)[0], body[2].kernel.numpy()) > 0.9
+    assert np.isfinite(matrices_of(model)[0]).all()
+    assert cosine(matrices_of(model)[0], body[2].kernel.numpy()) > 0.9
 
 
-def test_estimate_gradient_is_unbiased_and_leaves_the_maps_alone():
+def test_estimate_gradient_is_unbiased_and_leaves_the_matrices_alone():
     first = layers.Conv2D(2, 4, activation="tanh", use_bias=False)
     network = on_images(first, layers.Conv2D(2, 1, activation="tanh", use_bias=False))
     model = compiled(network, PerExampleES(population_size=32, sigma=0.01))
     batch = data_for(network, 4)
     model.train_on_batch(*batch)
-    before = maps_of(model)
+    before = matrices_of(model)
     assert before[0].any()
     assert_agrees_with_autodiff(model, *batch)
-    assert_identical(maps_of(model), before)
+    assert_identical(matrices_of(model), before)
 
 
-def test_a_penalty_on_activity_reaches_a_layer_with_a_map():
+def test_a_penalty_on_activity_reaches_a_layer_with_a_matrix():
     body = conv(activity_regularizer=keras.regularizers.L2(10.0)), layers.AveragePooling2D(4)
     network = on_images(*body)
     model, batch = compiled(network, optimizer=keras.optimizers.Adam(0.02)), data_for(network)
     before = np.std(body[0](batch[0]))
     fit_steps(model, 40, *batch)
-    assert maps_of(model)
+    assert matrices_of(model)
     assert np.std(body[0](batch[0])) < before / 3
 
 
-def test_the_chunks_change_the_maps_by_rounding_only():
+def test_the_chunks_change_the_matrices_by_rounding_only():
     results = []
     for chunk_size in (2, 4):
         keras.utils.set_random_seed(0)
         model = compiled(embedding(), PerExampleES(population_size=6, chunk_size=chunk_size))
         fit_steps(model, 2, *data_for(model.network, 40))
-        results.append(maps_of(model))
+        results.append(matrices_of(model))
     assert results[0][0].any()
     assert_close(*results)
 
 
-def test_a_run_resumes_exactly_and_a_file_without_maps_starts_them_empty(tmp_path):
+def test_a_run_resumes_exactly_and_a_file_without_matrices_starts_them_empty(tmp_path):
     model = compiled(convolutional())
     batch = data_for(model.network)
     model.train_on_batch(*batch)
@@ -190,14 +191,14 @@ def test_a_run_resumes_exactly_and_a_file_without_maps_starts_them_empty(tmp_pat
     model.train_on_batch(*batch)
     resumed = keras.saving.load_model(tmp_path / "with.keras")
     resumed.train_on_batch(*batch)
-    assert_identical(*([*one.get_weights(), *maps_of(one)] for one in (model, resumed)))
+    assert_identical(*([*one.get_weights(), *matrices_of(one)] for one in (model, resumed)))
 
     extras_of(model).drop("maps")
     model.save(tmp_path / "without.keras")
     loaded = keras.saving.load_model(tmp_path / "without.keras")
     prepare(loaded, *batch)
     assert_identical(loaded.network.get_weights(), model.network.get_weights())
-    assert [own.any() for own in maps_of(loaded)] == [False]
+    assert [own.any() for own in matrices_of(loaded)] == [False]
 
 
 @pytest.mark.parametrize(
@@ -216,33 +217,33 @@ def test_a_run_resumes_exactly_and_a_file_without_maps_starts_them_empty(tmp_pat
         ),
     ],
 )
-def test_the_default_population_follows_the_maps_and_the_swarm(make, options, population):
+def test_the_default_population_follows_the_matrices_and_the_swarm(make, options, population):
     network = make()
     model = prepare(compiled(network, **options), *data_for(network))
     assert model.strategy.population_size == strategy_of(model).population.size == population
 
 
-def test_a_larger_population_leaves_less_to_the_map():
+def test_a_larger_population_leaves_less_to_the_matrix():
     def summary(size):
         network = embedding()
         model = compiled(network, PerExampleES(population_size=size))
         return summary_of(prepare(model, *data_for(network)))
 
-    assert "by a map, and for 2% by the step's own scores" in summary(2)
-    assert "by a map, and for 33% by the step's own scores" in summary(32)
-    assert "by a map" not in summary(128)
+    assert "by a feedback matrix, and for 2% by the step's own scores" in summary(2)
+    assert "by a feedback matrix, and for 33% by the step's own scores" in summary(32)
+    assert "by a feedback matrix" not in summary(128)
 
 
-def test_a_layer_that_goes_round_the_last_gets_no_map():
+def test_a_layer_that_goes_round_the_last_gets_no_matrix():
     inputs = keras.Input((4, 4, 3))
     x = layers.GlobalAveragePooling2D()(conv()(inputs))
     network = keras.Model(inputs, x + layers.Dense(4)(x))
     model = prepare(compiled(network), *data_for(network))
-    assert "by a map" not in summary_of(model)
+    assert "by a feedback matrix" not in summary_of(model)
     assert model.strategy.population_size == 32
 
 
-def test_walkers_that_blend_share_their_maps():
+def test_walkers_that_blend_share_their_matrices():
     network, swarm = embedding(), Swarm(walkers=2, clone_every=3, distance=None)
     model = compiled(network, PerExampleES(population_size=2), swarm=swarm, optimizer=Noting())
     batch, stacks = data_for(network), []
@@ -263,7 +264,7 @@ def test_walkers_that_blend_share_their_maps():
     ],
     ids=["any length", "float16", "three sides"],
 )
-def test_maps_learn_from_batches_of_any_shape(make_body, sides):
+def test_matrices_learn_from_batches_of_any_shape(make_body, sides):
     body = make_body()
     network = keras.Sequential([keras.Input((*sides, 1)), *body, layers.Flatten(), layers.Dense(1)])
     model, rng = compiled(network), np.random.default_rng(0)
@@ -271,7 +272,7 @@ def test_maps_learn_from_batches_of_any_shape(make_body, sides):
     batches = ((rng.random(shape, "float32"), np.ones((shape[0], 1))) for shape in shapes)
     before = body[0].kernel.numpy()
     model.fit(batches, steps_per_epoch=3, shuffle=False, verbose=0)
-    assert maps_of(model)[0].any()
+    assert matrices_of(model)[0].any()
     assert np.mean(body[0].kernel.numpy() != before) > 0.9
 
 
@@ -279,6 +280,8 @@ def test_a_convolution_is_decorrelated_by_patches_of_every_example():
     x = np.random.default_rng(0).normal(size=(ROWS, 4, 4, 2)).astype("float32")
     layer = layers.Conv2D(1, 3, use_bias=False)
     layer.build(x.shape)
-    (rows,) = numbers([PlainConvRule(layer, {id(layer.kernel): 0}).some_inputs(ops.array(x), ROWS)])
+    (rows,) = numbers(
+        [PlainConvRule(layer, {id(layer.kernel): 0}).sample_input_rows(ops.array(x), ROWS)]
+    )
     patches = np.stack([x[:, i : i + 3, j : j + 3] for i in (0, 1) for j in (0, 1)], 1)
     assert (rows[:, None] == patches.reshape(ROWS, 4, -1)).all(-1).any(1).all()

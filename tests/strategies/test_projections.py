@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 from keras_es.strategies import Layerwise, OpenES, PerExampleES
-from keras_es.strategies.credits import _whitened
+from keras_es.strategies.per_example.sequences import orthonormalize
 from tests import families
 from tests.graph.test_families import TARGETS
 from tests.helpers import (
@@ -25,7 +25,7 @@ from tests.helpers import (
 
 PER_EXAMPLE, HELD = "per example", "per example, with the batch's statistics held"
 NO_RULE = "per batch, since there is no rule for this kind of layer"
-NO_MAP = "per batch, since it has no map"
+NO_MATRIX = "per batch, since it has no feedback matrix"
 
 
 def prepared(network, x, y, strategy="auto", **options):
@@ -51,7 +51,7 @@ def credits(model):
         (families.batch_norm_after_the_first, [PER_EXAMPLE] * 2),
         (
             families.normalisations,
-            [HELD, NO_MAP, PER_EXAMPLE, NO_MAP, NO_MAP, NO_RULE, PER_EXAMPLE],
+            [HELD, NO_MATRIX, PER_EXAMPLE, NO_MATRIX, NO_MATRIX, NO_RULE, PER_EXAMPLE],
         ),
     ],
 )
@@ -87,7 +87,7 @@ def test_whitened_rows_are_those_of_a_qr_decomposition():
     rows = np.random.default_rng(0).normal(size=(1, 3, 5)).astype("float32") * [[[1], [1e3], [0.1]]]
     q, r = np.linalg.qr(rows[0].T)
     given = keras.ops.array(rows, "float32")
-    found = numbers([_whitened(given, given)])
+    found = numbers([orthonormalize(given, given)])
     assert_close(found, [(q * np.sign(np.diag(r))).T[None]])
 
 
@@ -98,11 +98,11 @@ def test_a_narrow_last_layer_gets_its_gradient_from_one_step():
     assert_close(found[2:], autodiff(model, x, TARGETS)[2:], 0.02)
 
 
-def test_a_layer_that_others_pass_by_is_not_fitted_as_the_last():
+def test_a_layer_that_others_pass_by_is_not_probed_as_the_last():
     inputs = keras.Input((3,))
     x = layers.Dense(2)(inputs)
     model = prepared(keras.Model(inputs, x + layers.Dense(2)(x)), families.floats(3), TARGETS)
-    assert strategy_of(model)._plan.last is None
+    assert strategy_of(model)._projections.last_layer is None
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_es.decorrelation import ROWS, LayerInputs, _followed, decorrelated, first_means
+from keras_es.preconditioning import ROWS, LayerInputs, Preconditioner, damp_main_directions
 from tests.helpers import assert_close, assert_identical, cosine, numbers
 
 
@@ -14,7 +14,7 @@ def test_it_equals_a_solve_in_numpy(has_bias):
     if has_bias:
         sample, whole = np.c_[rows, np.ones(ROWS, "f")], np.vstack([whole, bias])
     layer = LayerInputs((0, 1) if has_bias else (0,), ops.array(sample))
-    got = numbers(decorrelated([ops.array(kernel), ops.array(bias)], [layer]))
+    got = numbers(damp_main_directions([ops.array(kernel), ops.array(bias)], [layer]))
 
     sample = sample / np.linalg.norm(sample)
     wanted = np.linalg.solve(np.eye(len(whole)) + sample.T @ sample / 0.01, whole)
@@ -24,7 +24,7 @@ def test_it_equals_a_solve_in_numpy(has_bias):
 @pytest.mark.parametrize("value", [0.0, np.nan])
 def test_inputs_that_say_nothing_change_nothing(value):
     gradients = [ops.ones((4, 2))]
-    got = decorrelated(gradients, [LayerInputs((0,), ops.full((ROWS, 4), value))])
+    got = damp_main_directions(gradients, [LayerInputs((0,), ops.full((ROWS, 4), value))])
     assert_identical(numbers(got), numbers(gradients))
 
 
@@ -35,12 +35,13 @@ DAMPING = np.r_[np.full(SIZE // 2, 0.01), np.full(SIZE // 2, 0.5)].astype("float
 def after_many_steps(signals, outputs, noisy=True):
     """The last plain, damped and followed estimates of layers with these means and unit noise."""
     rng, layers = np.random.default_rng(0), {(i,): fed for i, fed in enumerate(outputs)}
-    held = first_means([ops.zeros(SIZE)] * len(layers), layers)
+    preconditioner = Preconditioner(layers)
+    state = preconditioner.init([ops.zeros(SIZE)] * len(layers))
     for _ in range(60):
         plain = [np.float32(signal + rng.normal(size=SIZE)) for signal in signals]
         damped = [DAMPING * part for part in plain]
-        given = dict(enumerate(map(ops.array, plain))), list(map(ops.array, damped))
-        followed, held = _followed(*given, held, layers, layers if noisy else ())
+        given = list(map(ops.array, plain)), list(map(ops.array, damped))
+        followed, state = preconditioner.blend(*given, state, layers if noisy else ())
     return plain, damped, numbers(followed)
 
 

@@ -1,0 +1,98 @@
+"""How a last layer gets its gradient: by probes of its own units, and not from the candidates.
+
+Nothing with weights follows such a layer, so a probe costs little more than the score itself. The
+result has next to no noise, and the feedback matrices start from it too.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_es.backends import backend
+from keras_es.core import Key, Tensor, Tree
+from keras_es.graph.network import merge_calls
+from keras_es.graph.records import LayerRecord, Reach
+from keras_es.sampling import noise, scales
+from keras_es.sampling.probing import orthogonal_signs, probe
+from keras_es.sources.passes import ExampleScores
+from keras_es.strategies.per_example.method import GradientMethod, StepResult
+
+_MOST_PROBES = 64
+_PROBE_STREAM = 2**31 - 1  # of the step's key. The lower numbers belong to the pairs.
+
+
+class _Probes(NamedTuple):
+    directions: Tensor  # (probes, units of an example)
+    signs: Tensor  # by which each example, and each position, multiplies them
+
+
+class LastLayers(GradientMethod):
+    """For the last layer before each of the network's outputs.
+
+    Attributes:
+        served: The layers that get their whole gradient here. One whose positions are credited
+            with single tokens learns more from its `Projection`, and is only probed for feedback.
+    """
+
+    def __init__(
+        self,
+        records: Sequence[LayerRecord],
+        examples: ExampleScores,
+        key: Key,
+        sigma: Tensor,
+        is_vectorized: bool,
+    ) -> None:
+        """`is_vectorized`: whether all probes run side by side, and not one after another."""
+        self.records = records
+        self.served = [record for record in records if record.info.reach is Reach.ALL]
+        self._examples = examples
+        self._key = key
+        self._sigma = sigma
+        self._map = backend.vectorized_map if is_vectorized else backend.map_rows
+
+    @functools.cached_property
+    def unit_gradients(self) -> dict[LayerRecord, Tensor]:
+        """The gradient of the mean loss at each layer's pre-activations, in their shape."""
+        return {record: self._probe(record) for record in self.records}
+
+    def finish(self, sums: Tree, result: StepResult) -> None:
+        for record in self.served:
+            result.add(
+                record, record.weight_gradients(self.unit_gradients[record]), is_precise=True
+            )
+
+    def _probe(self, record: LayerRecord) -> Tensor:
+        """Moves the layer's units alone. A compiled step then drops all layers before it."""
+        clean = self._examples.clean_pass
+        held_statistics = merge_calls(
+            other.make_calls() for other in clean.records if other.has_statistics
+        )
+        size = self._sigma * ops.cast(scales.of_units(record.measure_extent()), self._sigma.dtype)
+        shape = ops.shape(record.z)
+        directions, signs = self._lay_out_probes(record, size.dtype)
+
+        def score_examples(direction: Tensor) -> Tensor:
+            movement = size * ops.reshape(direction, shape[1:]) * signs
+            calls = {**held_statistics, **record.make_calls(movement, record.z)}
+            return ops.sum(self._examples.rerun_and_score(calls), 0)
+
+        score_all = functools.partial(self._map, score_examples)
+        score_changes = probe(score_all, directions, self._examples.clean_scores).gradients
+        score_gradients = ops.reshape(score_changes, shape) * signs / size
+        return score_gradients / -ops.cast(shape[0], score_gradients.dtype)
+
+    def _lay_out_probes(self, record: LayerRecord, dtype: str) -> _Probes:
+        """One probe for each unit, if they are few. Otherwise orthogonal probes of all units."""
+        shape = ops.shape(record.z)
+        width = record.z.shape[-1]
+        if len(shape) == 2 and width <= _MOST_PROBES:
+            return _Probes(ops.eye(width, dtype=dtype), ops.ones((1,), dtype))
+        units = ops.arange(math.prod(shape[1:]), dtype="int")
+        directions = orthogonal_signs(_MOST_PROBES, units, dtype)
+        # Units that share a pattern of signs disturb each other. Random signs average that out.
+        key = noise.fold_in(self._key, _PROBE_STREAM)
+        signs = noise.draw_row_signs(key, math.prod(shape[:-1]), width)
+        return _Probes(directions, ops.reshape(ops.cast(signs, dtype), shape))
