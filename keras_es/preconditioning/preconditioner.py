@@ -52,7 +52,7 @@ class Preconditioner:
 
     def __init__(self, outputs_by_layer: Mapping[Layer, tuple[int, ...]]) -> None:
         """`outputs_by_layer` has the layers to precondition, each with the outputs it feeds."""
-        self._layers = list(outputs_by_layer)
+        self._indices = list(outputs_by_layer)
         self._outputs = list(outputs_by_layer.values())
 
     def init(self, weights: list[Tensor]) -> Tree:
@@ -62,9 +62,9 @@ class Preconditioner:
         squared norms, as (2, layers): of the undamped estimates, and then of the damped ones.
         """
         means = []
-        for layer in self._layers:
+        for layer in self._indices:
             means.append([ops.zeros_like(weights[index]) for index in layer])
-        return {"means": means, "squares": ops.zeros((2, len(self._layers)))}
+        return {"means": means, "squares": ops.zeros((2, len(self._indices)))}
 
     def apply(
         self,
@@ -79,7 +79,7 @@ class Preconditioner:
         for layer in inputs:
             if not layer.smoothed:
                 continue
-            means = state["means"][self._layers.index(layer.indices)]
+            means = state["means"][self._indices.index(layer.indices)]
             for index, estimate, mean in zip(layer.indices, layer.smoothed, means, strict=True):
                 undamped[index] = estimate
                 averaged[index] = estimate
@@ -106,7 +106,7 @@ class Preconditioner:
         shares = self._choose_shares(state, noisy_layers)
         shares_by_layer = ops.unstack(ops.stack(list(shares), 1))
         gradients = list(damped)
-        for layer, means, row in zip(self._layers, state["means"], shares_by_layer, strict=True):
+        for layer, means, row in zip(self._indices, state["means"], shares_by_layer, strict=True):
             for index, mean in zip(layer, means, strict=True):
                 share = _Shares(*ops.unstack(ops.cast(row, mean.dtype)))
                 gradients[index] = (
@@ -118,7 +118,7 @@ class Preconditioner:
 
     def _update_state(self, state: Tree, undamped: list[Tensor], damped: list[Tensor]) -> Tree:
         means = []
-        for layer, old_means in zip(self._layers, state["means"], strict=True):
+        for layer, old_means in zip(self._indices, state["means"], strict=True):
             pairs = zip(layer, old_means, strict=True)
             means.append([mean + (1 - _DECAY) * (undamped[index] - mean) for index, mean in pairs])
         latest = ops.stack([self._squared_norms(undamped), self._squared_norms(damped)])
@@ -139,7 +139,7 @@ class Preconditioner:
         undamped_size = ops.maximum(_UNDAMPED_SIZE * kept_by_damping, LEAST_KEPT)
         far_share = farness * undamped_size
 
-        is_noisy = ops.array([layer in noisy_layers for layer in self._layers], agreement.dtype)
+        is_noisy = ops.array([layer in noisy_layers for layer in self._indices], agreement.dtype)
         averaged = _ramp(agreement, *_AVERAGED_RANGE) * is_noisy
         return _Shares(
             damped=1 - farness,
@@ -157,7 +157,7 @@ class Preconditioner:
     def _squared_norms(self, gradients: list[Tensor]) -> Tensor:
         """The squared norm of each layer's part of `gradients`, as (layers,)."""
         norms = []
-        for layer in self._layers:
+        for layer in self._indices:
             norms.append(_squared_norm([gradients[index] for index in layer]))
         return ops.stack(norms)
 

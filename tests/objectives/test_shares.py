@@ -9,8 +9,8 @@ from sklearn.metrics import f1_score
 
 from keras_es import fitness
 from keras_es.strategies import Layerwise, OpenES, PerExampleES
-from tests.graph.test_credits import prepared
 from tests.helpers import compiled, cosine, fit_steps, mean_estimate, regression_data, summary_of
+from tests.strategies.test_projections import prepared
 
 on_shares = pytest.mark.parametrize("make_strategy", [PerExampleES, Layerwise])
 

@@ -57,7 +57,7 @@ def test_one_key_gives_the_same_step_and_another_gives_another(make_strategy):
 
 def test_a_constant_score_gives_a_zero_estimate(make_strategy):
     result = estimate(make_strategy(population_size=14), lambda rows: np.full(len(rows), 0.3))
-    assert result.informed
+    assert result.has_finite_score
     assert not flat(numbers(result.gradients)).any()
 
 
@@ -68,4 +68,4 @@ def test_a_candidate_that_is_not_finite_counts_as_the_worst(make_strategy, bad):
     parts = outcome(strategy, lambda rows: np.where(rows[:, 0] > 0, bad, rows[:, 0]))
     assert np.isfinite(flat(parts)).all()
     assert parts[0][0, 0] > 0
-    assert not estimate(strategy, lambda rows: np.full(len(rows), bad)).informed
+    assert not estimate(strategy, lambda rows: np.full(len(rows), bad)).has_finite_score

@@ -21,7 +21,7 @@ def blending(score, walkers=4, **settings):
 
     def run(state, batch, key):
         weight = state.weights[0]
-        return SimpleNamespace(clean=Clean(score(weight[0], batch.x[0]), weight, []))
+        return SimpleNamespace(result=Clean(score(weight[0], batch.x[0]), weight, []))
 
     return Walkers(BlendingSwarm, run, **{"walkers": walkers, "clone_every": 1} | settings)
 

@@ -46,7 +46,7 @@ def run(state, batch, key):
     """The score is minus the distance from the weight to the batch's mean."""
     weight = state.weights[0]
     clean = Clean(-ops.abs(weight[0] - ops.mean(batch.x)), weight, [])
-    return SimpleNamespace(clean=clean, observed=lambda state: state)
+    return SimpleNamespace(result=clean, observed=lambda state: state)
 
 
 class Walkers:

@@ -1,16 +1,21 @@
 """The default strategy: whole-model candidates, with each example's score credited apart.
 
-Start at `estimator.py`, whose `estimate` is one step from top to bottom. A layer gets its gradient
-by one or two of these methods, each a `GradientMethod` (see `method.py`) in a file of its own:
+Start at `estimator.py`, whose `estimate` is one step from top to bottom. Each way in which a layer
+gets its gradient is a `GradientMethod` (see `method.py`) in a file of its own:
 
-    projection.py     a Dense layer or an embedding: the formula in `PerExampleES`'s docstring
-    sequences.py      a layer that an example meets at many positions, as in an RNN or attention
-    last_layer.py     the last layer, by probes of its own units
-    feedback.py       a convolution, or a layer too wide for one step's candidates
-    per_batch.py      every other weight, as under `OpenES`
+    the layer                                 its method                in a wide network, also
+    Dense on vectors, or an embedding         projection.py             feedback.py
+    Dense on a sequence, or attention         sequences.py              feedback.py
+    the cell of an RNN                        sequences.py
+    a convolution or a normalisation          per_batch.py              feedback.py
+    a narrow last layer                       last_layer.py
+    any other weight                          per_batch.py
 
-Which layer gets which is settled on the first batch, by `projection_plan.py` and
-`feedback_plan.py`. `noise_sizes.py` gives each weight its sigma, and `pairs.py` runs candidates.
+`projection.py` has the formula of `PerExampleES`'s docstring. `projection_plan.py` settles the
+middle column on the first batch, and a layer that fails its trials is credited per batch.
+`feedback_plan.py` settles the right one, and how a layer's gradient is split between the two. Under
+feedback, last layers of any kind and width are probed. `noise_sizes.py` gives each weight its
+sigma, and `pairs.py` runs the candidates.
 """
 
 from keras_es.strategies.per_example.strategy import PerExampleES

@@ -55,7 +55,7 @@ class PerExampleEstimator(UnitGradientEstimator):
 
     def __init__(self, strategy: "PerExampleES", source: Source) -> None:
         super().__init__(strategy, source, strategy.decorrelate)
-        population_size = self._find_known_population(strategy)
+        population_size = self._settle_known_population(strategy)
         self._outputs_by_weight = self.source.enable_example_scores()
 
         analysis = self.source.analysis
@@ -84,7 +84,8 @@ class PerExampleEstimator(UnitGradientEstimator):
             self.population, strategy.decorrelate, None, matrices
         )
         self._choose_layout(footprint, self.population, strategy.chunk_size)
-        self._plan_preconditioning()
+        self._choose_preconditioned_layers()
+        self._release_statistics_if_useless()
 
     def init(self, state: State, restore: Restore, is_new: bool) -> State:
         if not self._feedback:
@@ -127,7 +128,8 @@ class PerExampleEstimator(UnitGradientEstimator):
             has_finite_score = ops.cast(ops.any(scored.is_finite), scored.mean_scores.dtype)
             return scored.mean_scores, _Sums(method_sums, has_finite_score, scored.harm)
 
-        zeros = _Sums([method.zeros() for method in methods], ops.zeros(()), ops.zeros((1, 3)))
+        no_harm = ops.zeros((1, 3))  # one row of `harm_sums`
+        zeros = _Sums([method.zeros() for method in methods], ops.zeros(()), no_harm)
         scores, sums = candidates.scan(sum_chunk, zeros)
 
         # 4. Each method turns its sums into gradients.
@@ -186,6 +188,7 @@ class PerExampleEstimator(UnitGradientEstimator):
         return LastLayers(records, examples, key, sigma, is_vectorized)
 
     def _find_narrow_last_layer(self, clean: BatchPass) -> LayerRecord | None:
+        """The layer that all weights act through, if it is narrow enough to be probed."""
         layer = self._projections.last_layer
         if self._projections.methods.get(layer) is not Projection:
             return None
@@ -231,8 +234,12 @@ class PerExampleEstimator(UnitGradientEstimator):
 
     # The choices on the first batch.
 
-    def _find_known_population(self, strategy: "PerExampleES") -> int | None:
-        """The user's population, that of an earlier run, or the one that a solver's probes set."""
+    def _settle_known_population(self, strategy: "PerExampleES") -> int | None:
+        """The population, if it does not depend on the plans. This may change how scores are made.
+
+        `strategy` has the user's number or, filled in by `choose_strategy`, that of an earlier run.
+        A solver that scores the candidates themselves gets as many as it would have had probes.
+        """
         is_automatic = strategy.population_size is None or self.source.choices.population_size
         if is_automatic:
             solves = self.source.solve_candidates_if_fewer()
@@ -281,15 +288,24 @@ class PerExampleEstimator(UnitGradientEstimator):
     def _feedback_planner(self) -> FeedbackPlanner:
         return FeedbackPlanner(self.source.analysis, self._projections, self._outputs_by_weight)
 
-    def _plan_preconditioning(self) -> None:
-        """Also falls back to the unbiased plan, if nothing pays for the bias of held statistics."""
+    def _choose_preconditioned_layers(self) -> None:
         with_unit_gradients = set(self._projections.methods)
         if self._feedback:
             with_unit_gradients.update(self._feedback.layers, self._feedback.last_layers)
         rules = [info.rule for info in self.layers if info.layer in with_unit_gradients]
         self._choose_preconditioned(rules, self._outputs_by_weight)
 
-        biased = [rule for rule in rules if rule.layer not in self._unbiased_projections.methods]
+    def _release_statistics_if_useless(self) -> None:
+        """Falls back to the unbiased plan, in which candidates take their own batch statistics.
+
+        Holding the statistics biases every layer before a BatchNorm. That is worth it only if such
+        a layer is then preconditioned, or the network has feedback matrices.
+        """
+        biased = []
+        for info in self._projections.recorded:
+            is_projected = info.layer in self._projections.methods
+            if is_projected and info.layer not in self._unbiased_projections.methods:
+                biased.append(info.rule)
         if self._feedback or any(rule.indices in self.preconditioned for rule in biased):
             return
         self._projections = self._unbiased_projections
@@ -305,7 +321,7 @@ class PerExampleEstimator(UnitGradientEstimator):
             score_share = self._feedback.layers[layer].score_share
             if score_share:
                 text += f", and for {score_share:.0%} by the step's own scores"
-            return f"{text}, since it is wide and acts alike on all examples"
+            return f"{text}, since the pairs are too few for it and it acts alike on all examples"
         text = self._describe_without_feedback(layer)
         if layer in self._misled:
             text += f"; no feedback matrix, since {self._misled[layer]}"

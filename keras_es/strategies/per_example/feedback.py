@@ -10,7 +10,8 @@ feedback matrix `M`, with `o = m M` as nearly as can be. In each step:
    `g M^T`. That passes back through the block's activation, pooling and normalisation, and the
    layer's rule multiplies it by the layer's inputs.
 
-Nothing takes a derivative. OPZO (Xiao et al. 2024, arXiv 2407.12516) has the same idea.
+No automatic differentiation takes part: activations are probed, and pooling and normalisation pass
+the gradient by their known form. OPZO (Xiao et al. 2024, arXiv 2407.12516) has the same idea.
 """
 
 from typing import NamedTuple, cast
@@ -30,7 +31,11 @@ from keras_es.sampling import scales
 from keras_es.sampling.candidates import Candidates
 from keras_es.sources.passes import BatchPass
 from keras_es.strategies.per_example.activation_readers import record_inputs
-from keras_es.strategies.per_example.feedback_plan import FeedbackPlan, is_watched, merge_heads
+from keras_es.strategies.per_example.feedback_plan import (
+    FeedbackPlan,
+    learns_from_all_noise,
+    merge_heads,
+)
 from keras_es.strategies.per_example.last_layer import LastLayers
 from keras_es.strategies.per_example.method import GradientMethod, StepResult
 from keras_es.strategies.per_example.pairs import Pair, ScoredChunk
@@ -65,9 +70,9 @@ class Feedback(GradientMethod):
         self._blocks = []
         for layers in plan.blocks:
             self._blocks.append([records[layer] for layer in layers])
-        watched_blocks = [block[-1] for block in self._blocks if is_watched(block[-1])]
+        watched_blocks = [block[-1] for block in self._blocks if learns_from_all_noise(block[-1])]
         self.watched = [*watched_blocks, *last_layers.records]
-        self._responses = self._probe_activations()
+        self._activation_derivatives = self._probe_activations()
 
     def zeros(self) -> list[Tensor]:
         return [ops.zeros_like(matrix) for matrix in self._matrices]
@@ -104,7 +109,7 @@ class Feedback(GradientMethod):
             minus = record.z - step
         movement = record.activate(plus) - record.activate(minus)
         if self._plan.layers[record.info.layer].reader:  # `activate` does not know its activation
-            movement *= ops.cast(self._responses[record], movement.dtype)
+            movement *= ops.cast(self._activation_derivatives[record], movement.dtype)
         return self._pool(record, movement)
 
     def _update_matrices(self, changes: list[Tensor]) -> list[Tensor]:
@@ -138,8 +143,8 @@ class Feedback(GradientMethod):
         gradient = grid.unpool(grid_gradients, merge_heads(last, last.pooled))
         for record in reversed(block):
             gradient = ops.reshape(gradient, ops.shape(record.pooled))
-            if record in self._responses:  # back through the activation
-                gradient *= ops.cast(self._responses[record], gradient.dtype)
+            if record in self._activation_derivatives:  # back through the activation
+                gradient *= ops.cast(self._activation_derivatives[record], gradient.dtype)
             gradient = record.unpool(gradient)  # back through any max-pooling
 
             share = 1 - self._plan.layers[record.info.layer].score_share
@@ -161,10 +166,10 @@ class Feedback(GradientMethod):
             above = self._activate_moved(sizes, 1.0)
         with self._clean.scope():
             below = self._activate_moved(sizes, -1.0)
-        responses = {}
+        derivatives = {}
         for record in above:
-            responses[record] = central_difference(above[record], below[record], sizes[record])
-        return responses
+            derivatives[record] = central_difference(above[record], below[record], sizes[record])
+        return derivatives
 
     def _activate_moved(
         self, sizes: dict[LayerRecord, Tensor], sign: float

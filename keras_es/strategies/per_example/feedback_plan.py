@@ -48,7 +48,7 @@ class FeedbackPlan(NamedTuple):
     recorded: list[LayerInfo]  # the layers of which a step needs a record
     layers: dict[keras.Layer, FeedbackLayer]
     blocks: list[tuple[keras.Layer, ...]]  # for each matrix: a layer, and any normalisation after
-    last_layers: list[keras.Layer]  # the last layer before each output
+    last_layers: list[keras.Layer]  # the last layer with a kernel before each output
     grids: dict[keras.Layer, Grid]  # over the units of those, and of each block's last layer
 
     def first_matrices(self) -> list[Tensor]:
@@ -117,7 +117,7 @@ class FeedbackPlanner:
         misled = self._find_misled(blocks)
         for record in self._directions:
             layer = record.info.layer
-            if layer in misled and self._depends_on_matrix(record):
+            if layer in misled and self._is_biased_without_matrix(record):
                 return FeedbackChoice(None, f"{layer.name} can have none: {misled[layer]}", misled)
         blocks = [block for block in blocks if block[0].info.layer not in misled]
         if not blocks:
@@ -150,7 +150,9 @@ class FeedbackPlanner:
         if most_directions <= max(_RESOLVED_PER_PAIR * pairs, _FEW_DIRECTIONS):
             return "no hidden layer is too wide for the candidates"
         last_units = sum(grid.units for grid in self._last_grids.values())
-        if not 0 < last_units <= _MOST_UNITS:
+        if not last_units:
+            return "no last layer can be probed"
+        if last_units > _MOST_UNITS:
             return f"the last layers have over {_MOST_UNITS:,} units"
         if any(record.info.is_repeated for record in self._last):
             return "the last layer is called many times"
@@ -172,8 +174,11 @@ class FeedbackPlanner:
             return False
         return trials.keeps_examples_apart([*self._held_norms, *self._last], self._last)
 
-    def _depends_on_matrix(self, record: LayerRecord) -> bool:
-        """Whether the layer's only other estimate, per batch, is wrong under held statistics."""
+    def _is_biased_without_matrix(self, record: LayerRecord) -> bool:
+        """Whether the layer's only other estimate is per batch, and before a held BatchNorm.
+
+        That estimate misses all that the layer does to the statistics.
+        """
         if self._is_projected(record):
             return False
         start = self._analysis.start_of(record.rule)
@@ -186,7 +191,7 @@ class FeedbackPlanner:
         """
         variance = max(self._directions[record] * len(self._kernels), 1)
         share = min(_RESOLVED_PER_PAIR * pairs / variance, 1.0)
-        if share < _LEAST_SHARE or self._depends_on_matrix(record):
+        if share < _LEAST_SHARE or self._is_biased_without_matrix(record):
             return 0.0
         return share
 
@@ -256,7 +261,7 @@ class FeedbackPlanner:
         )
 
 
-def is_watched(record: LayerRecord) -> bool:
+def learns_from_all_noise(record: LayerRecord) -> bool:
     """Whether a layer's matrix learns from all that moves the layer, and not from its noise alone.
 
     That teaches more, unless the movement also goes round the layer, as in a transformer.
@@ -306,7 +311,7 @@ def _with_followers(record: LayerRecord, followers: Mapping[keras.Layer, Followe
 def _may_hide_activation(record: LayerRecord) -> bool:
     """Whether no activation or pooling is known after the layer, so that one may be in code."""
     has_activation = record.activate(record.z) is not record.z
-    return is_watched(record) and not has_activation and not record.info.followers.pool
+    return learns_from_all_noise(record) and not has_activation and not record.info.followers.pool
 
 
 def _find_width(record: LayerRecord) -> float:
@@ -322,12 +327,12 @@ def _find_width(record: LayerRecord) -> float:
 
 def _choose_block_grids(block_ends: list[LayerRecord]) -> dict[keras.Layer, Grid]:
     # The layers that learn from their own noise alone drown each other, so they share the units.
-    unwatched = [record for record in block_ends if not is_watched(record)]
+    isolated = [record for record in block_ends if not learns_from_all_noise(record)]
     grids = {}
     for record in block_ends:
         most_units = _MOST_UNITS
-        if record in unwatched:
-            most_units //= len(unwatched)
+        if record in isolated:
+            most_units //= len(isolated)
         grids[record.info.layer] = _choose_grid(record, most_units)
     return grids
 

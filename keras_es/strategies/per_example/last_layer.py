@@ -1,7 +1,8 @@
 """How a last layer gets its gradient: by probes of its own units, and not from the candidates.
 
-Nothing with weights follows such a layer, so a probe costs little more than the score itself. The
-result has next to no noise, and the feedback matrices start from it too.
+Nothing with weights follows such a layer, so a probe costs little more than the score itself. With
+a probe for each unit the result has next to no noise. A wider layer's units share the probes, and
+the result is still far less noisy than a hidden layer's. The feedback matrices start from it too.
 """
 
 import functools
@@ -20,7 +21,7 @@ from keras_es.sampling.probing import orthogonal_signs, probe
 from keras_es.sources.passes import ExampleScores
 from keras_es.strategies.per_example.method import GradientMethod, StepResult
 
-_MOST_PROBES = 64
+_MOST_PROBES = 64  # of one layer
 _PROBE_STREAM = 2**31 - 1  # of the step's key. The lower numbers belong to the pairs.
 
 

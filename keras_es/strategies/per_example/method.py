@@ -22,11 +22,19 @@ class GradientMethod(abc.ABC):
     3. `sum_chunk`, once for each chunk, when its scores are known. The results are added up.
     4. `finish`, with the totals.
 
-    All four are traced, so they must be written in `keras.ops`. To add a method, subclass this and
-    list it in `PerExampleEstimator._build_methods`.
+    All four are traced, so they must be written in `keras.ops`.
+
+    To add a method, subclass this. Then, in `PerExampleEstimator`:
+
+    - `_build_methods` makes it, and takes its weights out of `remaining`. If it is to serve a layer
+      that feedback could, leave that layer out in `FeedbackPlanner._may_have_matrix`.
+    - `layers` must list each layer of which it needs a record, here and in `unbiased`.
+    - `_choose_preconditioned_layers` lists the layers that get gradients at their units.
+    - `_describe_credit` tells the summary. Any state is made in `init`, and changed in `finish`.
     """
 
-    # The layers whose pre-activations `measure` needs from the candidates' passes.
+    # The layers whose pre-activations `measure` needs from the candidates' passes. Each must have a
+    # record, and be called once in a pass.
     watched: Sequence[LayerRecord] = ()
 
     def zeros(self) -> Tree:
@@ -62,14 +70,14 @@ class StepResult:
         self._preconditioned = [r for r in clean.records if r.indices in preconditioned]
         self._precise: set[LayerRecord] = set()
         self._smoothed_shares: dict[LayerRecord, float] = {}
-        # The same sum as `gradients`, but of the smoothed estimates where there are any.
+        # For the layers: the sum of what `add` is given, and of `add_noisy`'s smoothed estimates.
         self._smoothed = GradientSum(clean, sigmas)
 
     def is_preconditioned(self, record: LayerRecord) -> bool:
         return record in self._preconditioned
 
     def add(self, record: LayerRecord, gradients: list[Tensor], is_precise: bool = False) -> None:
-        """Adds a gradient for each of a layer's weights. `is_precise`: it has next to no noise."""
+        """Adds a gradient for each of a layer's weights. `is_precise`: it needs no averaging."""
         self.gradients.add(record.indices, gradients)
         self._smoothed.add(record.indices, gradients)
         if is_precise:

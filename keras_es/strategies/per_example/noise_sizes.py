@@ -1,7 +1,7 @@
 """Gives each weight its own sigma.
 
 The strategy's sigma says how far the noise should move a unit. A layer's weights get the size that
-does so, times a share: each layer's noise blurs the estimates of all the others.
+does so, times a factor: each layer's noise blurs the estimates of all the others.
 """
 
 import math
@@ -17,15 +17,16 @@ from keras_es.sampling.candidates import Layout
 from keras_es.sources.passes import BatchPass
 
 DEFAULT_SIGMA = 0.3
-# A narrow layer has few units to search: its share is this power of its width over the widest's.
-# With equal shares, two hidden layers on digits have 90.9% after 500 steps, and not 91.4%.
+# A narrow layer has few units to search: its factor is this power of its width over the widest's.
+# With equal factors, two hidden layers on digits have 90.9% after 500 steps, and not 91.4%.
 _WIDTH_POWER = 1 / 3
 # A weight that is not projected learns less from its noise than the others lose by it.
-_UNPROJECTED_SHARE = 0.3
-_LAST_LAYER_SHARE = 0.4  # it learns from probes, so its noise mostly disturbs the others
-# A cell meets the same noise at every time step, and its state adds the effects up. Without this
-# small share, an LSTM on digits has 36% after 600 steps, and not 69%.
-_RECURRENT_SHARE = 0.1
+_UNPROJECTED_FACTOR = 0.3
+_LAST_LAYER_FACTOR = 0.4  # it learns from probes, so its noise mostly disturbs the others
+# A cell meets the same noise at every time step, and its state adds the effects up, those of
+# earlier layers too. So in a network with a cell, all weights get this factor. Without it,
+# an LSTM on digits has 36% after 600 steps, and not 69%.
+_RECURRENT_FACTOR = 0.1
 
 
 def choose_sigmas(
@@ -48,16 +49,16 @@ def choose_sigmas(
     """
     weights = clean.state.weights
     sizes = _measure_sizes(clean)
-    shares = _choose_shares(widths, score_shares, last_layer)
+    factors = _choose_factors(widths, score_shares, last_layer)
     for index, step_size in layout.quantized:
-        shares[index] = step_size / DEFAULT_SIGMA
+        factors[index] = step_size / DEFAULT_SIGMA
         # The size is that of the trial which found `step_size`, so the weights can outgrow it.
         fan_in = math.prod(weights[index].shape[:-1])
         sizes[index] = ops.array(fan_in**-0.5)
 
     sigmas = []
-    for weight, share, size in zip(weights, shares, sizes, strict=True):
-        sigmas.append(ops.cast(ops.cast(sigma, size.dtype) * (share * size), weight.dtype))
+    for weight, factor, size in zip(weights, factors, sizes, strict=True):
+        sigmas.append(ops.cast(ops.cast(sigma, size.dtype) * (factor * size), weight.dtype))
     return sigmas
 
 
@@ -73,22 +74,22 @@ def _measure_sizes(clean: BatchPass) -> list[Tensor]:
     return sizes
 
 
-def _choose_shares(
+def _choose_factors(
     widths: Mapping[LayerRecord, int], score_shares: list[float], last_layer: LayerRecord | None
 ) -> list[float]:
-    shares = [_UNPROJECTED_SHARE] * len(score_shares)
+    factors = [_UNPROJECTED_FACTOR] * len(score_shares)
     for record, width in widths.items():
         for index in record.indices:
-            shares[index] = (width / max(widths.values())) ** _WIDTH_POWER
+            factors[index] = (width / max(widths.values())) ** _WIDTH_POWER
 
     for index, score_share in enumerate(score_shares):
-        for_feedback = min(shares[index], _UNPROJECTED_SHARE)  # a feedback matrix needs no more
-        shares[index] = score_share * shares[index] + (1 - score_share) * for_feedback
+        for_feedback = min(factors[index], _UNPROJECTED_FACTOR)  # a feedback matrix needs no more
+        factors[index] = score_share * factors[index] + (1 - score_share) * for_feedback
 
-    if last_layer and len(last_layer.indices) < len(shares):
+    if last_layer and len(last_layer.indices) < len(factors):
         for index in last_layer.indices:
-            shares[index] *= _LAST_LAYER_SHARE
+            factors[index] *= _LAST_LAYER_FACTOR
 
     if any(isinstance(record.rule, CellRule) for record in widths):
-        return [_RECURRENT_SHARE * share for share in shares]
-    return shares
+        return [_RECURRENT_FACTOR * factor for factor in factors]
+    return factors

@@ -14,6 +14,8 @@ examples is, at the layer's units and then at its weights,
     g_i = -s_i / (P B sigma^2 |x_i|^2),   G = sum_i x_i^T g_i   `finish`
 
 This is the formula in the docstring of `PerExampleES`, where `d_pi` is of the loss, not the score.
+A bias counts as the weight of a further input of 1, which is part of `x_i`. A unit whose activation
+is the same in both candidates cannot have changed the score, so its entry of `m_pi` is set to zero.
 """
 
 from typing import cast

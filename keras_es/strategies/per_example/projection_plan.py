@@ -41,7 +41,7 @@ class ProjectionPlan(NamedTuple):
 
 def plan_projections(analysis: Analysis, tokens: int | None) -> ProjectionPlan:
     """`tokens` is how many scores an example has, if it has one for each of its positions."""
-    records = _record_candidate_layers(analysis)
+    records = _record_eligible_layers(analysis)
     held_norms = [record for record in records if record.has_statistics]
     methods = {}
     for record in records:
@@ -88,7 +88,8 @@ def plan_projections(analysis: Analysis, tokens: int | None) -> ProjectionPlan:
 def release_statistics(plan: ProjectionPlan, analysis: Analysis) -> ProjectionPlan:
     """The unbiased plan, in which each candidate takes its own batch statistics.
 
-    The layers before the last BatchNorm are then credited per batch.
+    The layers before the last BatchNorm are then credited per batch. If the only such layer feeds
+    the only BatchNorm directly, `plan` has no bias, and is returned as it is.
     """
     held_norms = [info for info in plan.recorded if _is_batch_norm(info)]
     last_start = max((analysis.start_of(info.rule) for info in held_norms), default=-math.inf)
@@ -119,7 +120,7 @@ def _is_batch_norm(info: LayerInfo) -> bool:
     return isinstance(info.rule, BatchNormalizationRule)
 
 
-def _record_candidate_layers(analysis: Analysis) -> list[LayerRecord]:
+def _record_eligible_layers(analysis: Analysis) -> list[LayerRecord]:
     """The layers whose noise can be followed, and the BatchNorms that take batch statistics."""
     records = []
     for info in analysis.layers:

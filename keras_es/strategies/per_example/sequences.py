@@ -36,7 +36,8 @@ class SpanProjection(Projection):
     def __init__(
         self, record: LayerRecord, norm: LayerRecord | None, candidates: Candidates, share: float
     ) -> None:
-        super().__init__(record, None, candidates, share)
+        assert norm is None  # `plan_projections` finds one only for a plain `Projection`
+        super().__init__(record, norm, candidates, share)
         self._rule = cast(MatrixRule, record.rule)
         self._rows = self._rule.rows(record.x)  # (examples, positions, fan-in)
         # Orthonormalising is linear, so it can wait until the sums are made. But where a position

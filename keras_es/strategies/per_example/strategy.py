@@ -30,11 +30,12 @@ class PerExampleES(BaseStrategy):
     moved one at a time. Every other weight gets `1 / (P sigma_layer) * sum_p mean_i(d_pi) * E_p`.
     For a score of the whole batch, each example's share is first found by probes of the last units.
 
-    A convolution, an embedding, attention or a very wide layer has more directions than one step's
-    pairs can resolve. It learns mostly from a feedback matrix instead: a regression, kept over many
-    steps, of the last layer's movement on its own. That matrix is a mean over examples and so has
-    a bias, which a larger population lessens. A layer whose effect changes sign between examples,
-    as in a product of two branches, gets none. `estimate_gradient` uses no feedback matrices.
+    If a hidden layer has over 64 and over 4P directions to search, as a convolution or a wide Dense
+    layer has, one step's pairs cannot resolve it. The hidden layers then learn partly or mostly
+    from feedback matrices: regressions, kept over many steps, of the last layer's movement on their
+    own. Such a matrix is a mean over examples and so has a bias, which a larger population lessens.
+    A layer whose effect changes sign between examples, as in a product of two branches, gets none.
+    `estimate_gradient` uses no feedback matrices.
 
     ```python
     strategy = keras_es.strategies.PerExampleES(population_size=32, noise_rank=4)
