@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
         (hard_layers.inventory, 0, 7.0),  # a capped base stock costs 6.91
         (hard_scores.infeasible, 2.3, 3),  # the best constant order ships about 1.7
         (hard_scores.huge_penalty, 2.3, 3),
+        (hard_scores.right_class, 92, 100),  # one class that is given up would cost 10 points
         (hard_scores.unlike_units, 0, 0.02),  # zero has an error of 0.55
     ],
 )

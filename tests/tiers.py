@@ -158,7 +158,7 @@ CASES_ON_JAX = {
     "test_docs.py::test_every_fit_learns": EVERY_CASE,
     "test_dtypes.py::test_the_loss_falls": ("PerExampleES", "Layerwise-float16", "OpenES"),
     "test_layers.py::test_it_trains_as_the_same_function": EVERY_CASE,
-    "test_scales.py::test_targets_of_any_size": ("100-32-640-1000",),
+    "test_scales.py::test_targets_of_any_size": ("1000",),
 }
 
 # JAX runs every test function here, but only one case of each: that of the default strategy if it

@@ -55,6 +55,7 @@ JOBS = {
         Entry(hard_scores.newsvendor, "cost", LOWER, "quantile loss"),
         Entry(hard_scores.ranker, "reciprocal rank", HIGHER, "cross-entropy"),
         Entry(hard_scores.rare_class, "F1", HIGHER, "cross-entropy"),
+        Entry(hard_scores.right_class, "accuracy", HIGHER, "cross-entropy"),
         Entry(hard_scores.spelling, "edit distance", LOWER, "CTC"),
         Entry(hard_scores.battery, "profit", HIGHER, "least squares"),
         Entry(hard_scores.sharpe, "Sharpe ratio", HIGHER, "tanh relaxation"),

@@ -10,7 +10,7 @@ from keras import layers, ops
 from sklearn.metrics import f1_score
 
 from benchmarks.breadth.architectures import digits
-from benchmarks.breadth.job import Job, cross_entropy, split
+from benchmarks.breadth.job import Job, accuracy, cross_entropy, split
 from keras_es.fitness import NumPy
 
 
@@ -140,6 +140,21 @@ def rare_class() -> Job:
         steps=300,
         rate=0.01,
         batch_size=128,
+    )
+
+
+def right_class() -> Job:
+    """Accuracy itself, in %. A class that the network never predicts gives it no signal."""
+    return Job(
+        data=split(*digits()),
+        network=lambda: keras.Sequential(
+            [keras.Input((64,)), layers.Dense(32, "relu"), layers.Dense(10)]
+        ),
+        fitness="accuracy",
+        loss=cross_entropy(),
+        score=accuracy,
+        steps=400,
+        rate=0.01,
     )
 
 

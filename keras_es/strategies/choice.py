@@ -48,9 +48,10 @@ def choose_strategy(given: BaseStrategy | None, request: Request, choices: Choic
     strategy = given
     if strategy is None:
         strategy = _choose_automatically(request, choices)
-    if choices.population_size and isinstance(strategy, PerExampleES):
+    is_open = isinstance(strategy, PerExampleES) and strategy.population_size is None
+    if is_open and choices.population_size:
         population_size = request.walker_population(choices.population_size)
-        return strategy._with_choices(population_size=population_size)
+        return strategy._with_choices(population_size=population_size, _has_chosen_population=True)
     return strategy
 
 

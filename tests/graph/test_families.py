@@ -8,6 +8,7 @@ import pytest
 from keras import layers, ops
 
 from keras_es.strategies import Layerwise, OpenES, PerExampleES
+from keras_es.strategies.per_example import estimator
 from tests import families, reference
 from tests.helpers import (
     Noting,
@@ -118,7 +119,10 @@ def lookup(z, take, index):
     ids=["rounding", "argmax and lookup"],
 )
 @whole_model
-def test_a_layer_with_no_gradient_follows_the_smoothed_loss(make_strategy, activation, in_numpy):
+def test_a_layer_with_no_gradient_follows_the_smoothed_loss(
+    make_strategy, activation, in_numpy, monkeypatch
+):
+    monkeypatch.setattr(estimator, "_MOST_PROBED_UNITS", 0)  # so it learns from the candidates
     x, y = regression_data()
     network = small_network(activation)
     network.layers[1].trainable = False

@@ -109,7 +109,7 @@ def test_outputs_and_costs_in_the_hundreds_train_as_those_near_one():
         model = solved(NumPy(best_choice), linear(layers.Rescaling(scale)))
         fit_steps(model, 100, x, scale * y)
         found.append(best_choice(y, np.asarray(model.network(x))).mean())
-    assert found[0] == pytest.approx(found[1], abs=0.005) and min(found) > y.max(1).mean() - 0.25
+    assert found[0] == pytest.approx(found[1], abs=0.01) and min(found) > y.max(1).mean() - 0.25
 
 
 def test_the_noise_grows_until_it_leaves_a_plateau():

@@ -10,6 +10,7 @@ from tests.helpers import (
     autodiff,
     compiled,
     cosine,
+    mean_estimate,
     numbers,
     prepare,
     regression_data,
@@ -101,3 +102,21 @@ def test_layers_before_a_batch_norm_are_credited_where_they_are_decorrelated(opt
     model = compiled(keras.Sequential([keras.Input((4,)), *body]), optimizer=optimizer)
     prepare(model, *regression_data())
     assert summary_of(model).count("credited per example") == credited
+
+
+def test_a_last_layer_learns_from_examples_far_from_the_jump_of_their_score():
+    """For a step at the distance d, the mean gradient is E[1 / (2 s) if s > d], over reaches s."""
+    distances = np.float32([0.1, 0.1, 1.0, 3.0])
+    x = np.tile(np.eye(4, dtype="float32"), (500, 1))
+    network = keras.Sequential([keras.Input((4,)), layers.Dense(1, use_bias=False)])
+    network.set_weights([-distances[:, None]])
+    strategy = PerExampleES(population_size=16, sigma=0.3)
+    model = compiled(
+        network, strategy, loss=None, fitness=lambda _, p: ops.cast(p[:, 0] > 0, "float32")
+    )
+    (found,) = mean_estimate(model, x, np.zeros(len(x)), steps=10)
+
+    uniform = np.random.default_rng(0).random(10**6)
+    reaches = 0.3 * min(distances.std(), 1) * 2.5 * np.sqrt(uniform / (1 - uniform))
+    wanted = [np.mean((reaches > d) / (2 * reaches)) / 4 for d in distances]
+    np.testing.assert_allclose(-found.ravel(), wanted, rtol=0.2)

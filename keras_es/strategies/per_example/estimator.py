@@ -133,7 +133,7 @@ class PerExampleEstimator(UnitGradientEstimator):
         scores, sums = candidates.scan(sum_chunk, zeros)
 
         # 4. Each method turns its sums into gradients.
-        result = StepResult(clean, sigmas, self.preconditioned)
+        result = StepResult(clean, sigmas, self.preconditioned, judge_harm(sums.harm))
         for method, method_sums in zip(methods, sums.methods, strict=True):
             method.finish(method_sums, result)
 
@@ -143,7 +143,7 @@ class PerExampleEstimator(UnitGradientEstimator):
             has_finite_score=sums.finite_chunks > 0,
             extras=result.extras,
             layer_inputs=result.layer_inputs(),
-            harm=judge_harm(sums.harm),
+            harm=result.harm,
         )
         return add_probe_results(estimate, examples)
 
@@ -240,8 +240,7 @@ class PerExampleEstimator(UnitGradientEstimator):
         `strategy` has the user's number or, filled in by `choose_strategy`, that of an earlier run.
         A solver that scores the candidates themselves gets as many as it would have had probes.
         """
-        is_automatic = strategy.population_size is None or self.source.choices.population_size
-        if is_automatic:
+        if strategy.population_size is None or strategy._has_chosen_population:
             solves = self.source.solve_candidates_if_fewer()
             if solves:
                 return self._keep_population(solves)

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Collection, Sequence
 
-from keras_es.core import Tensor, Tree
+from keras_es.core import Harm, Tensor, Tree
 from keras_es.graph.records import LayerRecord
 from keras_es.preconditioning import AVERAGED_SHARE, ROWS, LayerInputs
 from keras_es.sources.passes import BatchPass
@@ -60,11 +60,17 @@ class StepResult:
     Attributes:
         gradients: The sum so far, for every trainable weight.
         extras: The entries of the state's extras that a method has changed.
+        harm: What the candidates' noise has done to the scores.
     """
 
     def __init__(
-        self, clean: BatchPass, sigmas: list[Tensor], preconditioned: Collection[tuple[int, ...]]
+        self,
+        clean: BatchPass,
+        sigmas: list[Tensor],
+        preconditioned: Collection[tuple[int, ...]],
+        harm: Harm,
     ) -> None:
+        self.harm = harm
         self.gradients = GradientSum(clean, sigmas)
         self.extras: dict[str, Tree] = {}
         self._preconditioned = [r for r in clean.records if r.indices in preconditioned]

@@ -7,6 +7,7 @@ A score is minus the loss, or else the fitness: higher is better. Each example's
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import keras
 from keras import ops
 
 from keras_es.core import Tensor
@@ -23,7 +24,9 @@ class CandidateScores(NamedTuple):
     """Of one candidate. Stacking adds an axis for the two signs, and then one for the pairs."""
 
     parts: Tensor  # (parts, examples)
-    shared: Tensor  # a number: minus the terms of the loss that belong to no example
+    # A number: minus the terms of the loss that belong to no example. It is `()` where there are
+    # none, since a vectorised function cannot return None.
+    shared: Tensor
 
 
 class Pair(NamedTuple):
@@ -58,21 +61,22 @@ def run_pair(
         with clean.run_candidate(candidates, direction, sign, responses, seen) as (scope, outputs):
             parts = examples.score_parts(outputs)
             penalty = sum_joint_penalty(scope, clean.problem.pure.weights)
-        shared = ops.zeros(()) if penalty is None else -penalty
+        shared = () if penalty is None else -penalty
         pre_activations = [seen[record][0].pooled for record in watched]
         return _CandidateResult(CandidateScores(parts, shared), pre_activations)
 
     plus, minus = clean.run_each_sign(candidates, run_candidate)
     return Pair(
         direction=direction,
-        scores=CandidateScores(
-            parts=ops.stack([plus.scores.parts, minus.scores.parts]),
-            shared=ops.stack([plus.scores.shared, minus.scores.shared]),
-        ),
+        scores=keras.tree.map_structure(_stack_signs, plus.scores, minus.scores),
         responses=responses,
         plus=dict(zip(watched, plus.pre_activations, strict=True)),
         minus=dict(zip(watched, minus.pre_activations, strict=True)),
     )
+
+
+def _stack_signs(plus: Tensor, minus: Tensor) -> Tensor:
+    return ops.stack([plus, minus])
 
 
 class ScoredChunk:

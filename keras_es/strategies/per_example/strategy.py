@@ -70,6 +70,7 @@ class PerExampleES(BaseStrategy):
     decorrelate: bool = True
 
     _default_sigma = DEFAULT_SIGMA
+    _has_chosen_population = False  # whether `choose_strategy` has filled the population in
 
     def __post_init__(self) -> None:
         checks.choice("decorrelate", self.decorrelate, (True, False))
