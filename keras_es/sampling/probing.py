@@ -63,18 +63,24 @@ class ProbeResult(NamedTuple):
     scores: Tensor  # (probes, 2, examples)
 
 
-def probe(score: Callable[[Tensor], Tensor], directions: Tensor, clean: Tensor) -> ProbeResult:
+def probe(
+    score: Callable[[Tensor], Tensor],
+    directions: Tensor,
+    clean: Tensor,
+    seeks_change: Tensor | None = None,
+) -> ProbeResult:
     """Finds each example's gradient, by moving along each direction and against it.
 
     Args:
         score: Maps movements of (2 * probes, units) to scores of (2 * probes, examples).
         directions: Orthogonal directions, as (probes, units).
         clean: The scores without any movement, as (examples,) or as one number.
+        seeks_change: As in `mirrored_differences`.
     """
     count = directions.shape[0]
     movements = ops.reshape(ops.stack([directions, -directions], 1), (2 * count, -1))
     scores = ops.reshape(score(movements), (count, 2, -1))
-    differences = mirrored_differences(scores, clean)
+    differences = mirrored_differences(scores, clean, seeks_change)
     return ProbeResult(gradients_along(differences, directions), scores)
 
 

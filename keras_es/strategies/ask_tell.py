@@ -188,7 +188,8 @@ class _AskTellEstimator(Estimator):
         if getattr(self._strategy, "shaping", None):
             # Shaped scores neither grow nor shrink with sigma. SGD's steps would grow as it fell.
             return factor
-        return super().gradient_scale(factor)
+        # Across a jump in the score, differences do not grow with sigma, and Adam would stall.
+        return ops.maximum(factor, 1.0)
 
     def learnt_scale(self, state: State) -> Tensor:
         scales = self._call_ask(state.extras["strategy"], state.weights).scales

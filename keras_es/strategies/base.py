@@ -194,12 +194,8 @@ class Estimator(BuiltStrategy, abc.ABC):
         """Draws noise from the key, scores the perturbed network, and weighs the noise by that."""
 
     def gradient_scale(self, sigma_factor: Tensor) -> Tensor | None:
-        """What to multiply the estimate by, once sigma has been adapted by this factor; None for 1.
-
-        Across a jump in the score, differences do not grow with sigma. The estimate, which divides
-        by sigma, would then shrink, and Adam would stall.
-        """
-        return ops.maximum(sigma_factor, 1.0)
+        """What to multiply the estimate by, once sigma was adapted by this factor; None for 1."""
+        return None
 
     def unbiased(self) -> "Estimator":
         """The estimator that `ESModel.estimate_gradient` uses."""

@@ -56,12 +56,6 @@ class UnitGradientEstimator(Estimator):
             return self.source.problem.probes.sigma_rule
         return SigmaRule(restarts=bool(self.layout.quantized))
 
-    def gradient_scale(self, sigma_factor: Tensor) -> Tensor | None:
-        # The noise of a score's probes follows the units too, so the factor does not tell its size.
-        if self.source.problem.probes:
-            return None
-        return super().gradient_scale(sigma_factor)
-
     def sigma_for_layers(self, sigma: Tensor) -> Tensor:
         """Sigma without the extra width that a solver's probes start with. Layers need none."""
         widest = self.sigma_rule.widest

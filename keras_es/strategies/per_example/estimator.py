@@ -185,7 +185,9 @@ class PerExampleEstimator(UnitGradientEstimator):
             records = [narrow_last_layer] if narrow_last_layer else []
         has_room = self.layout.chunk_size > 2 or self._feedback is not None
         is_vectorized = has_room and not self.source.compiled.run_eagerly
-        return LastLayers(records, examples, key, sigma, is_vectorized)
+        return LastLayers(
+            records, examples, key, sigma, self._is_silent(examples, sigma), is_vectorized
+        )
 
     def _find_narrow_last_layer(self, clean: BatchPass) -> LayerRecord | None:
         """The layer that all weights act through, if it is narrow enough to be probed."""

@@ -51,15 +51,17 @@ class LastLayers(GradientMethod):
         examples: ExampleScores,
         key: Key,
         sigma: Tensor,
+        is_silent: Tensor | None,
         is_vectorized: bool,
     ) -> None:
-        """`is_vectorized`: whether all probes run side by side, and not one after another."""
+        """`is_silent` is as in `ScoredChunk`. `is_vectorized`: all probes run side by side."""
         self.records = records
         self.served = [record for record in records if record.info.reach is Reach.ALL]
         self.unit_gradients: dict[LayerRecord, Tensor] = {}
         self._examples = examples
         self._key = key
         self._sigma = sigma
+        self._is_silent = is_silent
         self._map = backend.vectorized_map if is_vectorized else backend.map_rows
 
     def finish(self, sums: Tree, result: StepResult) -> None:
@@ -87,8 +89,8 @@ class LastLayers(GradientMethod):
             return ops.sum(self._examples.rerun_and_score(calls), 0)
 
         score_all = functools.partial(self._map, score_examples)
-        score_changes = probe(score_all, directions, self._examples.clean_scores).gradients
-        score_gradients = ops.reshape(score_changes, shape) * signs / size
+        probed = probe(score_all, directions, self._examples.clean_scores, self._is_silent)
+        score_gradients = ops.reshape(probed.gradients, shape) * signs / size
         return score_gradients / -ops.cast(shape[0], score_gradients.dtype)
 
     def _draw_reaches(self, shape: Sequence[Tensor], dtype: str) -> Tensor:
