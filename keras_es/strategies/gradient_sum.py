@@ -40,7 +40,7 @@ class ProbedGradientSum(GradientSum):
         self._clean = clean
         self._key = key
         self._spec = spec
-        self._layout = layout
+        self._candidate_layout = layout
         self._quantized = dict(layout.quantized)
         self._sigmas = []
         sizes = clean.measure_noise_sizes()
@@ -124,5 +124,5 @@ class ProbedGradientSum(GradientSum):
         for position, index in enumerate(indices):
             if index in self._quantized:
                 quantized.append((position, self._quantized[index]))
-        layout = self._layout._replace(quantized=tuple(quantized))
+        layout = self._candidate_layout._replace(quantized=tuple(quantized))
         return Candidates(weights, sigmas, noise.fold_in(self._key, stream), self._spec, layout)
