@@ -239,6 +239,8 @@ class Candidates:
                 return add_chunk(self._draw_chunk(positions.start), zeros)
             return backend.loop(positions.start, positions.stop, add_chunk_at, zeros)
 
+        if self.layout.devices == Devices():
+            return run_on_device(range(self.chunks))
         totals = self.layout.devices.deal(self.chunks, run_on_device)
         return functools.reduce(_add_trees, totals)
 

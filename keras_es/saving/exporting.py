@@ -4,7 +4,8 @@ import keras
 import numpy as np
 
 from keras_es.core import checks, trees
-from keras_es.graph.network import PureNetwork, copy_network
+from keras_es.graph.config import copy_network
+from keras_es.graph.network import PureNetwork
 from keras_es.saving.statistics import find_folds, find_idle_inputs, find_player
 from keras_es.saving.upgrade import prepend_statistics
 from keras_es.simulation.normalization import fold_weights

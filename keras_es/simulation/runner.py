@@ -11,7 +11,7 @@ from keras import ops
 from keras_es.backends import backend
 from keras_es.core import Key, Tensor, Tree, trees
 from keras_es.fitness import BlackBox, Gym
-from keras_es.graph.network import NetworkConfig
+from keras_es.graph.config import NetworkConfig
 from keras_es.sampling.candidates import Candidates, Layout, NoiseSpec
 from keras_es.simulation.black_box_player import BlackBoxPlayer
 from keras_es.simulation.environments import list_user_code

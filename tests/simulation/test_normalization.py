@@ -11,7 +11,7 @@ from keras import layers
 import keras_es
 from keras_es import Sparsity, Swarm
 from keras_es.fitness import Gym
-from keras_es.graph.network import copy_network
+from keras_es.graph.config import copy_network
 from keras_es.model import run_of
 from keras_es.strategies import OpenES, RandomWalk
 from tests.helpers import assert_close, assert_identical, extras_of, flat, tensorflow_only
