@@ -154,7 +154,7 @@ CASES_ON_JAX = {
         "an image",
     ),
     "strategies/test_feedback.py::test_matrices_learn_from_batches": EVERY_CASE,
-    "test_breadth.py": ("two_towers", "infeasible"),
+    "test_breadth.py": ("two_towers", "infeasible", "inventory"),
     "test_docs.py::test_every_fit_learns": EVERY_CASE,
     "test_dtypes.py::test_the_loss_falls": ("PerExampleES", "Layerwise-float16", "OpenES"),
     "test_layers.py::test_it_trains_as_the_same_function": EVERY_CASE,

@@ -139,6 +139,9 @@ class Backend(Protocol):
     def rounds_products(self) -> bool:
         """Whether the device keeps only ten bits of each float32 factor, as a GPU does in TF32."""
 
+    def solve_cholesky_factors(self, matrices: Tensor, values: Tensor) -> Tensor:
+        """`L^-1 values` for each matrix `L L^T`. Those are (count, n, n) and (count, n, any)."""
+
     def exact_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """Return `a @ b` in full precision, even on a device that `rounds_products`."""
 

@@ -203,6 +203,18 @@ def _has_tf32(device: Any) -> bool:
     return capability.startswith("gfx94")
 
 
+def solve_cholesky_factors(matrices: Tensor, values: Tensor) -> Tensor:
+    def solve(matrix: Tensor, right_side: Tensor) -> Tensor:
+        lower = jax.numpy.linalg.cholesky(matrix)
+        return jax.scipy.linalg.solve_triangular(lower, right_side, lower=True)
+
+    if on_accelerator():
+        return solve(matrices, values)
+    # On a CPU, JAX shares a stack of matrices among the threads that also run the step, and waits
+    # for them. Once as many layers do that at one time as there are cores, the step hangs.
+    return jax.lax.map(lambda pair: solve(*pair), (matrices, values))
+
+
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
     return jax.numpy.matmul(a, b, precision="highest")
 

@@ -269,6 +269,10 @@ def _has_tf32(gpu: tf.config.PhysicalDevice) -> bool:
     return bool(details.get("compute_capability", (0,)) >= (8,))
 
 
+def solve_cholesky_factors(matrices: Tensor, values: Tensor) -> Tensor:
+    return tf.linalg.triangular_solve(tf.linalg.cholesky(matrices), values, lower=True)
+
+
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
     if not (a.dtype == tf.float32 and rounds_products()):
         return tf.matmul(a, b)

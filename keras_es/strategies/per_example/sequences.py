@@ -123,8 +123,8 @@ def orthonormalize(rows: Tensor, values: Tensor) -> Tensor:
     norms = _safe_norm(rows, (2,))
     norms *= _safe_norm(rows / norms, (1, 2))  # so that the Gram matrix has a trace of 1
     gram = _gram(rows / norms)
-    lower = ops.cholesky(gram + _ROUNDING * _identity_like(gram))
-    mixed = ops.solve_triangular(lower, ops.cast(values, "float32") / norms, lower=True)
+    gram += _ROUNDING * _identity_like(gram)
+    mixed = backend.solve_cholesky_factors(gram, ops.cast(values, "float32") / norms)
     return ops.cast(mixed, values.dtype)
 
 
