@@ -39,7 +39,7 @@ class Step:
 
     Attributes:
         source: Where the scores come from.
-        strategy: The strategy in use, built for the network.
+        strategy: The `Estimator` or `Walk` that the strategy's settings have built for the network.
         variables: The model's variables that a step changes, without the extras.
         swarm: The swarm that runs `update` for each of its walkers, or None.
         adapts_sigma: Whether sigma follows the scores.

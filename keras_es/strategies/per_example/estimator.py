@@ -24,7 +24,7 @@ from keras_es.strategies.per_example.noise_sizes import DEFAULT_SIGMA, choose_si
 from keras_es.strategies.per_example.pairs import CandidateScores, ScoredChunk, run_pair
 from keras_es.strategies.per_example.per_batch import PerBatch
 from keras_es.strategies.per_example.projection import Projection
-from keras_es.strategies.per_example.projection_plan import plan_projections, release_statistics
+from keras_es.strategies.per_example.projection_plan import plan_projections, make_unbiased_plan
 from keras_es.strategies.per_example.sequences import SpanProjection
 from keras_es.strategies.unit_gradients import NO_RULE, UnitGradientEstimator, add_probe_results
 
@@ -61,7 +61,7 @@ class PerExampleEstimator(UnitGradientEstimator):
         analysis = self.source.analysis
         self._with_rules = {info.layer for info in analysis.layers}
         self._projections = plan_projections(analysis, self.source.tokens)
-        self._unbiased_projections = release_statistics(self._projections, analysis)
+        self._unbiased_projections = make_unbiased_plan(self._projections, analysis)
 
         if population_size is None:
             population_size = self._keep_population(self._choose_population())
@@ -85,7 +85,7 @@ class PerExampleEstimator(UnitGradientEstimator):
         )
         self._choose_layout(footprint, self.population, strategy.chunk_size)
         self._choose_preconditioned_layers()
-        self._release_statistics_if_useless()
+        self._prefer_unbiased_plan()
 
     def init(self, state: State, restore: Restore, is_new: bool) -> State:
         if not self._feedback:
@@ -237,10 +237,11 @@ class PerExampleEstimator(UnitGradientEstimator):
     # The choices on the first batch.
 
     def _settle_known_population(self, strategy: "PerExampleES") -> int | None:
-        """The population, if it does not depend on the plans. This may change how scores are made.
+        """Returns the population if it is fixed already, or None if the plans must decide it.
 
         `strategy` has the user's number or, filled in by `choose_strategy`, that of an earlier run.
-        A solver that scores the candidates themselves gets as many as it would have had probes.
+        Without the user's, a `fitness.NumPy` may switch from probes to scoring the candidates, with
+        one candidate in place of each probe.
         """
         if strategy.population_size is None or strategy._has_chosen_population:
             solves = self.source.solve_candidates_if_fewer()
@@ -296,7 +297,7 @@ class PerExampleEstimator(UnitGradientEstimator):
         rules = [info.rule for info in self.layers if info.layer in with_unit_gradients]
         self._choose_preconditioned(rules, self._outputs_by_weight)
 
-    def _release_statistics_if_useless(self) -> None:
+    def _prefer_unbiased_plan(self) -> None:
         """Falls back to the unbiased plan, in which candidates take their own batch statistics.
 
         Holding the statistics biases every layer before a BatchNorm. That is worth it only if such

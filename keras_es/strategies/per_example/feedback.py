@@ -42,7 +42,9 @@ from keras_es.strategies.per_example.pairs import Pair, ScoredChunk
 
 STATE_NAME = "maps"  # of the feedback matrices, among the state's extras and so in saved files
 GROUP_SIZE = 32  # the examples of a pair that are fitted together
-_RATE = 0.28  # of the change that would fit one group. More groups in a step allow more.
+# The fraction of a fitted change that is applied, if a step has one group. It grows with the root
+# of the number of groups, up to 1.
+_RATE = 0.28
 _DAMPING = 0.01  # a direction that holds this share of a group's movement is fitted by half
 _PROBE_SIZE = 0.1  # of an activation's probes, over the standard deviation of its input
 

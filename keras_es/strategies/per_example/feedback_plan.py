@@ -88,14 +88,14 @@ class FeedbackPlanner:
             if record.z.shape[0] == analysis.batch.size:
                 records.append(record)
 
-        self._kernels = [record for record in records if not _is_norm(record)]
-        self._last = _find_last_layers(self._kernels, outputs_by_weight)
+        self._kernel_layers = [record for record in records if not _is_norm(record)]
+        self._last = _find_last_layers(self._kernel_layers, outputs_by_weight)
         self._last_grids = {r.info.layer: _choose_grid(r, _MOST_UNITS) for r in self._last}
         # For each layer that could have a matrix, the directions that its own estimate searches.
-        self._directions = {}
+        self._dimensions = {}
         for record in records:
             if self._may_have_matrix(record):
-                self._directions[record] = self._count_directions(record)
+                self._dimensions[record] = self._count_directions(record)
 
     def choose(self, pairs: int) -> FeedbackChoice:
         if pairs not in self._choices:
@@ -107,7 +107,7 @@ class FeedbackPlanner:
         if obstacle:
             return FeedbackChoice(None, obstacle)
 
-        shares = {record: self._choose_score_share(record, pairs) for record in self._directions}
+        shares = {record: self._choose_score_share(record, pairs) for record in self._dimensions}
         followers = self._find_followers()
         blocks = []
         for block in self._find_blocks(followers):
@@ -115,7 +115,7 @@ class FeedbackPlanner:
                 blocks.append(block)
 
         misled = self._find_misled(blocks)
-        for record in self._directions:
+        for record in self._dimensions:
             layer = record.info.layer
             if layer in misled and self._is_biased_without_matrix(record):
                 return FeedbackChoice(None, f"{layer.name} can have none: {misled[layer]}", misled)
@@ -145,8 +145,8 @@ class FeedbackPlanner:
 
     def _find_obstacle(self, pairs: int) -> str | None:
         """Why the network as a whole gets no feedback matrices; or None."""
-        hidden = [record for record in self._kernels if record in self._directions]
-        most_directions = max((self._directions[record] for record in hidden), default=0)
+        hidden = [record for record in self._kernel_layers if record in self._dimensions]
+        most_directions = max((self._dimensions[record] for record in hidden), default=0)
         if most_directions <= max(_RESOLVED_PER_PAIR * pairs, _FEW_DIRECTIONS):
             return "no hidden layer is too wide for the candidates"
         last_units = sum(grid.units for grid in self._last_grids.values())
@@ -189,7 +189,7 @@ class FeedbackPlanner:
 
         That part's variance grows with the layer's directions, and with the other layers' noise.
         """
-        variance = max(self._directions[record] * len(self._kernels), 1)
+        variance = max(self._dimensions[record] * len(self._kernel_layers), 1)
         share = min(_RESOLVED_PER_PAIR * pairs / variance, 1.0)
         if share < _LEAST_SHARE or self._is_biased_without_matrix(record):
             return 0.0
@@ -197,7 +197,7 @@ class FeedbackPlanner:
 
     def _find_followers(self) -> dict[keras.Layer, Followers]:
         """The activations and the max-pooling that alone read each layer's output."""
-        rules = [record.info.rule for record in self._directions if not record.info.is_repeated]
+        rules = [record.info.rule for record in self._dimensions if not record.info.is_repeated]
         followers = self._analysis.find_followers(rules)
         for layer in followers:
             if layer in self._projections.methods:  # a projection needs all of the layer's units
@@ -205,12 +205,12 @@ class FeedbackPlanner:
         return followers
 
     def _find_blocks(self, followers: Mapping[keras.Layer, Followers]) -> list[_Block]:
-        called_once = [record for record in self._directions if not record.info.is_repeated]
+        called_once = [record for record in self._dimensions if not record.info.is_repeated]
         all_norms = [record for record in called_once if _is_norm(record)]
         kernels = [r for r in called_once if not _is_norm(r) and r.rule.is_elementwise]
         norms = find_normalizations(self._analysis, kernels, all_norms, followers)
         blocks: list[_Block] = []
-        for record in self._directions:
+        for record in self._dimensions:
             if record in norms:
                 blocks.append((record, norms[record]))
             elif record not in norms.values():
@@ -264,7 +264,7 @@ class FeedbackPlanner:
 def learns_from_all_noise(record: LayerRecord) -> bool:
     """Whether a layer's matrix learns from all that moves the layer, and not from its noise alone.
 
-    That teaches more, unless the movement also goes round the layer, as in a transformer.
+    That teaches more, unless a skip connection carries most of the movement, as in a transformer.
     """
     if record.info.is_repeated:
         return False

@@ -1,8 +1,8 @@
 """How a last layer gets its gradient: by probes of its own units, and not from the candidates.
 
-Nothing with weights follows such a layer, so a probe costs little more than the score itself. With
-a probe for each unit the result has next to no noise. A wider layer's units share the probes, and
-the result is still far less noisy than a hidden layer's. The feedback matrices start from it too.
+Little is computed after such a layer, so a probe costs hardly more than the score itself. With a
+probe for each unit the result has next to no noise. A wider layer's units share the probes, and the
+result is still far less noisy than a hidden layer's. `Feedback` carries it to the hidden layers.
 """
 
 import functools
@@ -22,12 +22,12 @@ from keras_es.sources.passes import ExampleScores
 from keras_es.strategies.per_example.method import GradientMethod, StepResult
 
 _MOST_PROBES = 64  # of one layer
-# Over the usual size of a probe. On accuracy itself, a hidden layer of 32 units has 93% of digits
-# after 500 steps with such reaches, and 66 to 88% without.
-_MEDIAN_REACH = 2.5
+# The median factor on a probe's size where the score jumps. Trained on accuracy for 500 steps, a
+# network with 32 hidden units gets 93% of digits right with such factors, and 66 to 88% without.
+_MEDIAN_SIZE_FACTOR = 2.5
 # Streams of the step's key. The lower numbers belong to the pairs.
 _PROBE_STREAM = 2**31 - 1
-_REACH_STREAM = 2**31 - 2
+_SIZE_STREAM = 2**31 - 2
 
 
 class _Probes(NamedTuple):
@@ -80,7 +80,7 @@ class LastLayers(GradientMethod):
         )
         size = self._sigma * ops.cast(scales.of_units(record.measure_extent()), self._sigma.dtype)
         shape = ops.shape(record.z)
-        size *= ops.where(score_has_jumps, self._draw_reaches(shape, size.dtype), 1.0)
+        size *= ops.where(score_has_jumps, self._draw_size_factors(shape, size.dtype), 1.0)
         directions, signs = self._lay_out_probes(record, size.dtype)
 
         def score_examples(direction: Tensor) -> Tensor:
@@ -93,16 +93,16 @@ class LastLayers(GradientMethod):
         score_gradients = ops.reshape(probed.gradients, shape) * signs / size
         return score_gradients / -ops.cast(shape[0], score_gradients.dtype)
 
-    def _draw_reaches(self, shape: Sequence[Tensor], dtype: str) -> Tensor:
+    def _draw_size_factors(self, shape: Sequence[Tensor], dtype: str) -> Tensor:
         """A factor on each example's probes, as (examples, 1, ...), for a score that jumps.
 
         Such a score, like accuracy, tells nothing of an example that is further from a jump than
         the probes reach, and a whole class could be given up. So the factors have a long tail.
         """
-        key = noise.fold_in(self._key, _REACH_STREAM)
+        key = noise.fold_in(self._key, _SIZE_STREAM)
         uniform = noise.uniform_each(noise.fold_in(key, ops.arange(shape[0], dtype="int")))
         odds = ops.cast(uniform / (1 - uniform), dtype)
-        return ops.expand_dims(_MEDIAN_REACH * ops.sqrt(odds), tuple(range(1, len(shape))))
+        return ops.expand_dims(_MEDIAN_SIZE_FACTOR * ops.sqrt(odds), tuple(range(1, len(shape))))
 
     def _lay_out_probes(self, record: LayerRecord, dtype: str) -> _Probes:
         """One probe for each unit, if they are few. Otherwise orthogonal probes of all units."""

@@ -30,6 +30,7 @@ class GradientMethod(abc.ABC):
       that feedback could, leave that layer out in `FeedbackPlanner._may_have_matrix`.
     - `layers` must list each layer of which it needs a record, here and in `unbiased`.
     - `_choose_preconditioned_layers` lists the layers that get gradients at their units.
+    - `_choose_sigmas` sizes its noise. Unless changed, that is the size for a weight per batch.
     - `_describe_credit` tells the summary. Any state is made in `init`, and changed in `finish`.
     """
 
@@ -76,7 +77,7 @@ class StepResult:
         self._preconditioned = [r for r in clean.records if r.indices in preconditioned]
         self._precise: set[LayerRecord] = set()
         self._smoothed_shares: dict[LayerRecord, float] = {}
-        # For the layers: the sum of what `add` is given, and of `add_noisy`'s smoothed estimates.
+        # For the preconditioner: the layers' gradients, with each noisy one in its smoothed form.
         self._smoothed = GradientSum(clean, sigmas)
 
     def is_preconditioned(self, record: LayerRecord) -> bool:

@@ -11,9 +11,10 @@ from keras_es.strategies.per_example.pairs import ScoredChunk
 
 
 class PerBatch(GradientMethod):
-    """`gradient = -1 / (P sigma) * sum_p d_p * E_p`, with `d_p` pair p's mean score difference.
+    """`gradient = -1 / (P sigma) * sum_p d_p * E_p`, over P pairs.
 
-    The terms of the loss that belong to no example, such as `add_loss`, reach every weight so.
+    `d_p` is half the difference between a pair's mean scores. The terms of the loss that belong to
+    no example, such as those of `add_loss`, are estimated in this way for all weights.
     """
 
     def __init__(

@@ -85,7 +85,7 @@ def plan_projections(analysis: Analysis, tokens: int | None) -> ProjectionPlan:
     )
 
 
-def release_statistics(plan: ProjectionPlan, analysis: Analysis) -> ProjectionPlan:
+def make_unbiased_plan(plan: ProjectionPlan, analysis: Analysis) -> ProjectionPlan:
     """The unbiased plan, in which each candidate takes its own batch statistics.
 
     The layers before the last BatchNorm are then credited per batch. If the only such layer feeds

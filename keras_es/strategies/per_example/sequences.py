@@ -26,7 +26,8 @@ MOST_POSITIONS = 512  # that an example may feed a layer: the cost grows with th
 _USUAL_POSITIONS = 16  # are assumed where a trace does not know their number
 _ROUNDING = 1e-5  # below this share of the rows' energy, float32 cannot tell a direction from none
 _DAMPING = 0.01  # smoothing halves a direction that holds this share of the rows' energy
-# A smaller layer is not smoothed: the bias raised the cost of an inventory from 6.83 to 6.95.
+# In a layer with fewer weights for each pair, the error of smoothing costs more than the noise that
+# it removes: on the job `inventory` of the benchmark of breadth, 6.95 against 6.83.
 _SMOOTHED_WEIGHTS_PER_PAIR = 16
 
 
