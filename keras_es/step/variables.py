@@ -155,7 +155,7 @@ _ROW_STREAM = 2
 
 
 class Progress:
-    """A run's seed and its counters. They are uint32, for the reason given in `sampling/noise.py`."""
+    """A run's seed and its counters. They are uint32, as `sampling/noise.py` explains."""
 
     def __init__(self, add_weight: Callable[..., keras.Variable], seed: int | None) -> None:
         self.given_seed: int | None = None

@@ -24,7 +24,7 @@ from keras_es.strategies.per_example.noise_sizes import DEFAULT_SIGMA, choose_si
 from keras_es.strategies.per_example.pairs import CandidateScores, ScoredChunk, run_pair
 from keras_es.strategies.per_example.per_batch import PerBatch
 from keras_es.strategies.per_example.projection import Projection
-from keras_es.strategies.per_example.projection_plan import plan_projections, make_unbiased_plan
+from keras_es.strategies.per_example.projection_plan import make_unbiased_plan, plan_projections
 from keras_es.strategies.per_example.sequences import SpanProjection
 from keras_es.strategies.unit_gradients import NO_RULE, UnitGradientEstimator, add_probe_results
 
