@@ -74,7 +74,9 @@ def test_every_array_of_a_released_file_is_in_its_place(stem):
     saved = arrays_in_file(stem)
     assert len(saved) > 10
     for path, array in saved.items():
-        np.testing.assert_array_equal(loaded[path_today(stem, path)], array, path, strict=True)
+        is_narrowed = array.dtype == np.int64 and keras.backend.backend() == "jax"  # to int32
+        found = loaded[path_today(stem, path)]
+        np.testing.assert_array_equal(found, array, path, strict=not is_narrowed)
 
 
 # The run "defaults" had a least-squares fit of its last layer. "per_example_es" pins that strategy.
