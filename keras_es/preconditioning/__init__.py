@@ -4,7 +4,6 @@ Users know this as the argument `decorrelate`.
 """
 
 from keras_es.preconditioning.damping import (
-    LEAST_KEPT,
     ROWS,
     LayerInputs,
     damp_main_directions,
@@ -14,7 +13,6 @@ from keras_es.preconditioning.preconditioner import AVERAGED_SHARE, Precondition
 
 __all__ = [
     "AVERAGED_SHARE",
-    "LEAST_KEPT",
     "ROWS",
     "LayerInputs",
     "Preconditioner",

@@ -92,10 +92,6 @@ class Strategy(BaseStrategy):
         `SGD(1.0)` the weights move by minus the estimate.
         """
 
-    @property
-    def _given_sigma(self) -> Sigma | None:
-        return self.sigma
-
     def _build(self, source: Source) -> Estimator:
         if type(self).get_config is Settings.get_config:
             check_arguments_can_be_saved(self)

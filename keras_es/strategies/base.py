@@ -64,9 +64,10 @@ class BaseStrategy(Settings, abc.ABC):
         return iter(())
 
     @property
-    @abc.abstractmethod
     def _given_sigma(self) -> Sigma | None:
         """The user's sigma. None means that it starts at the default, and is adapted."""
+        # Each strategy declares `sigma` itself, so that it has its own place in the signature.
+        return self.sigma  # type: ignore[attr-defined]
 
     @property
     def _has_default_sigma(self) -> bool:

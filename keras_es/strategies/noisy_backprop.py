@@ -55,10 +55,6 @@ class NoisyBackprop(BaseStrategy):
     def _step_counts(self) -> list[int]:
         return np.ravel(self.steps).tolist()
 
-    @property
-    def _given_sigma(self) -> Sigma | None:
-        return self.sigma
-
     def _conflicts(self, request: Request) -> Iterator[str]:
         if request.scorer is not None:
             yield (

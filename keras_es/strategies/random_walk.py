@@ -55,10 +55,6 @@ class RandomWalk(BaseStrategy):
             checks.integer("initial_seed", self.initial_seed, minimum=0)
         super().__post_init__()
 
-    @property
-    def _given_sigma(self) -> Sigma | None:
-        return self.sigma
-
     def _conflicts(self, request: Request) -> Iterator[str]:
         if request.swarm is None:
             yield "`RandomWalk` learns only by cloning. Pass `swarm=keras_es.Swarm()` as well."

@@ -62,10 +62,6 @@ class Layerwise(BaseStrategy):
         checks.choice("decorrelate", self.decorrelate, (True, False))
         super().__post_init__()
 
-    @property
-    def _given_sigma(self) -> Sigma | None:
-        return self.sigma
-
     def _conflicts(self, request: Request) -> Iterator[str]:
         return find_simulator_conflict(self, request)
 

@@ -53,10 +53,6 @@ class LocalHeads(BaseStrategy):
         checks.choice("decorrelate", self.decorrelate, (True, False))
         super().__post_init__()
 
-    @property
-    def _given_sigma(self) -> Sigma | None:
-        return self.sigma
-
     def _conflicts(self, request: Request) -> Iterator[str]:
         return find_simulator_conflict(self, request)
 

@@ -110,9 +110,9 @@ class PerExampleEstimator(UnitGradientEstimator):
         # 2. The candidates, and the methods by which the layers will learn from them.
         sigmas = self._choose_sigmas(clean, sigma)
         candidates = Candidates(clean.state.weights, sigmas, key, self.population, self.layout)
-        methods = self._build_methods(examples, candidates, sigma)
-        watched = [record for method in methods for record in method.watched]
         is_silent = self._is_silent(examples, sigma)
+        methods = self._build_methods(examples, candidates, sigma, is_silent)
+        watched = [record for method in methods for record in method.watched]
 
         # 3. Run the pairs, a chunk at a time, and let each method sum what it needs of them.
         def measure_pair(direction: Direction) -> _PairResult:
@@ -148,7 +148,11 @@ class PerExampleEstimator(UnitGradientEstimator):
         return add_probe_results(estimate, examples)
 
     def _build_methods(
-        self, examples: ExampleScores, candidates: Candidates, sigma: Tensor
+        self,
+        examples: ExampleScores,
+        candidates: Candidates,
+        sigma: Tensor,
+        is_silent: Tensor | None,
     ) -> list[GradientMethod]:
         """Deals the weights out. What no earlier method takes is credited per batch."""
         clean = examples.clean_pass
@@ -156,7 +160,7 @@ class PerExampleEstimator(UnitGradientEstimator):
         # For each weight, by index: the part of its gradient that no method has taken yet.
         remaining = dict(enumerate(self._score_shares(clean)))
 
-        last_layers = self._build_last_layers(examples, candidates.key, sigma)
+        last_layers = self._build_last_layers(examples, candidates.key, sigma, is_silent)
         methods: list[GradientMethod] = [last_layers]
         for record in last_layers.served:
             remaining |= dict.fromkeys(record.indices, 0.0)
@@ -176,7 +180,9 @@ class PerExampleEstimator(UnitGradientEstimator):
         methods.append(PerBatch(candidates, per_batch, has_shared_terms=clean.penalty is not None))
         return methods
 
-    def _build_last_layers(self, examples: ExampleScores, key: Key, sigma: Tensor) -> LastLayers:
+    def _build_last_layers(
+        self, examples: ExampleScores, key: Key, sigma: Tensor, is_silent: Tensor | None
+    ) -> LastLayers:
         clean = examples.clean_pass
         if self._feedback:
             records = [r for r in clean.records if r.info.layer in self._feedback.last_layers]
@@ -185,9 +191,7 @@ class PerExampleEstimator(UnitGradientEstimator):
             records = [narrow_last_layer] if narrow_last_layer else []
         has_room = self.layout.chunk_size > 2 or self._feedback is not None
         is_vectorized = has_room and not self.source.compiled.run_eagerly
-        return LastLayers(
-            records, examples, key, sigma, self._is_silent(examples, sigma), is_vectorized
-        )
+        return LastLayers(records, examples, key, sigma, is_silent, is_vectorized)
 
     def _find_narrow_last_layer(self, clean: BatchPass) -> LayerRecord | None:
         """The layer that all weights act through, if it is narrow enough to be probed."""

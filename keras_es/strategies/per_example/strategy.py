@@ -81,10 +81,6 @@ class PerExampleES(BaseStrategy):
         checks.choice("distribution", self.distribution, noise.DISTRIBUTIONS)
         super().__post_init__()
 
-    @property
-    def _given_sigma(self) -> Sigma | None:
-        return self.sigma
-
     def _conflicts(self, request: Request) -> Iterator[str]:
         return find_simulator_conflict(self, request)
 
