@@ -57,9 +57,11 @@ class Job:
         return f"perplexity {math.exp(logs['loss']):.1f}"
 
     def fitted(self, model: keras.Model, optimizer: Any, steps: int, batch_size: int) -> str:
+        """The score after training. A model with a fitness is given no loss."""
         for weight, value in zip(self.network.trainable_variables, self._start, strict=True):
             weight.assign(value)
-        keras.Model.compile(model, optimizer, self.loss, jit_compile=False)
+        loss = None if getattr(model, "fitness", None) else self.loss
+        keras.Model.compile(model, optimizer, loss, jit_compile=False)
         rng, count = np.random.default_rng(0), steps * batch_size
         epochs = [rng.permutation(self.train) for _ in range(math.ceil(count / len(self.train)))]
         rows = np.concatenate(epochs)[:count]
@@ -79,6 +81,14 @@ class Job:
         steps = passes // (batch_size * (vars(model.strategy)["population_size"] + 1))
         optimizer = finetune.make_optimizer(steps, True, self.classifies)
         return f"ours, {passes:,} passes: {self.fitted(model, optimizer, steps, batch_size)}"
+
+    def hybrid(self, rate: float, seed: int = 0) -> str:
+        """One epoch on accuracy."""
+        keras.utils.set_random_seed(seed)
+        model = finetune.wrapped(self.network, True, "hybrid")
+        steps = len(self.train) // 16
+        optimizer = two_rates(keras.optimizers.Adam, steps, rate, 0)
+        return f"Hybrid, {rate=}, {seed=}: {self.fitted(model, optimizer, steps, 16)}"
 
     def per_example(self, passes: int, batch_size: int, rate: float) -> str:
         model = keras_es.ESModel(self.network, PerExampleES(population_size=2, sigma=0.1))
@@ -126,6 +136,12 @@ def sst2(path: str) -> Iterator[str]:
     yield job.ours(100_000)
 
 
+def sst2_hybrid(path: str) -> Iterator[str]:
+    job = Job(path, finetune.MODEL)
+    for seed in range(3):
+        yield job.hybrid(finetune.HYBRID_LORA_RATE, seed)
+
+
 def sst2_mezo(path: str) -> str:
     return Job(path, finetune.MODEL).mezo(200_000, 16, 1e-4, 0.005)
 
@@ -148,6 +164,12 @@ def tune_sst2(path: str) -> Iterator[str]:
         yield job.mezo(16_000, 16, rate, head_rate)
 
 
+def tune_hybrid(path: str) -> Iterator[str]:
+    job = Job(path, finetune.MODEL, tuning=True)
+    for rate in (2e-3, 5e-3):
+        yield job.hybrid(rate)
+
+
 def tune_perplexity(path: str) -> Iterator[str]:
     job = Job(path, GPT2, tuning=True)
     for batch_size, rate in ((1, 1e-3), (1, 3e-3), (4, 1e-3), (4, 4e-3), (4, 1e-2), (16, 4e-3)):
@@ -164,6 +186,6 @@ def tune_method(path: str) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    chosen: list[Any] = [frozen, sst2, sst2_mezo, sst2_backprop, perplexity]
-    chosen += [tune_sst2, tune_perplexity, tune_method]
+    chosen: list[Any] = [frozen, sst2, sst2_hybrid, sst2_mezo, sst2_backprop, perplexity]
+    chosen += [tune_sst2, tune_hybrid, tune_perplexity, tune_method]
     runs.main(__doc__, {run.__name__: run for run in chosen}, "sst2")

@@ -1,11 +1,13 @@
-"""Fine-tune a pretrained model on a file of texts, from forward passes alone.
+"""Fine-tune a pretrained model on a file of texts, from forward passes alone or on its accuracy.
 
     python examples/finetune.py --data sst2.tsv --lora 4
     python examples/finetune.py --data sst2.tsv --model distilbert/distilgpt2 --lora 4
+    python examples/finetune.py --data sst2.tsv --lora 4 --strategy hybrid
 
 Needs `pip install ".[hub]"`, and texts.py beside it. The file is a table in UTF-8, with the columns
 `text` and `label`. A column `split` may mark rows as `train`, and as `dev` or `test` to hold out.
 An encoder, such as BERT, learns the labels. A language model learns to continue the texts.
+The strategy `hybrid` takes derivatives in the network, and trains a classifier on accuracy itself.
 """
 
 import argparse
@@ -25,12 +27,16 @@ import numpy as np
 import texts
 
 import keras_es
-from keras_es.strategies import OpenES, PerExampleES
+from keras_es.strategies import Hybrid, OpenES, PerExampleES
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-
-
+STRATEGIES = {
+    "per_example_es": PerExampleES(population_size=2, sigma=0.1),
+    "open_es": OpenES(population_size=4, sigma=1e-3, shaping=None),
+    "hybrid": Hybrid(),
+}
 STEPS, TIMEOUT_SECONDS = 400, 10
+HYBRID_LORA_RATE = 5e-3
 
 
 def find_preset(model: str) -> str:
@@ -66,6 +72,8 @@ def task_class(backbone: keras.Model) -> Any:
 
 def classifier(backbone: keras.Model, classes: int) -> keras.Model:
     """It reads the mean of the tokens, which needs less training than the first token does."""
+    if hasattr(backbone, "pooled_dense"):  # it serves the first token only
+        backbone.pooled_dense.trainable = False
     tokens = backbone(backbone.input)
     tokens = tokens["sequence_output"] if isinstance(tokens, dict) else tokens
     is_real = keras.ops.cast(backbone.input["padding_mask"], "bool")
@@ -114,6 +122,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     option("--model", default=MODEL, help="a name on Hugging Face, or a folder")
     option("--lora", type=int, metavar="RANK", help="train LoRA factors, and freeze the rest")
     option("--quantize", type=str.lower, choices=["int8", "int4"], help="needs --lora")
+    option("--strategy", type=str.lower, choices=STRATEGIES, help="by default, one without backprop")
     option("--steps", type=int, default=STEPS)
     option("--length", type=int, default=32, help="the tokens of a text that the model reads")
     option("--seed", type=int, default=0)
@@ -129,21 +138,24 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def wrapped(network: keras.Model, has_head: bool) -> keras_es.ESModel:
+def wrapped(network: keras.Model, has_head: bool, strategy: str | None = None) -> keras_es.ESModel:
     """Few candidates on many examples learn more than many on a few.
 
     Credit for each example pays for a new head. It gained nothing for a language model.
     """
-    if has_head:
-        return keras_es.ESModel(network, PerExampleES(population_size=2, sigma=0.1))
-    return keras_es.ESModel(network, OpenES(population_size=4, sigma=1e-3, shaping=None))
+    if strategy is None:
+        strategy = "per_example_es" if has_head else "open_es"
+    fitness = "accuracy" if has_head and strategy == "hybrid" else None
+    return keras_es.ESModel(network, STRATEGIES[strategy], fitness=fitness)
 
 
 def batch_size_for(has_head: bool) -> int:
     return 16 if has_head else 1
 
 
-def make_optimizer(steps: int, has_lora: bool, has_head: bool) -> keras.Optimizer:
+def make_optimizer(
+    steps: int, has_lora: bool, has_head: bool, strategy: str | None = None
+) -> keras.Optimizer:
     """A new head must go far. The pretrained layers' estimate is noisy, so they move little."""
 
     def decaying(kind: Any, rate: float) -> keras.Optimizer:
@@ -151,6 +163,8 @@ def make_optimizer(steps: int, has_lora: bool, has_head: bool) -> keras.Optimize
         return kind(keras.optimizers.schedules.CosineDecay(rate, steps))
 
     adam = functools.partial(decaying, keras.optimizers.Adam)
+    if strategy == "hybrid":
+        return adam(HYBRID_LORA_RATE if has_lora else 5e-5)
     if not has_head:
         return decaying(keras.optimizers.SGD, 5e-3) if has_lora else adam(2e-5)
     rest, head = adam(2e-3 if has_lora else 2e-6), {"head/.*": adam(0.02)}
@@ -189,8 +203,8 @@ def main(argv: list[str] | None = None) -> None:
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 
-    model = wrapped(network, bool(classes))
-    optimizer = make_optimizer(args.steps, bool(args.lora), bool(classes))
+    model = wrapped(network, bool(classes), args.strategy)
+    optimizer = make_optimizer(args.steps, bool(args.lora), bool(classes), args.strategy)
     loss = keras.losses.SparseCategoricalCrossentropy(True) if classes else token_loss()
     model.compile(optimizer, loss, metrics=["accuracy"] if classes else None)
     batch_size = batch_size_for(bool(classes))

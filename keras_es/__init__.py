@@ -4,6 +4,7 @@ from keras_es import callbacks, fitness, layers, optimizers, schedules, strategi
 from keras_es.chains import load_chain, save_chain
 from keras_es.model import ESModel
 from keras_es.simulation.novelty import Novelty
+from keras_es.smoothing import smoothed
 from keras_es.sparsity import Sparsity
 from keras_es.swarm import Swarm
 
@@ -20,5 +21,6 @@ __all__ = [
     "optimizers",
     "save_chain",
     "schedules",
+    "smoothed",
     "strategies",
 ]

@@ -20,7 +20,7 @@ from benchmarks.breadth import architectures, hard_layers, hard_scores
 from benchmarks.breadth.job import Job
 
 HIGHER, LOWER = 1, -1  # is better
-METHODS = {"default": "auto", "OpenES": "open_es", "rival": None}
+METHODS = {"default": "auto", "OpenES": "open_es", "hybrid": "hybrid", "rival": None}
 RIVAL_RATES = (1 / 3, 1, 3)  # times the job's. The best on the validation data is reported.
 FILES = {"energy": "energy.npz", "sp500": "sp500.csv.gz"}  # by the name of a job's argument
 

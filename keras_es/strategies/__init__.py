@@ -2,6 +2,7 @@
 
 from keras_es.strategies.ars import ARS
 from keras_es.strategies.ask_tell import Strategy
+from keras_es.strategies.hybrid import Hybrid
 from keras_es.strategies.layerwise import Layerwise
 from keras_es.strategies.local_heads import LocalHeads
 from keras_es.strategies.noisy_backprop import NoisyBackprop
@@ -17,6 +18,7 @@ __all__ = [
     "ARS",
     "PGPE",
     "SNES",
+    "Hybrid",
     "Layerwise",
     "LocalHeads",
     "NoisyBackprop",

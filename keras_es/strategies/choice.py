@@ -5,6 +5,7 @@ from collections.abc import Callable
 from keras_es.sources import Choices, Request
 from keras_es.strategies.ars import ARS
 from keras_es.strategies.base import BaseStrategy
+from keras_es.strategies.hybrid import Hybrid
 from keras_es.strategies.layerwise import Layerwise
 from keras_es.strategies.local_heads import LocalHeads
 from keras_es.strategies.noisy_backprop import NoisyBackprop
@@ -19,6 +20,7 @@ _NAMES: dict[str, Callable[[], BaseStrategy | None]] = {
     "auto": lambda: None,
     "open_es": OpenES,
     "per_example_es": PerExampleES,
+    "hybrid": Hybrid,
     "layerwise": Layerwise,
     "local_heads": LocalHeads,
     "pgpe": PGPE,
