@@ -23,107 +23,115 @@ from keras_es.sampling.adaptation import SigmaRule, harm_sums, judge_harm
 from keras_es.sampling.probing import orthogonal_signs, probe
 
 _MOST_PROBES = 64
+_MOST_SIZES = 16
 _MOST_NUMBERS = 2**22  # in the probes that are scored side by side
 _MEDIAN_SIZE_FACTOR = 2.5
 
 
 class UnitProbes(Probes):
-    """Moves each of an example's units in turn, if they are few, and else all, orthogonally."""
+    """Moves each of an example's units in turn, if they are few, and else all, orthogonally.
+
+    Where the score changes in steps, the probes that few units leave over repeat at other sizes.
+    """
 
     remark = "Each example's gradient is found by probes"
     sigma_rule = SigmaRule()
 
     def __init__(
-        self,
-        objective: Objective,
-        batch: Batch,
-        outputs: Outputs,
-        by_token: bool,
-        side_by_side: bool,
+        self, objective: Objective, batch: Batch, outputs: Outputs, side_by_side: bool
     ) -> None:
-        """`by_token`: each position of the units has a score that depends on it alone."""
         self._objective = objective
-        self._row_axes = 2 if by_token else 1
-        self._has_steps = False
-        self.pairs = min(sum(self._count_units(outputs.units)), _MOST_PROBES)
-        numbers = 2 * self.pairs * sum(math.prod(units.shape) for units in outputs.units)
+        self._has_steps = self._changes_in_steps(batch, outputs)
+        unit_count = sum(_count_units(units) for units in outputs.units)
+        self._sizes = 1
+        if self._has_steps:
+            self._sizes = max(min(_MOST_PROBES // unit_count, _MOST_SIZES), 1)
+        self.pairs = min(self._sizes * unit_count, _MOST_PROBES)
+        numbers = 2 * self.pairs * int(batch.size) * unit_count
         is_vectorized = side_by_side and numbers <= _MOST_NUMBERS
         self._map = backend.vectorized_map if is_vectorized else backend.map_rows
-        self._has_steps = self._changes_in_steps(batch, outputs)
 
     def run(self, batch: Batch, outputs: Outputs, key: Key, sigma: Tensor) -> Probed:
-        counts = self._count_units(outputs.units)
-        row_shape = ops.shape(outputs.units[0])[: self._row_axes]
-        rows = math.prod(row_shape)
-        dtype = outputs.units[0].dtype
-        factors = ops.ones((rows, 1), dtype)
+        # All ends' units are laid end to end, as (examples, units), and so are their probes.
+        centre = _join(outputs.units)
+        examples = ops.shape(centre)[0]
+        unit_count = sum(_count_units(units) for units in outputs.units)
+        spreads = [measure_spread(units) * ops.ones_like(units) for units in outputs.units]
+        steps = sigma * _join(spreads)[:, None]  # (examples, sizes, units)
         if self._has_steps:
-            factors = draw_size_factors(noise.fold_in(key, FAR_STREAM), rows, dtype)[:, None]
-        directions, signs = lay_out_probes(noise.fold_in(key, NEAR_STREAM), rows, sum(counts), dtype)
-
-        def split(values: Tensor) -> list[Tensor]:
-            """From (rows, all ends' units) to a tensor in the shape of each end's units."""
-            pieces = []
-            start = 0
-            for count, units in zip(counts, outputs.units, strict=True):
-                pieces.append(ops.reshape(values[:, start : start + count], ops.shape(units)))
-                start += count
-            return pieces
-
-        sizes = [sigma * measure_spread(units) for units in outputs.units]
+            size_key = noise.fold_in(key, FAR_STREAM)
+            steps *= draw_size_factors(size_key, examples, self._sizes, steps.dtype)[..., None]
+        directions, signs = lay_out_probes(
+            noise.fold_in(key, NEAR_STREAM), examples, self._sizes * unit_count, steps.dtype
+        )
+        steps *= ops.reshape(signs, (-1, self._sizes, unit_count))
 
         def move(direction: Tensor) -> list[Tensor]:
-            steps = split(factors * signs * direction)
-            return [u + size * step for u, size, step in zip(outputs.units, sizes, steps, strict=True)]
+            movement = ops.sum(steps * ops.reshape(direction, (self._sizes, unit_count)), 1)
+            return _split(centre + movement, outputs.units)
 
         def score(direction: Tensor) -> Tensor:
             return self._score(batch, outputs, move(direction))
 
         clean_scores = self._score(batch, outputs, outputs.units)
         result = probe(functools.partial(self._map, score), directions, clean_scores)
-        pieces = split(result.gradients * signs / factors)
-        gradients = [piece / size for piece, size in zip(pieces, sizes, strict=True)]
+        gradients = ops.mean(ops.reshape(result.gradients, ops.shape(steps)) / steps, 1)
         harm = judge_harm(harm_sums(result.scores, clean_scores))
         with outputs.scope():
             predictions = outputs.predict(move(directions[0]))
         return Probed(
-            linearization=Linearization(gradients, outputs.units),
+            linearization=Linearization(_split(gradients, outputs.units), outputs.units),
             harm=harm._replace(score_has_jumps=self._has_steps),
             noise=measure_change(predictions, outputs.predictions),
         )
 
-    def _count_units(self, units_by_end: list[Tensor]) -> list[int]:
-        """For each end, how many units one row has."""
-        return [math.prod(ops.shape(units)[self._row_axes :]) for units in units_by_end]
-
     def _score(self, batch: Batch, outputs: Outputs, units: list[Tensor]) -> Tensor:
-        """A score for each row, if the ends had these units."""
+        """Each example's score, if the ends had these units."""
         with outputs.scope():
-            predictions = outputs.predict(units)
-            if self._row_axes == 2:
-                scores = self._objective.per_token(batch, predictions)
-            else:
-                scores = self._objective.per_example(batch, predictions)
-        return ops.ravel(ops.cast(scores, units[0].dtype))
+            scores = self._objective.per_example(batch, outputs.predict(units))
+        return ops.cast(scores, units[0].dtype)
 
     def _changes_in_steps(self, batch: Batch, outputs: Outputs) -> bool:
-        """Whether a small movement, around random units, leaves most rows' scores as they are."""
+        """Whether a small movement, around random units, leaves most scores as they are."""
         shapes = [tuple(units.shape) for units in outputs.units]
-        first = noise.draw_one(noise.key_of(0), shapes, "gaussian")
-        second = noise.draw_one(noise.key_of(1), shapes, "gaussian")
-        nudged = [units + 2.0**-6 * step for units, step in zip(first, second, strict=True)]
-        is_same = self._score(batch, outputs, first) == self._score(batch, outputs, nudged)
+        centres = noise.draw_one(noise.key_of(0), shapes, "gaussian")
+        steps = noise.draw_one(noise.key_of(1), shapes, "gaussian")
+        nudged = [centre + 2.0**-6 * step for centre, step in zip(centres, steps, strict=True)]
+        is_same = self._score(batch, outputs, centres) == self._score(batch, outputs, nudged)
         return float(ops.mean(ops.cast(is_same, "float32"))) > 0.5
 
 
-def draw_size_factors(key: Key, rows: Tensor, dtype: str) -> Tensor:
-    uniform = noise.uniform_each(noise.fold_in(key, ops.arange(rows, dtype="int")))
-    return _MEDIAN_SIZE_FACTOR * ops.sqrt(ops.cast(uniform / (1 - uniform), dtype))
+def _count_units(units: Tensor) -> int:
+    """How many one example has."""
+    return math.prod(ops.shape(units)[1:])
 
 
-def lay_out_probes(key: Key, rows: Tensor, units: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+def _join(tensors: list[Tensor]) -> Tensor:
+    """From (examples, ...) for each end to (examples, all their units)."""
+    return ops.concatenate([ops.reshape(x, (-1, _count_units(x))) for x in tensors], 1)
+
+
+def _split(joined: Tensor, like: list[Tensor]) -> list[Tensor]:
+    """The reverse of `_join(like)`."""
+    pieces = []
+    start = 0
+    for units in like:
+        end = start + _count_units(units)
+        pieces.append(ops.reshape(joined[:, start:end], ops.shape(units)))
+        start = end
+    return pieces
+
+
+def draw_size_factors(key: Key, examples: Tensor, count: int, dtype: str) -> Tensor:
+    offsets = noise.uniform_each(noise.fold_in(key, ops.arange(examples, dtype="int")))
+    below = ops.arange(count, dtype="float32") + offsets[:, None]
+    above = ops.arange(count - 1, -1, -1, dtype="float32") + (1 - offsets[:, None])
+    return _MEDIAN_SIZE_FACTOR * ops.sqrt(ops.cast(below / above, dtype))
+
+
+def lay_out_probes(key: Key, examples: Tensor, units: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
     if isinstance(units, int) and units <= _MOST_PROBES:
-        return ops.eye(units, dtype=dtype), ops.ones((1,), dtype)
+        return ops.eye(units, dtype=dtype), ops.ones((1, units), dtype)
     directions = orthogonal_signs(_MOST_PROBES, ops.arange(units, dtype="int"), dtype)
-    signs = noise.draw_row_signs(key, rows, units)
-    return directions, ops.cast(signs, dtype)
+    rows = noise.draw_row_signs(key, examples, units)
+    return directions, ops.cast(rows, dtype)

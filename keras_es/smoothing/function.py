@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -17,9 +18,10 @@ from keras_es.core.compat import Scope
 from keras_es.core.trees import zero_non_finite
 from keras_es.sampling import noise
 from keras_es.smoothing.blocks import Blocks, choose_draw, draw_at_scales, find_blocks
-from keras_es.smoothing.floats import list_floats, replace_floats, to_float32_array
+from keras_es.smoothing.floats import is_float_tensor, list_floats, replace_floats, to_float32_array
 from keras_es.smoothing.jacobian import (
     PAIRS,
+    WEIGHT_WIDTH_FACTOR,
     WIDTH,
     Probing,
     add_gradient,
@@ -31,7 +33,11 @@ _UNKNOWN_SIDE = 7  # in a trial, for a side that the trace does not know
 
 
 class NoiseStreams:
-    """Hands out a key to each set of probes in a pass that is being differentiated."""
+    """Hands out a key to each set of probes in a pass that is being differentiated.
+
+    Attributes:
+        served: How each `smoothed` function has been probed, by its name.
+    """
 
     _active: contextvars.ContextVar["NoiseStreams | None"] = contextvars.ContextVar(
         "noise_streams", default=None
@@ -40,6 +46,7 @@ class NoiseStreams:
     def __init__(self, key: Key) -> None:
         self._key = key
         self._count = 0
+        self.served: list[tuple[str, Probing]] = []
 
     def next_key(self) -> Key:
         self._count += 1
@@ -83,8 +90,9 @@ def smoothed(
     Args:
         fn: A function in `keras.ops`. Each floating-point tensor among its arguments gets a
             gradient, and any tensor that it needs must be among them.
-        width: How far a probe moves an argument, over that argument's standard deviation. Probes
-            that change next to nothing grow until they do. Defaults to `0.5`.
+        width: How far a probe moves an argument, over that argument's standard deviation. A
+            variable, such as a kernel, is moved four times as far. Probes that change next to
+            nothing grow until they do. Defaults to `0.5`.
         pairs: The most mirrored pairs of probes. One serves a function that acts on each unit
             alone. Defaults to `8`.
 
@@ -102,6 +110,7 @@ class Smoothed:
     def __init__(self, fn: Callable[..., Tree], width: float, pairs: int) -> None:
         if not callable(fn):
             raise TypeError(f"`fn` must be a function in `keras.ops`. Received: fn={fn!r}")
+        self.name = getattr(fn, "__name__", type(fn).__name__)
         self._function = fn
         self._width = checks.positive("width", width)
         self._pairs = checks.integer("pairs", pairs, minimum=1)
@@ -112,14 +121,20 @@ class Smoothed:
             return keras.layers.Lambda(self, arguments=kwargs)(*args)
         arguments = keras.tree.map_structure(_read_variable, (args, kwargs))
         inputs = list_floats(arguments)
+        widths = self._list_widths((args, kwargs), arguments)
         constants = [ops.stop_gradient(x) for x in inputs]
         results = self._run(arguments, constants)
         outputs = list_floats(results)
         for output_index in range(len(outputs)):
             for input_index, x in enumerate(inputs):
-                link = _Link(self, arguments, input_index, output_index)
+                link = _Link(self, arguments, input_index, output_index, widths[input_index])
                 outputs[output_index] = link.add_gradient(x, outputs[output_index], constants)
         return replace_floats(results, outputs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """With a `__get__`, Python would take this for a built-in function without a signature."""
+        return inspect.signature(self.__call__)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Tree]:
         """Lets it decorate a method."""
@@ -134,6 +149,16 @@ class Smoothed:
         function = keras.saving.deserialize_keras_object(config["fn"])
         return cls(function, config["width"], config["pairs"])
 
+    def _list_widths(self, given: Tree, arguments: Tree) -> list[float]:
+        """The width for each floating-point tensor in `arguments`, which were read from `given`."""
+        widths = []
+        for leaf, read in zip(keras.tree.flatten(given), keras.tree.flatten(arguments), strict=True):
+            if isinstance(leaf, keras.Variable) and is_float_tensor(read):
+                widths.append(WEIGHT_WIDTH_FACTOR * self._width)
+            elif is_float_tensor(read):
+                widths.append(self._width)
+        return widths
+
     def _run(self, arguments: Tree, inputs: list[Tensor]) -> Tree:
         """Calls the function with other values for the floating-point tensors in `arguments`."""
         args, kwargs = replace_floats(arguments, inputs)
@@ -144,12 +169,13 @@ class _Link:
     """One input and one output of one call of a smoothed function."""
 
     def __init__(
-        self, smoothed: Smoothed, arguments: Tree, input_index: int, output_index: int
+        self, smoothed: Smoothed, arguments: Tree, input_index: int, output_index: int, width: float
     ) -> None:
         self._smoothed = smoothed
         self._arguments = arguments
         self._input_index = input_index
         self._output_index = output_index
+        self._width = width
 
     def add_gradient(self, x: Tensor, output: Tensor, inputs: list[Tensor]) -> Tensor:
         """`inputs` are all the call's floating-point arguments, without their gradients."""
@@ -157,7 +183,9 @@ class _Link:
         if streams is None:  # there may never be a backward pass, so the probes wait for one
             return add_gradient(output, x, self._probe_and_pull_back, *inputs)
         function = functools.partial(self._run, self._arguments, inputs)
-        return add_probed_gradient(function, x, output, self._plan(), streams.next_key())
+        probing = self._plan()
+        streams.served.append((self._smoothed.name, probing))
+        return add_probed_gradient(function, x, output, probing, streams.next_key())
 
     def _probe_and_pull_back(self, upstream: Tensor, *inputs: Tensor) -> Tensor:
         x = inputs[self._input_index]
@@ -180,7 +208,7 @@ class _Link:
         known = self._smoothed._blocks
         if signature not in known:
             known[signature] = self._find_blocks()
-        return Probing(known[signature], self._smoothed._width, self._smoothed._pairs)
+        return Probing(known[signature], self._width, self._smoothed._pairs)
 
     def _find_blocks(self) -> Blocks:
         """Tries the function eagerly, on random arguments and random variables."""

@@ -25,6 +25,9 @@ from keras_es.smoothing.blocks import Blocks
 
 WIDTH = 0.5
 PAIRS = 8
+# A unit comes near a step for some example or other. A weight that the probes do not take across
+# one would never move again, so weights are probed this many times as far.
+WEIGHT_WIDTH_FACTOR = 4.0
 
 # The probes double in size until they change this share of the blocks, as in a layer of neurons
 # that are all far below their threshold.
@@ -51,6 +54,11 @@ class Probing(NamedTuple):
     @property
     def pairs(self) -> int:
         return min(next_power_of_two(self.blocks.size), self.most_pairs)
+
+    def describe(self) -> str:
+        if self.blocks.size == 1:
+            return "one pair of probes moves each unit alone"
+        return f"{self.pairs} pairs of probes move blocks of {self.blocks.size:,} numbers"
 
 
 class Jacobian(NamedTuple):

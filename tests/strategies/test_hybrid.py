@@ -12,6 +12,7 @@ from keras_es.strategies import Hybrid
 from tests.helpers import (
     assert_close,
     assert_identical,
+    assert_unbiased,
     autodiff,
     class_data,
     compiled,
@@ -135,7 +136,7 @@ def test_noise_on_a_layers_weights_follows_the_straight_through_gradient():
     y = np.tile(y, 10)
     kernel, bias = mean_estimate(model, x, y)
     errors = 2 * (ops.convert_to_numpy(layer(x)) - y) / y.size
-    assert cosine(kernel, x.T @ errors) > 0.6  # the weights far from a step get none
+    assert cosine(kernel, x.T @ errors) > 0.9
     assert_close([bias], [errors.sum(0)])
     (line,) = hard_parts(model)
     assert "from its weight 'kernel' to its output: 8 pairs of probes move blocks of 32" in line
@@ -175,11 +176,10 @@ def spiking():
 def test_the_layer_before_a_hard_part_learns(make_network):
     x, y = class_data(128)
     network = make_network()
-    for layer in network.layers[-2:]:  # so that only the first layer can learn
-        if not isinstance(layer, layers.RNN):
-            layer.trainable = False
-            layer.set_weights([3 * np.sign(weights) for weights in layer.get_weights()])
-    model = compiled(network, "hybrid", optimizer=keras.optimizers.Adam(0.1), loss=LOSS)
+    for weight in network.weights[2:]:  # so that only the first layer can learn
+        weight.trainable = False
+        weight.assign(3 * np.sign(weight.numpy()))
+    model = compiled(network, "hybrid", optimizer=keras.optimizers.Adam(0.1), loss=LOGITS)
     before = model.test_on_batch(x, y)
     fit_steps(model, 40, x, y)
     assert hard_parts(model)
@@ -203,8 +203,8 @@ def test_a_probed_score_has_the_gradient_of_the_same_loss(fitness):
     batch = class_data()
     network = small_network(kernel_regularizer="l2", activity_regularizer="l2")
     model = compiled(network, Hybrid(sigma=0.02), fitness=fitness, loss=None)
-    wanted = autodiff(compiled(network, "hybrid", loss=LOSS), *batch)
-    assert_close(mean_estimate(model, *batch, steps=60), wanted, 0.1)
+    wanted = autodiff(compiled(network, "hybrid", loss=LOGITS), *batch)
+    assert_unbiased(lambda step: numbers(model.estimate_gradient(*batch, step=step)), wanted)
     assert "probes" in summary_of(model)
 
 

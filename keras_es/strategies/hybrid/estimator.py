@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_es.backends import backend, derivatives
 from keras_es.backends.paths import Paths, join_paths
-from keras_es.core import Batch, Clean, Harm, Key, State, Tensor
+from keras_es.core import Batch, Clean, Key, Restore, State, Tensor
 from keras_es.objectives import NotPerExample, separable_gradient
 from keras_es.objectives.probes import Outputs, Probed
 from keras_es.preconditioning import ROWS, LayerInputs
@@ -18,7 +18,8 @@ from keras_es.sampling.adaptation import SigmaRule
 from keras_es.smoothing.function import NoiseStreams
 from keras_es.sources import Source
 from keras_es.sources.passes import BatchPass
-from keras_es.strategies.base import Estimate
+from keras_es.strategies.base import Estimate, Estimator
+from keras_es.strategies.hybrid import loss_scaling
 from keras_es.strategies.hybrid.finder import HardPartFinder
 from keras_es.strategies.hybrid.own_code import Activation, HardParts
 from keras_es.strategies.hybrid.score import plan_probes
@@ -63,17 +64,21 @@ class HybridEstimator(UnitGradientEstimator):
             self.remarks = [str(scoring.remark)]
 
         self._hard_parts = HardParts()
-        paths = self._trace_paths()
+        streams = NoiseStreams(noise.key_of(0))
+        paths = self._trace_paths(streams)
+        for name, probing in dict.fromkeys(streams.served):
+            self.remarks.append(f"The function {name} is `smoothed`: {probing.describe()}.")
         if paths.stepped:
             runs_eagerly = source.compiled.run_eagerly
             self._hard_parts = HardPartFinder(
                 source.pure, source.batch, strategy.width, int(strategy.pairs), runs_eagerly
             ).find()
         if self._hard_parts.by_operation:
-            paths = self._trace_paths()
+            paths = self._trace_paths(streams)
         self._refuse_unreached_weights(paths)
-        self.remarks += self._describe_hard_parts()
+        self.remarks += self._hard_parts.describe()
 
+        self._scales_loss = loss_scaling.is_needed(source.pure.network)
         footprint = source.measure_footprint(None, strategy.decorrelate, [])
         self.layout = source.choose_layout(footprint, None, None)
         single = source.analysis.single
@@ -88,6 +93,16 @@ class HybridEstimator(UnitGradientEstimator):
     def sigma_rule(self) -> SigmaRule:
         probes = self._problem.probes
         return probes.sigma_rule if probes else SigmaRule()
+
+    def init(self, state: State, restore: Restore, is_new: bool) -> State:
+        if not self._scales_loss:
+            return state
+        return state.with_extras(loss_scale=restore("loss_scale", loss_scaling.init()))
+
+    def unbiased(self) -> Estimator:
+        estimator = copy.copy(self)
+        estimator._scales_loss = False  # or an overflow would be hidden as a gradient of zero
+        return estimator
 
     # One step.
 
@@ -104,10 +119,17 @@ class HybridEstimator(UnitGradientEstimator):
             probed = self._probe_score(clean, state, sigma)
             loss = -clean.score if probed is None else _linearize_loss(clean, probed)
             input_rows = [record.sample_input_rows(ROWS) for record in clean.records]
+            if self._scales_loss:
+                loss = ops.cast(loss, "float32") * state.extras["loss_scale"]
             return loss, _Findings(clean.result, clean.observed(traced_state), input_rows, probed)
 
         # The copies keep TensorFlow from recording the probes, which read the state's own weights.
         gradients, found = backend.gradient(compute_loss, [ops.copy(w) for w in state.weights])
+        extras = {}
+        if self._scales_loss:
+            gradients, extras["loss_scale"] = loss_scaling.unscale(
+                gradients, state.extras["loss_scale"]
+            )
         deferred.result = found.result
         deferred.seen = found.observed
         layer_inputs = []
@@ -117,6 +139,7 @@ class HybridEstimator(UnitGradientEstimator):
             gradients=gradients,
             scores=ops.zeros((0,)),
             has_finite_score=ops.isfinite(found.result.score),
+            extras=extras,
             passes=np.uint32(1),
             layer_inputs=layer_inputs,
             is_flat=False,
@@ -155,14 +178,14 @@ class HybridEstimator(UnitGradientEstimator):
 
     # The first batch.
 
-    def _trace_paths(self) -> Paths:
+    def _trace_paths(self, streams: NoiseStreams) -> Paths:
         """The paths from the weights to what is differentiated. Regularisers do not count."""
         source = self.source
         weights, buffers = backend.read((source.pure.weights, source.pure.buffers))
         key = noise.key_of(0)
 
         def list_targets(weights: list[Tensor]) -> list[Tensor]:
-            with self._hard_parts.smoothing(NoiseStreams(key)):
+            with self._hard_parts.smoothing(streams):
                 with source.pure.scope(list(weights), buffers, source.pure.random_state(key)) as scope:
                     with self._problem.ends.noting() as units:
                         predictions = source.pure.run(source.batch.x, {})
@@ -189,18 +212,6 @@ class HybridEstimator(UnitGradientEstimator):
             )
 
     # The summary.
-
-    def _describe_hard_parts(self) -> list[str]:
-        lines = []
-        for operation, by_ranks in self._hard_parts.by_operation.items():
-            for hard_code in by_ranks.values():
-                for part in hard_code.parts:
-                    size = part.probing.blocks.size
-                    probes = f"{part.probing.pairs} pairs of probes move blocks of {size:,} numbers"
-                    if size == 1:
-                        probes = "one pair of probes moves each unit alone"
-                    lines.append(f"No derivative in {operation.name}, {part.description}: {probes}.")
-        return lines or ["No part of the network needs noise."]
 
     def describe(self, layer: keras.Layer, indices: set[int]) -> str:
         return "derivatives"

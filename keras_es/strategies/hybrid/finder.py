@@ -25,7 +25,7 @@ from keras_es.sampling import noise
 from keras_es.smoothing.blocks import Draw, choose_draw, draw_at_scales, find_blocks
 from keras_es.smoothing.floats import is_float_tensor, list_floats, replace_floats, to_float32_array
 from keras_es.smoothing.function import NoiseStreams
-from keras_es.smoothing.jacobian import Probing
+from keras_es.smoothing.jacobian import WEIGHT_WIDTH_FACTOR, Probing
 from keras_es.strategies.hybrid.own_code import (
     Activation,
     HardCode,
@@ -238,12 +238,13 @@ class HardPartFinder:
         draw = choose_draw(function, self._draws(recorded, source))
         if has_derivative and _has_useful_derivative(link, draw, dtype):
             return None
-        has_rows = _weight_at(recorded, source) is None
-        blocks = find_blocks(function, draw, has_rows)
+        is_weight = _weight_at(recorded, source) is not None
+        blocks = find_blocks(function, draw, has_rows=not is_weight)
+        width = WEIGHT_WIDTH_FACTOR * self._width if is_weight else self._width
         x = draw()
         numbers = 2 * self._pairs * max(x.size, function(x).size)
         side_by_side = not self._runs_eagerly and numbers <= _MOST_NUMBERS
-        return Probing(blocks, self._width, self._pairs, side_by_side)
+        return Probing(blocks, width, self._pairs, side_by_side)
 
     def _draws(self, recorded: _Recorded, source: int) -> Iterator[Draw]:
         """Ways to draw values for a source. Made-up ones let a resumed run find the same parts."""

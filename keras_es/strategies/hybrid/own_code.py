@@ -236,6 +236,16 @@ class HardParts:
         self._activations = activations
         self.by_operation: dict[Operation, dict[tuple[int, ...], HardCode]] = {}
 
+    def describe(self) -> list[str]:
+        """A sentence on each part, for the summary."""
+        lines = []
+        for operation, by_ranks in self.by_operation.items():
+            for hard_code in by_ranks.values():
+                for part in hard_code.parts:
+                    place = f"{operation.name}, {part.description}"
+                    lines.append(f"No derivative in {place}: {part.probing.describe()}.")
+        return lines
+
     @contextlib.contextmanager
     def installing_activations(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:

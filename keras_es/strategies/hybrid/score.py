@@ -15,9 +15,9 @@ from keras_es.smoothing.floats import is_float_tensor, list_floats, replace_floa
 from keras_es.sources.data import DataSource
 from keras_es.sources.scoring import Scoring, _make_probed_scoring
 
-_TRIALS = 4  # at each scale
-_TRIAL_WIDTH = 1 / 8
-_MOST_UNEXPLAINED = 0.05  # of the energy of the loss's changes
+_TRIALS = 8  # at each scale
+_TRIAL_WIDTH = 1 / 16
+_MOST_UNEXPLAINED = 0.1  # of the energy of the loss's changes
 
 
 def plan_probes(source: DataSource) -> Scoring | None:
@@ -52,7 +52,7 @@ def _plan_for_quick_score(source: DataSource) -> Scoring:
     units = finder.units_of(ends)
     outputs = Outputs(source.predictions, units, predict, Trials(pure, batch).scope)
     objective = source.problem.objective
-    probes = UnitProbes(objective, batch, outputs, False, not source.compiled.run_eagerly)
+    probes = UnitProbes(objective, batch, outputs, not source.compiled.run_eagerly)
     return _make_probed_scoring(probes, ends, units)
 
 

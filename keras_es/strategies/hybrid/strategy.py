@@ -35,7 +35,8 @@ class Hybrid(BaseStrategy):
             number, or a Keras `LearningRateSchedule` over steps. Defaults to `None`: it starts at
             0.3, and is adapted to the scores.
         width: How far the probes of a hard part move its input, over that input's standard
-            deviation. Probes that change next to nothing grow until they do. Defaults to `0.5`.
+            deviation. Weights are moved four times as far. Probes that change next to nothing grow
+            until they do. Defaults to `0.5`.
         pairs: The most mirrored pairs of probes for a hard part. One serves a part that acts on
             each unit alone. Defaults to `8`.
         decorrelate: Whether each layer's gradient is preconditioned, as under `PerExampleES`.
