@@ -142,6 +142,7 @@ CASES_ON_JAX = {
         "-4",
         "local_heads",
         "noisy_backprop",
+        "hybrid",
         "swarm",
     ),
     "strategies/test_contract.py::test_every_strategy_converges": EVERY_CASE,

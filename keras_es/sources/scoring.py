@@ -17,6 +17,7 @@ from keras_es.objectives.check import ObjectiveCheck
 from keras_es.objectives.example_probes import ExampleProbes
 from keras_es.objectives.host_scorer import HostScorer
 from keras_es.objectives.probes import Outputs, Probes
+from keras_es.objectives.unit_probes import UnitProbes
 
 
 class Scoring(NamedTuple):
@@ -59,21 +60,34 @@ class ScoringPlanner(NamedTuple):
             self.check.check_per_example(objective)
         except NotPerExample:
             return self._plan_for_batch(objective)
-        if isinstance(scorer, HostScorer):
-            return self._plan_for_solver(scorer)
-        return Scoring()
-
-    def _plan_for_solver(self, scorer: HostScorer) -> Scoring:
-        """A NumPy score of each example is probed, if the network has ends that allow it."""
-        finder = EndFinder(self.pure, self.batch)
+        if not isinstance(scorer, HostScorer):
+            return Scoring()
         try:
-            ends = finder.find()
-            if not finder.keeps_rows_apart(ends):
-                raise NoEnds("the network mixes examples after its last trainable layer")
+            return self._plan_for_examples(objective, scorer)
         except NoEnds as reason:
             return Scoring(remark=f"The fitness scores every candidate, since {reason}.")
-        probes = ExampleProbes(scorer, self.side_by_side)
-        return _make_probed_scoring(probes, ends, finder.units_of(ends))
+
+    def plan_probes(self, objective: Objective, scorer: Scorer | None) -> Scoring:
+        """As `plan`, but every kind of score is probed. It may also raise `NoEnds`."""
+        try:
+            self.check.check_per_example(objective)
+        except NotPerExample:
+            return self._plan_for_batch(objective)
+        return self._plan_for_examples(objective, scorer)
+
+    def _plan_for_examples(self, objective: Objective, scorer: Scorer | None) -> Scoring:
+        """A score of each example is probed; or this raises `NoEnds`."""
+        finder = EndFinder(self.pure, self.batch)
+        ends = finder.find()
+        if not finder.keeps_rows_apart(ends):
+            raise NoEnds("the network mixes examples after its last trainable layer")
+        outputs = self._make_outputs(finder, ends)
+        probes: Probes
+        if isinstance(scorer, HostScorer):
+            probes = ExampleProbes(scorer, self.side_by_side)
+        else:
+            probes = UnitProbes(objective, self.batch, outputs, self.side_by_side)
+        return _make_probed_scoring(probes, ends, outputs.units)
 
     def _plan_for_batch(self, objective: Objective) -> Scoring:
         """A score of the whole batch is probed; or this raises `NotPerExample`."""
@@ -87,16 +101,17 @@ class ScoringPlanner(NamedTuple):
             ends = finder.find()
         except NoEnds as reason:
             raise NotPerExample(f"the score is of the whole batch, and {reason}") from None
+        outputs = self._make_outputs(finder, ends)
+        probes = BatchProbes(objective, self.batch, outputs, self.side_by_side)
+        return _make_probed_scoring(probes, ends, outputs.units)
 
+    def _make_outputs(self, finder: EndFinder, ends: Ends) -> Outputs:
         def predict(units: list[Tensor]) -> Tree:
             with ends.replacing(units):
                 return self.pure.run(self.batch.x, {})
 
-        units = finder.units_of(ends)
         trials = Trials(self.pure, self.batch)
-        outputs = Outputs(self.predictions, units, predict, trials.scope)
-        probes = BatchProbes(objective, self.batch, outputs, self.side_by_side)
-        return _make_probed_scoring(probes, ends, units)
+        return Outputs(self.predictions, finder.units_of(ends), predict, trials.scope)
 
     def _reads_weights(self, objective: Objective) -> bool:
         """Whether the score, even without its penalties, reads a trainable weight."""

@@ -20,6 +20,7 @@ CASES = {
     "random_walk": {"strategy": "random_walk", "swarm": Swarm(walkers=4)},
     "local_heads": {"strategy": "local_heads"},
     "noisy_backprop": {"strategy": "noisy_backprop"},
+    "hybrid": {"strategy": "hybrid"},
     "swarm": {"strategy": strategies.OpenES(population_size=4), "swarm": Swarm(walkers=3)},
 }
 BATCH = 48
@@ -40,7 +41,8 @@ def on_devices(count):
 
 def model_for(case, normalizes=True, **options):
     keras.utils.set_random_seed(0)
-    body = [layers.Dense(20, "tanh"), *[layers.BatchNormalization()] * normalizes, layers.Dense(3)]
+    activation = keras.ops.sign if case == "hybrid" else "tanh"
+    body = [layers.Dense(20, activation), *[layers.BatchNormalization()] * normalizes, layers.Dense(3)]
     network = keras.Sequential([keras.Input((4,)), *body])
     optimizer = keras.optimizers.SGD(0.02, momentum=0.5)
     return compiled(network, optimizer=optimizer, metrics=["mae"], **CASES[case], **options)

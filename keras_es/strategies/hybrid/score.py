@@ -1,22 +1,23 @@
 """Settles whether the score has a derivative, and otherwise how it is probed."""
 
+from collections.abc import Callable
+
 import keras
 import numpy as np
 from keras import ops
 
 from keras_es.backends import backend, derivatives
 from keras_es.core import Tensor, Tree
-from keras_es.graph.ends import EndFinder, NoEnds
+from keras_es.graph.ends import NoEnds
 from keras_es.graph.trials import Trials
-from keras_es.objectives import NotPerExample
-from keras_es.objectives.probes import Outputs
-from keras_es.objectives.unit_probes import UnitProbes
+from keras_es.objectives import NotPerExample, Objective
 from keras_es.smoothing.floats import is_float_tensor, list_floats, replace_floats, to_float32_array
 from keras_es.sources.data import DataSource
-from keras_es.sources.scoring import Scoring, _make_probed_scoring
+from keras_es.sources.scoring import Scoring, ScoringPlanner
 
-_TRIALS = 8  # at each scale
-_TRIAL_WIDTH = 1 / 16
+_TRIALS = 8
+_TRIAL_WIDTH = 1 / 16  # narrow enough that few predictions cross a kink
+_SCALES = (1.0, 16.0)  # of the predictions that are tried
 _MOST_UNEXPLAINED = 0.1  # of the energy of the loss's changes
 
 
@@ -25,40 +26,24 @@ def plan_probes(source: DataSource) -> Scoring | None:
 
     A fitness is always probed, since it may fail or jump where no trial has looked.
     """
-    if source.request.scorer is None and _has_derivative(source):
+    objective = source.problem.objective
+    if source.request.scorer is None and _has_derivative(source, objective):
         return None
+    side_by_side = not source.compiled.run_eagerly
+    planner = ScoringPlanner(
+        source.pure, source.batch, source.predictions, source.check, side_by_side
+    )
     try:
-        scoring = source.plan_scoring(source.problem.objective, source.request.scorer)
-        return scoring if scoring.probes else _plan_for_quick_score(source)
+        return planner.plan_probes(objective, source.request.scorer)
     except (NotPerExample, NoEnds) as reason:
         raise ValueError(
-            f"`Hybrid` probes the score at the last layer's units, and cannot here, since {reason}. "
-            "Use `strategy='auto'`, which takes any objective."
+            "`Hybrid` probes the score at the last layer's units, and cannot here, since "
+            f"{reason}. Use `strategy='auto'`, which takes any objective."
         ) from None
 
 
-def _plan_for_quick_score(source: DataSource) -> Scoring:
-    pure = source.pure
-    batch = source.batch
-    finder = EndFinder(pure, batch)
-    ends = finder.find()
-    if not finder.keeps_rows_apart(ends):
-        raise NoEnds("the network mixes examples after its last trainable layer")
-
-    def predict(units: list[Tensor]) -> Tree:
-        with ends.replacing(units):
-            return pure.run(batch.x, {})
-
-    units = finder.units_of(ends)
-    outputs = Outputs(source.predictions, units, predict, Trials(pure, batch).scope)
-    objective = source.problem.objective
-    probes = UnitProbes(objective, batch, outputs, not source.compiled.run_eagerly)
-    return _make_probed_scoring(probes, ends, units)
-
-
-def _has_derivative(source: DataSource) -> bool:
-    """Whether the loss changes with the predictions as its derivative says."""
-    objective = source.problem.objective
+def _has_derivative(source: DataSource, objective: Objective) -> bool:
+    """Whether the score changes with the predictions as its derivative says."""
     trials = Trials(source.pure, source.batch)
     leaves = keras.tree.flatten(source.predictions)
 
@@ -77,26 +62,41 @@ def _has_derivative(source: DataSource) -> bool:
 
     # A loss with a comparison in it may still be continuous, as Huber's is.
     arrays = [to_float32_array(leaf) for leaf in list_floats(leaves)]
+    shapes = [array.shape for array in arrays]
+
+    def score_outputs(outputs: list[Tensor]) -> Tensor:
+        return score(replace_floats(leaves, outputs))
+
+    def score_logits(logits: list[Tensor]) -> Tensor:
+        return score_outputs([ops.sigmoid(logit) for logit in logits])
+
     are_probabilities = all(np.all((array >= 0) & (array <= 1)) for array in arrays)
+    if are_probabilities:
+        return _follows_derivative(score_logits, shapes, 1.0)
+    return all(_follows_derivative(score_outputs, shapes, scale) for scale in _SCALES)
 
-    def score_at(points: list[Tensor]) -> tuple[Tensor, Tree]:
-        if are_probabilities:
-            points = [ops.sigmoid(point) for point in points]
-        return score(replace_floats(leaves, points)), ()
 
+def _follows_derivative(
+    score: Callable[[list[Tensor]], Tensor], shapes: list[tuple[int, ...]], scale: float
+) -> bool:
+    """Compares central differences around random inputs of this size with the derivative there."""
     rng = np.random.default_rng(0)
-    for scale in (1,) if are_probabilities else (1, 16):
-        changes = []
-        errors = []
-        for _ in range(_TRIALS):
-            centres = [scale * rng.standard_normal(array.shape, "float32") for array in arrays]
-            steps = [scale * _TRIAL_WIDTH * rng.standard_normal(a.shape, "float32") for a in arrays]
-            above, _ = score_at([ops.array(c + s) for c, s in zip(centres, steps, strict=True)])
-            below, _ = score_at([ops.array(c - s) for c, s in zip(centres, steps, strict=True)])
-            gradients, _ = backend.gradient(score_at, [ops.array(centre) for centre in centres])
-            predicted = sum(np.sum(to_float32_array(g) * s) for g, s in zip(gradients, steps, strict=True))
-            changes.append(float(above - below) / 2)
-            errors.append(changes[-1] - predicted)
-        if np.nansum(np.square(errors)) > _MOST_UNEXPLAINED * np.nansum(np.square(changes)):
-            return False
-    return True
+
+    def score_alone(inputs: list[Tensor]) -> tuple[Tensor, Tree]:
+        return score(inputs), ()
+
+    changes = []
+    errors = []
+    for _ in range(_TRIALS):
+        centres = [ops.array(rng.normal(0, scale, shape), "float32") for shape in shapes]
+        steps = [ops.array(rng.normal(0, scale * _TRIAL_WIDTH, shape), "float32") for shape in shapes]
+        above = score(keras.tree.map_structure(ops.add, centres, steps))
+        below = score(keras.tree.map_structure(ops.subtract, centres, steps))
+        change = float(above - below) / 2
+        gradients, _ = backend.gradient(score_alone, centres)
+        predicted = 0.0
+        for gradient, step in zip(gradients, steps, strict=True):
+            predicted += float(ops.sum(gradient * step))
+        changes.append(change)
+        errors.append(change - predicted)
+    return bool(np.nansum(np.square(errors)) <= _MOST_UNEXPLAINED * np.nansum(np.square(changes)))
