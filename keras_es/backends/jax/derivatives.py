@@ -9,8 +9,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from keras_es.backends.paths import Edge, Paths, edge_of_body, follow_paths
 from keras_es.core import Tensor, compat
 
+_CALLBACKS = frozenset({"pure_callback", "io_callback"})
 # These have a derivative of zero, or none.
-_FLAT = frozenset({"sign", "round", "floor", "ceil", "pure_callback", "io_callback"})
+_FLAT = frozenset({"sign", "round", "floor", "ceil", *_CALLBACKS})
 # These have a derivative that someone wrote, whatever their bodies do.
 _CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
@@ -28,15 +29,20 @@ def trace_paths(
 def _follow_jaxpr(jaxpr: Jaxpr) -> list[Paths]:
     """Each value goes by the `id` of its variable."""
     edges: list[Edge] = []
+    before_stop = {}
     for equation in jaxpr.eqns:
-        if equation.primitive.name != "stop_gradient":
-            edges.extend(_list_edges(equation))
+        reads = [id(x) for x in equation.invars]
+        if equation.primitive.name == "stop_gradient":
+            before_stop[id(equation.outvars[0])] = reads[0]
+            continue
+        if equation.primitive.name in _CALLBACKS:  # such a stop only keeps JAX from raising
+            reads = [before_stop.get(name, name) for name in reads]
+        edges.extend(_list_edges(equation, reads))
     return follow_paths([id(x) for x in jaxpr.invars], edges, [id(x) for x in jaxpr.outvars])
 
 
-def _list_edges(equation: JaxprEqn) -> Iterator[Edge]:
+def _list_edges(equation: JaxprEqn, reads: list[int]) -> Iterator[Edge]:
     name = equation.primitive.name
-    reads = [id(x) for x in equation.invars]
     inner_paths = []
     if name not in _CUSTOM:
         for body in jaxprs_in_params(equation.params):
