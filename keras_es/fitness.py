@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from keras_es.core import checks
 
-__all__ = ["BlackBox", "Gym", "Minimize", "NumPy"]
+__all__ = ["BlackBox", "Gym", "Minimize", "NumPy", "Rollout"]
 
 BEHAVIORS = ("final_state", "reward_to_go")
 MOST_WORKERS = {"processes": 1024, "ray": 100_000}  # by the engine
@@ -203,3 +203,71 @@ class Gym(OnWorkers):
             checks.choice("behavior", self.behavior, BEHAVIORS)
         checks.positive("action_noise", self.action_noise, or_zero=True)
         super().__post_init__()
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    """The return in a simulator that is written in `keras.ops`, and runs inside the compiled step.
+
+    Both functions work on a batch of episodes, so each tensor has a row for each. Their `seed` is a
+    `keras.random.SeedGenerator`, and all candidates of a step get the same numbers from it. On JAX
+    they may be any pure JAX functions, and `seed.next()` gives them a key.
+
+    An episode fails if a reward, an observation or an output of the network is NaN. An RNN with
+    `stateful=True` starts afresh in each episode. Train with
+    `model.fit(epochs=, steps_per_epoch=)`.
+
+    ```python
+    def reset(episodes, seed):
+        position = keras.random.normal((episodes, 4), seed=seed)
+        return position, position
+
+
+    def step(position, outputs, seed):
+        position = position + 0.1 * keras.ops.tile(outputs, (1, 2))
+        distance = keras.ops.norm(position, axis=1)
+        return position, position, -distance, distance < 0.1
+
+
+    homing = keras_es.fitness.Rollout(reset, step, max_steps=20, episodes=4)
+    model = keras_es.ESModel(policy, fitness=homing)
+    ```
+
+    Args:
+        reset: A function `(episodes, seed)` that returns `(state, observation)`. Each is a tensor,
+            or several in tuples, lists and dicts. The network takes an observation of several parts
+            as inputs of that structure, or, if it has one input, all in one vector.
+        step: A function `(state, outputs, seed)` that returns `(state, observation, reward, done)`.
+            `outputs` are the network's. The state and the observation keep their form.
+        max_steps: Episodes are cut off after this many steps, at most 10^7.
+        episodes: How many episodes a candidate's score is the mean of, at most 10,000.
+            Defaults to `8`.
+        normalize: As in `Gym`. Defaults to `True`.
+        behavior: What `Novelty` and a `Swarm` compare: `"final_state"` (the default), which is the
+            last observation, `"reward_to_go"`, or a function of the last `state` that gives a row
+            for each episode.
+    """
+
+    reset: Callable[[int, Any], Any]
+    step: Callable[[Any, Any, Any], Any]
+    _: dataclasses.KW_ONLY
+    max_steps: int
+    episodes: int = 8
+    normalize: bool = True
+    behavior: str | Callable[[Any], Any] = "final_state"
+
+    def __post_init__(self) -> None:
+        for name, arguments in (("reset", "episodes, seed"), ("step", "state, outputs, seed")):
+            if not callable(getattr(self, name)):
+                raise TypeError(
+                    f"`{name}` must be a function ({arguments}). "
+                    f"Received: {name}={getattr(self, name)!r}"
+                )
+        checks.integer("max_steps", self.max_steps, minimum=1, maximum=10**7)
+        checks.integer("episodes", self.episodes, minimum=1, maximum=10_000)
+        checks.choice("normalize", self.normalize, (True, False))
+        if not callable(self.behavior):
+            checks.choice("behavior", self.behavior, BEHAVIORS)
+
+
+Simulator: TypeAlias = BlackBox | Gym | Rollout

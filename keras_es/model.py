@@ -294,7 +294,8 @@ class ESModel(Trainer):
         """A plain Keras model from a batch of raw observations to their actions.
 
         For a `Gym` it holds a copy of the network, the encoding of choices as one-hot vectors, and
-        the choice or clipping of the action. For a `BlackBox` it is a copy of the network.
+        the choice or clipping of the action. For a `BlackBox` or a `Rollout` it is a copy of the
+        network.
         """
         return exporting.export_policy(self._run)
 
@@ -419,7 +420,7 @@ class ESModel(Trainer):
     def _explaining_errors(self) -> Iterator[None]:
         """Name a layer that cannot be traced, and raise a NumPy function's error as it was."""
         with (
-            refusals.naming_untraceable_layers(self.network),
+            refusals.naming_untraceable_layers(self.network, self._has_data),
             raising_original_errors(self._run.hosts),
         ):
             yield
@@ -520,7 +521,7 @@ class ESModel(Trainer):
             network, request = upgrade.set_up_training(self._run)
             compiled = self._as_compiled()._replace(network=network)
             self._run.prepare(compiled, request, batch)
-        if self._has_data:
+        if not self._plays_in_python:
             compat.set_jit_compile(self, bool(self._run.choices.jit_compile))
         self.train_function = None
 
@@ -566,7 +567,7 @@ class ESModel(Trainer):
         return backend.read(self.metrics_variables)
 
     def _traced_code(self) -> list[object]:
-        if self.run_eagerly or not self._has_data:
+        if self.run_eagerly or self._plays_in_python:
             return []
         code = [*traced_code(self._run), self.loss, *compat.compiled_metrics(self)]
         if _has_own_loss(self.network):
@@ -588,6 +589,10 @@ class ESModel(Trainer):
     @property
     def _has_data(self) -> bool:
         return not self._run.request.simulates
+
+    @property
+    def _plays_in_python(self) -> bool:
+        return self._run.request.plays_in_python
 
     @property
     def _calls_host(self) -> bool:
@@ -629,8 +634,8 @@ class ESModel(Trainer):
         self._check_compiled(method_name)
         if x is None and self._has_data:
             raise ValueError(
-                f"`{method_name}` needs inputs, unless the fitness is a `Gym` or a `BlackBox`. "
-                "Received: x=None"
+                f"`{method_name}` needs inputs, unless the fitness is a `Gym`, a `BlackBox` or a "
+                "`Rollout`. Received: x=None"
             )
         refusals.check_preprocessed(self.network, x)
 

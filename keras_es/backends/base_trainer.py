@@ -59,6 +59,11 @@ class BaseTrainer(compat.Model):
         """Whether a fitness or a layer calls back into Python."""
         raise NotImplementedError
 
+    @property
+    def _plays_in_python(self) -> bool:
+        """Whether the fitness is a simulator that cannot be traced, so that steps run eagerly."""
+        raise NotImplementedError
+
     # What a backend's trainer defines.
 
     def _stepping(self, *args: Tree) -> contextlib.AbstractContextManager[StepCall]:

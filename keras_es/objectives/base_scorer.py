@@ -9,7 +9,7 @@ from keras import ops
 from keras_es.backends.host import Host
 from keras_es.core import Tensor, Tree, compat
 from keras_es.core.compat import get_keras_mask
-from keras_es.fitness import BlackBox, Gym
+from keras_es.fitness import Simulator
 from keras_es.objectives.base import NotPerExample
 from keras_es.objectives.failures import Outcomes
 
@@ -31,7 +31,7 @@ class Scorer(keras.metrics.Metric, abc.ABC):
     host: Host | None = None  # if it calls back into Python, which XLA on TensorFlow cannot
     # Whether its state can sum up a set batch by batch. None until `validation` has tried it.
     accumulates: bool | None = True
-    simulator: BlackBox | Gym | None = None  # if the scores come from one
+    simulator: Simulator | None = None  # if the scores come from one
 
     def __init__(self, sign: float) -> None:
         super().__init__(name="fitness")

@@ -10,7 +10,7 @@ from keras import metrics, ops
 
 from keras_es.core import Batch, Tensor, Tree, compat
 from keras_es.core.compat import MetricsList, is_binary_or_sparse_categorical
-from keras_es.fitness import BlackBox, Gym, Minimize, NumPy
+from keras_es.fitness import Minimize, NumPy, Simulator
 from keras_es.objectives.base import NotPerExample, Objective
 from keras_es.objectives.base_scorer import Scorer
 from keras_es.objectives.failures import Outcomes
@@ -69,7 +69,7 @@ def resolve(fitness: Any, sign: float = 1.0, name: str = "fitness") -> Scorer:
     """Makes the scorer of anything that `fitness=` takes. Errors call that argument `name`."""
     if isinstance(fitness, Minimize):
         return resolve(fitness.fitness, -sign, name)
-    if isinstance(fitness, BlackBox | Gym):
+    if isinstance(fitness, Simulator):
         # This scorer logs the simulator's returns, which reach it as predictions.
         scorer = FunctionScorer(lambda _, returns: returns, sign, accumulates=True)
         scorer.simulator = fitness

@@ -11,7 +11,7 @@ from keras.saving import deserialize_keras_object, serialize_keras_object
 from keras_es.backends import backend
 from keras_es.core import checks, compat
 from keras_es.core.checks import Settings, argument_names
-from keras_es.fitness import BlackBox, Gym, Minimize, NumPy, OnWorkers
+from keras_es.fitness import BlackBox, Gym, Minimize, NumPy, OnWorkers, Rollout
 from keras_es.graph.config import alterations, apply_alterations, network_config
 from keras_es.saving.damage import damage_error, reading_entry, require_entries
 from keras_es.saving.upgrade import FORMAT_VERSION, upgrade_compile_config, upgrade_config
@@ -25,7 +25,7 @@ _KERAS_ARGUMENTS = ("strategy", "novelty", "sparsity")  # as Keras serialises an
 _CODE_ARGUMENTS = ("fitness", "swarm")  # by `to_config`, since they may hold the user's code
 
 # The dataclasses that `to_config` saves field by field.
-_DATACLASSES = {kind.__name__: kind for kind in (Minimize, NumPy, BlackBox, Gym, Swarm)}
+_DATACLASSES = {kind.__name__: kind for kind in (Minimize, NumPy, BlackBox, Gym, Rollout, Swarm)}
 
 _SAVED_CHOICES = ("per_example", "chunk_size", "jit_compile", "population_size")
 

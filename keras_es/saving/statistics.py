@@ -5,12 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from keras_es.core import Tensor, Tree
-from keras_es.simulation.gym_player import GymPlayer
 from keras_es.simulation.normalization import Fold, Moments, find_first_layers
 from keras_es.simulation.observations import has_one_input, make_input_adapter
 from keras_es.simulation.player import Player
 from keras_es.simulation.policy import Compiling
-from keras_es.simulation.runner import Runner
+from keras_es.simulation.simulation import make_simulation
 from keras_es.step.run import Run
 
 
@@ -42,15 +41,15 @@ def find_folds(run: Run, walker: int | None = None) -> list[Fold]:
 
 
 def find_idle_inputs(run: Run, walker: int | None) -> dict[int, np.ndarray]:
-    """The result of `Normalization.idle_inputs` for a walker. Without the `Gym`, none is known."""
+    """The result of `Normalization.idle_inputs` for a walker. It needs the simulator."""
     if not has_folded_statistics(run) or not run.request.simulates:
         return {}
-    player = find_player(run)
-    if not isinstance(player, GymPlayer):
+    inputs = find_player(run).inputs
+    if inputs is None:
         return {}
     moments = read_moments(run, walker)
-    known_variances = player.inputs.known_variances
-    layers = find_first_layers(run.network, player.inputs.of_rows, player.inputs.shape)
+    known_variances = inputs.known_variances
+    layers = find_first_layers(run.network, inputs.of_rows, inputs.shape)
     return {layer.kernel: layer.idle_channels(moments, known_variances) for layer in layers}
 
 
@@ -62,10 +61,12 @@ def find_input_function(run: Run, shape: tuple[int, ...]) -> Callable[[Tensor], 
     if has_one_input(run.network):
         return make_input_adapter(run.network, shape)
     if run.request.simulates:
-        player = find_player(run)
-        if isinstance(player, GymPlayer):
-            return player.inputs.of_rows
-    raise ValueError("This needs the `Gym` that the model was trained in. Set `model.fitness`.")
+        inputs = find_player(run).inputs
+        if inputs is not None:
+            return inputs.of_rows
+    raise ValueError(
+        "This needs the `Gym` or `Rollout` that the model was trained in. Set `model.fitness`."
+    )
 
 
 def find_player(run: Run) -> Player:
@@ -73,10 +74,11 @@ def find_player(run: Run) -> Player:
     scorer = run.request.scorer
     if scorer is None or scorer.simulator is None:
         raise ValueError(
-            "`export_policy` is for a model whose `fitness` is a `Gym` or a `BlackBox`. If the "
-            "model's file could not hold it, set `model.fitness`; on data, use `model.network`."
+            "`export_policy` is for a model whose `fitness` is a `Gym`, a `BlackBox` or a "
+            "`Rollout`. If the model's file could not hold it, set `model.fitness`; on data, use "
+            "`model.network`."
         )
     if run.step:
         return run.step.source.simulations[0].player
     compiling = Compiling(run_eagerly=True, jit_compile=False)
-    return Runner(run.network, scorer.simulator, compiling).player
+    return make_simulation(run.network, scorer.simulator, scorer.sign, compiling).player

@@ -11,7 +11,7 @@ import numpy as np
 from keras_es.core import Tree
 from keras_es.fitness import BlackBox
 from keras_es.simulation.messages import Job, Outcome, Task
-from keras_es.simulation.player import Rollout, average_penalties, combine_rollouts
+from keras_es.simulation.player import EpisodeResult, average_penalties, combine_rollouts
 from keras_es.simulation.policy import Compiling, Policies, PolicyResult, Stacks
 
 
@@ -49,6 +49,7 @@ class BlackBoxPlayer:
     block_size = 4
     episodes = 1
     counts_steps = False
+    inputs = None
 
     def __init__(self, black_box: BlackBox, network: keras.Model, compiling: Compiling) -> None:
         if not network.built:
@@ -85,7 +86,7 @@ class BlackBoxPlayer:
         pass
 
 
-def _parse_result(result: Any, penalties: list[float]) -> Rollout:
+def _parse_result(result: Any, penalties: list[float]) -> EpisodeResult:
     """A rollout from what the user's function has returned, and the penalties of its calls."""
     score = result
     behavior = None
@@ -98,7 +99,7 @@ def _parse_result(result: Any, penalties: list[float]) -> Rollout:
         )
     if behavior is not None:
         behavior = np.asarray(behavior, "float32").ravel()
-    return Rollout(float(np.asarray(score).item()), behavior, average_penalties(penalties))
+    return EpisodeResult(float(np.asarray(score).item()), behavior, average_penalties(penalties))
 
 
 def _is_one_number(value: Any) -> bool:

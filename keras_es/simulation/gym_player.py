@@ -20,7 +20,7 @@ from keras_es.fitness import Gym
 from keras_es.simulation.environments import Environments
 from keras_es.simulation.messages import Job, Outcome, Task
 from keras_es.simulation.normalization import Tally
-from keras_es.simulation.player import Rollout, average_penalties, combine_rollouts
+from keras_es.simulation.player import EpisodeResult, average_penalties, combine_rollouts
 from keras_es.simulation.policy import Compiling, Policies, PolicyResult, Stacks, count_candidates
 from keras_es.simulation.recurrence import Recurrence
 from keras_es.simulation.spaces import Spaces
@@ -201,8 +201,8 @@ class GymPlayer:
 
         return policy
 
-    def _summarize(self, episode: _Episode) -> Rollout:
-        return Rollout(
+    def _summarize(self, episode: _Episode) -> EpisodeResult:
+        return EpisodeResult(
             score=np.sum(episode.rewards, dtype="float64"),
             behavior=self._compute_behavior(episode),
             penalty=average_penalties(episode.penalties),

@@ -8,7 +8,7 @@ Any other is a vector, as `gymnasium.spaces.flatten` makes it. A leaf is a space
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -19,6 +19,7 @@ from keras_es.simulation.actions import make_slices
 from keras_es.simulation.recurrence import Recurrence
 
 _BRIGHTEST = 255  # pixel of an image
+IMAGE_VARIANCE = float(_BRIGHTEST**2)  # which scales an image down to 1
 
 
 class SymbolicInputs(NamedTuple):
@@ -26,26 +27,44 @@ class SymbolicInputs(NamedTuple):
     rows: Tensor  # made of those, of shape (batch, *row shape)
 
 
-class Inputs:
-    """How one network reads one observation space.
+class RowInputs(Protocol):
+    """How one network reads the observations of one simulator."""
 
-    Attributes:
-        shape: The shape of one row.
-        dtype: That of the rows that a policy is given.
-    """
+    shape: tuple[int, ...]  # of one row
+    dtype: str  # of the rows that a policy is given
+    origin: str  # where the observations come from, for an error
+
+    @property
+    def advice(self) -> str:
+        """A sentence for an error, on which inputs a network needs."""
+
+    @property
+    def known_variances(self) -> np.ndarray:
+        """For each entry of a row, its variance if its scale is known, and else NaN."""
+
+    def of_rows(self, rows: Tensor) -> Tree:
+        """What the network is called on, for rows of shape (batch, *row shape)."""
+
+    def check_names(self) -> None:
+        """Refuse a network with several inputs that are not named as the observation's parts."""
+
+
+class Inputs:
+    """The `RowInputs` of a Gymnasium space."""
 
     def __init__(self, space: Any, spaces: Any, network: keras.Model) -> None:
         """`spaces` is the module `gymnasium.spaces`."""
         self.space = space
+        self.origin = str(space)
         self._spaces = spaces
         self._leaves: list[Any] = []
         # The space's structure, with an index into `_leaves` in place of each leaf.
         self._structure = self._map_leaves(space, self._add_leaf)
         self._is_box = isinstance(space, spaces.Box)
         self.shape = space.shape if self._is_box else (spaces.flatdim(space),)
-        self.dtype = _choose_dtype(network)
+        self.dtype = choose_dtype(network)
 
-        self._network_inputs = getattr(network, "input", None)
+        self._network = network
         is_nested = keras.tree.is_nested(self._structure)
         self._has_input_per_leaf = is_nested and not has_one_input(network)
         self._to_single_input = make_input_adapter(network, self.shape)
@@ -72,14 +91,8 @@ class Inputs:
         return self._pack_leaves(inputs)
 
     def check_names(self) -> None:
-        """Keras would hand the parts of a `Dict` to inputs of other names, in some order."""
-        inputs = self._network_inputs
-        if not self._has_input_per_leaf or inputs is None:
-            return
-        if isinstance(self._structure, dict) and not isinstance(inputs, dict):
-            inputs = {tensor.name: tensor for tensor in keras.tree.flatten(inputs)}
-        if _list_paths(inputs) != _list_paths(self._structure):
-            raise ValueError(f"its inputs are {_list_paths(inputs)}")
+        if self._has_input_per_leaf:
+            check_input_names(self._network, self._structure)
 
     @property
     def advice(self) -> str:
@@ -96,7 +109,7 @@ class Inputs:
         variances = []
         for leaf in self._leaves:
             if self._is_image(leaf):
-                variance = float(_BRIGHTEST**2)
+                variance = IMAGE_VARIANCE
             elif isinstance(leaf, self._spaces.Box):
                 variance = np.nan
             else:
@@ -182,6 +195,17 @@ class Inputs:
         return has_pixels and len(leaf.shape) > 1 and leaf.high.max() == _BRIGHTEST
 
 
+def check_input_names(network: keras.Model, structure: Tree) -> None:
+    """Keras would hand the parts of a dict to inputs of other names, in some order."""
+    inputs = getattr(network, "input", None)
+    if inputs is None:
+        return
+    if isinstance(structure, dict) and not isinstance(inputs, dict):
+        inputs = {tensor.name: tensor for tensor in keras.tree.flatten(inputs)}
+    if _list_paths(inputs) != _list_paths(structure):
+        raise ValueError(f"its inputs are {_list_paths(inputs)}")
+
+
 def has_one_input(network: keras.Model) -> bool:
     inputs = getattr(network, "input", None)
     return isinstance(network, keras.Sequential) or isinstance(inputs, keras.KerasTensor)
@@ -199,7 +223,7 @@ def make_input_adapter(network: keras.Model, shape: tuple[int, ...]) -> Callable
     return lambda rows: rows
 
 
-def _choose_dtype(network: keras.Model) -> str:
+def choose_dtype(network: keras.Model) -> str:
     """float64 if any layer computes in it, and otherwise Keras's float type."""
     for layer in compat.layers_of(network):
         if layer.dtype_policy.compute_dtype == "float64":

@@ -46,7 +46,7 @@ class PolicyResult(NamedTuple):
     penalties: np.ndarray | None = None  # the sum of the network's `add_loss` terms, if it has any
 
 
-class _PassInputs(NamedTuple):
+class PassInputs(NamedTuple):
     """What changes from one call of a compiled policy to the next."""
 
     x: Tree
@@ -54,7 +54,7 @@ class _PassInputs(NamedTuple):
     states: list[Tree]  # of the stateful RNNs
 
 
-class _PassResult(NamedTuple):
+class PassResult(NamedTuple):
     """What a compiled policy returns."""
 
     outputs: Tree
@@ -78,8 +78,9 @@ class Policies:
         self._to_network_inputs = to_network_inputs
         self._recurrence = Recurrence(network)
         self._seed_ids: list[int] | None = None  # of the seeds it uses; known from the first call
+        self.has_penalties = False  # whether the network calls `add_loss`; known from then too
         self._bind_batch = self._compile(self._run_batch)
-        self._bind_episodes = self._compile(self._run_episodes)
+        self._bind_episodes = self._compile(self.run_episodes)
         self._bind_candidates = self._compile(self._run_candidates)
 
     def bind_single(self, weights: list[np.ndarray], seed: int) -> Callable[[Tree], PolicyResult]:
@@ -92,7 +93,7 @@ class Policies:
 
         def policy(x: Tree) -> PolicyResult:
             seed_states = self._draw_seed_states(x, seed, next(call_numbers))
-            result = run(_PassInputs(x, seed_states, states=[]))
+            result = run(PassInputs(x, seed_states, states=[]))
             return PolicyResult(result.outputs, *result.optional_penalty)
 
         return policy
@@ -126,20 +127,20 @@ class Policies:
             seed_states = self._draw_seed_states(x[0], seed, next(call_numbers))
             if not stacks:
                 x = x[0]
-            result = run(_PassInputs(x, seed_states, states))
+            result = run(PassInputs(x, seed_states, states))
             states = result.next_states
             return PolicyResult(result.outputs, *result.optional_penalty)
 
         return policy
 
     def _compile(
-        self, function: Callable[[Tree, _PassInputs], _PassResult]
-    ) -> Callable[[Tree], Callable[[_PassInputs], _PassResult]]:
+        self, function: Callable[[Tree, PassInputs], PassResult]
+    ) -> Callable[[Tree], Callable[[PassInputs], PassResult]]:
         """`function(weights, inputs)` as `bind(weights)(inputs)`, which takes and gives NumPy."""
         if not self._compiling.run_eagerly:
             return backend.compile_policy(function, self._compiling.jit_compile)
 
-        def run_eagerly(weights: Tree, inputs: _PassInputs) -> _PassResult:
+        def run_eagerly(weights: Tree, inputs: PassInputs) -> PassResult:
             result = function(trees.to_tensors(weights), trees.to_tensors(inputs))
             return trees.to_numpy(result)
 
@@ -165,29 +166,33 @@ class Policies:
             weight = rng.standard_normal(variable.shape, "float32")
             weights.append(weight / np.float32(np.sqrt(len(weight))))
         with keras.device("cpu:0"):
-            inputs = _PassInputs(ops.array(x), seed_states=[], states=[])
+            inputs = PassInputs(ops.array(x), seed_states=[], states=[])
             expected = self._run_batch(trees.to_tensors(weights), inputs).outputs
         return agrees(lambda: perceptron.bind(weights)(x[None])[0], expected, _ROUNDING)
 
     def _draw_seed_states(self, x: Tree, seed: int, call_number: int) -> list[np.ndarray]:
         """A state for each seed that the network uses. The first call checks the layers on `x`."""
-        if self._seed_ids is None:
-            self._seed_ids = self._check_layers(x)
-        if not self._seed_ids:
+        seed_count = len(self.find_seeds(x))
+        if not seed_count:
             return []
         rng = np.random.default_rng([seed, call_number])
-        return list(rng.integers(2**30, size=(len(self._seed_ids), 2), dtype="int32"))
+        return list(rng.integers(2**30, size=(seed_count, 2), dtype="int32"))
 
-    def _check_layers(self, x: Tree) -> list[int]:
-        """Refuse a network that a simulator cannot run. Return the `id` of each seed it uses."""
+    def find_seeds(self, x: Tree) -> list[int]:
+        """The `id` of each seed that the network uses. One that cannot be played is refused."""
+        if self._seed_ids is not None:
+            return self._seed_ids
         inputs = self._to_network_inputs(trees.to_tensors(x))
         states = []
         if self._recurrence.layers:  # only then is `x` sure to be one array
             states = self._recurrence.first_states(len(x))
         call_network = functools.partial(self._recurrence.call, inputs, states)
-        return check_effects(self._network, call_network)
+        effects = check_effects(self._network, call_network)
+        self._seed_ids = effects.assigned_ids
+        self.has_penalties = effects.loss_count > 0
+        return self._seed_ids
 
-    def _run_batch(self, weights: list[Tensor], inputs: _PassInputs) -> _PassResult:
+    def _run_batch(self, weights: list[Tensor | None], inputs: PassInputs) -> PassResult:
         """One candidate on `x` of shape (rows, ...). The penalty is a scalar."""
         weight_ids = [id(variable) for variable in self._network.weights]
         values = dict(zip(weight_ids, weights, strict=True))
@@ -204,11 +209,11 @@ class Policies:
             x = self._to_network_inputs(inputs.x)
             outputs, next_states = self._recurrence.call(x, inputs.states)
         if not scope.losses:
-            return _PassResult(outputs, next_states, [])
+            return PassResult(outputs, next_states, [])
         terms = [ops.cast(ops.sum(term), keras.config.floatx()) for term in scope.losses]
-        return _PassResult(outputs, next_states, [sum(terms)])
+        return PassResult(outputs, next_states, [sum(terms)])
 
-    def _run_episodes(self, weights: list[Tensor], inputs: _PassInputs) -> _PassResult:
+    def run_episodes(self, weights: list[Tensor | None], inputs: PassInputs) -> PassResult:
         """One candidate on `x` of shape (episodes, ...). The penalty has the shape (episodes,).
 
         Each row has a penalty of its own, since some rows belong to no live episode.
@@ -219,23 +224,23 @@ class Policies:
 
         def compute_penalty(episode: tuple[Tensor, Tree]) -> Tensor:
             x, states = keras.tree.map_structure(lambda tensor: tensor[None], episode)
-            alone = self._run_batch(weights, _PassInputs(x, inputs.seed_states, states))
+            alone = self._run_batch(weights, PassInputs(x, inputs.seed_states, states))
             return alone.optional_penalty[0]
 
         penalties = ops.vectorized_map(compute_penalty, (inputs.x, inputs.states))
         return result._replace(optional_penalty=[penalties])
 
-    def _run_candidates(self, weights: tuple[Tree, Tree], inputs: _PassInputs) -> _PassResult:
+    def _run_candidates(self, weights: tuple[Tree, Tree], inputs: PassInputs) -> PassResult:
         """All candidates on `x` of shape (candidates, episodes, ...).
 
         `weights` holds two dicts by index: the weights that the candidates share, and the stacks.
         """
         shared, stacks = weights
 
-        def run_candidate(candidate: tuple[Tree, Tensor, Tree]) -> _PassResult:
+        def run_candidate(candidate: tuple[Tree, Tensor, Tree]) -> PassResult:
             perturbed, x, states = candidate
             by_index = {**shared, **perturbed}
             in_order = [by_index[index] for index in sorted(by_index)]
-            return self._run_episodes(in_order, _PassInputs(x, inputs.seed_states, states))
+            return self.run_episodes(in_order, PassInputs(x, inputs.seed_states, states))
 
         return ops.vectorized_map(run_candidate, (stacks, inputs.x, inputs.states))

@@ -18,7 +18,7 @@ from keras_es.simulation.environments import list_user_code
 from keras_es.simulation.gym_player import GymPlayer
 from keras_es.simulation.messages import Job, Outcome, Task
 from keras_es.simulation.normalization import fold_weights
-from keras_es.simulation.player import Player
+from keras_es.simulation.player import HostPlayer
 from keras_es.simulation.policy import Compiling, Stacks
 
 
@@ -29,7 +29,7 @@ class Runner:
         self, network: keras.Model, simulator: BlackBox | Gym, compiling: Compiling
     ) -> None:
         self._network = network
-        self.player: Player
+        self.player: HostPlayer
         if isinstance(simulator, Gym):
             self.player = GymPlayer(simulator, network, compiling)
         else:

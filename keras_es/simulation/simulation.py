@@ -1,4 +1,4 @@
-"""A network in a simulator: it runs tasks, in this process or in a pool of workers."""
+"""A network in a simulator, and how one in Python runs its tasks."""
 
 import contextlib
 import functools
@@ -9,17 +9,18 @@ import numpy as np
 
 from keras_es.core import Key, State, trees
 from keras_es.core.closures import Watch
-from keras_es.fitness import BlackBox, Gym
+from keras_es.fitness import BlackBox, Gym, Rollout, Simulator
 from keras_es.graph.network import PureNetwork
 from keras_es.sampling import noise
 from keras_es.simulation.environments import list_user_code
 from keras_es.simulation.errors import WrappedError
-from keras_es.simulation.gym_player import GymPlayer
 from keras_es.simulation.messages import Job, Outcome, Task
 from keras_es.simulation.normalization import Moments, Normalization, find_first_layers
+from keras_es.simulation.player import HostPlayer, Player
 from keras_es.simulation.policy import Compiling
 from keras_es.simulation.recurrence import Recurrence
 from keras_es.simulation.refusals import check_layer_types
+from keras_es.simulation.rollout.player import RolloutPlayer
 from keras_es.simulation.runner import Runner, Setup
 from keras_es.workers.pool import Pool, open_pool
 
@@ -29,24 +30,66 @@ class Simulation:
 
     Attributes:
         sign: 1 if a higher return is better, and -1 if a lower one is.
-        steps: The environment steps so far, for whoever counts them to reset.
+        steps: The environment steps so far, if the player counts them, for the reader to reset.
+    """
+
+    def __init__(
+        self, network: keras.Model, simulator: Simulator, sign: float, player: Player
+    ) -> None:
+        self.sign = sign
+        self.steps = 0
+        self.player = player
+        self._network = network
+        self._normalizes = not isinstance(simulator, BlackBox) and simulator.normalize
+        Recurrence(network).warn_of_forgetting()
+
+    def session(self) -> contextlib.AbstractContextManager[None]:
+        """Any workers and environments live inside this only."""
+        return contextlib.nullcontext()
+
+    def refresh(self) -> None:
+        """Have any workers and environments take over what has changed in the user's code."""
+
+    def make_normalization(self) -> Normalization | None:
+        """The statistics of the observations, if they are wanted and the network can hold them."""
+        inputs = self.player.inputs
+        if inputs is None or not self._normalizes:
+            return None
+        layers = find_first_layers(self._network, inputs.of_rows, inputs.shape)
+        if not layers:
+            return None
+        dtype = "float64" if inputs.dtype == "float64" else "float32"
+        first_moments = Moments.of_nothing(inputs.shape, dtype)
+        return Normalization(self._network, layers, first_moments, inputs.known_variances)
+
+
+def make_simulation(
+    network: keras.Model, simulator: Simulator, sign: float, compiling: Compiling
+) -> Simulation:
+    check_layer_types(network, has_episodes=not isinstance(simulator, BlackBox))
+    if isinstance(simulator, Rollout):
+        return Simulation(network, simulator, sign, RolloutPlayer(simulator, network, compiling))
+    return HostSimulation(network, simulator, sign, compiling)
+
+
+class HostSimulation(Simulation):
+    """A simulator in Python. It runs tasks, in this process or in a pool of workers.
+
+    Attributes:
         at_once: The most environments that a process may have open, if there is a limit.
     """
+
+    player: HostPlayer
 
     def __init__(
         self, network: keras.Model, simulator: BlackBox | Gym, sign: float, compiling: Compiling
     ) -> None:
-        check_layer_types(network, has_episodes=isinstance(simulator, Gym))
-        self.sign = sign
+        self._runner = Runner(network, simulator, compiling)
+        super().__init__(network, simulator, sign, self._runner.player)
         self.has_action_noise = isinstance(simulator, Gym) and bool(simulator.action_noise)
-        self.steps = 0
         self.at_once: int | None = None
-        self._network = network
         self._simulator = simulator
         self._compiling = compiling
-        self._runner = Runner(network, simulator, compiling)
-        self.player = self._runner.player
-        Recurrence(network).warn_of_forgetting()
 
         self._pool: Pool | None = None
         self._in_session = False
@@ -69,23 +112,9 @@ class Simulation:
             self._in_session = False
 
     def refresh(self) -> None:
-        """Have workers and environments take over what has changed in the user's code."""
         if self._pool is not None:
             self._pool.refresh()
         self._environments_may_be_stale = isinstance(self._simulator, Gym)
-
-    def make_normalization(self) -> Normalization | None:
-        """The statistics of the observations, if they are wanted and the network can hold them."""
-        if not isinstance(self._simulator, Gym) or not self._simulator.normalize:
-            return None
-        assert isinstance(self.player, GymPlayer)
-        inputs = self.player.inputs
-        layers = find_first_layers(self._network, inputs.of_rows, inputs.shape)
-        if not layers:
-            return None
-        dtype = "float64" if inputs.dtype == "float64" else "float32"
-        first_moments = Moments.of_nothing(inputs.shape, dtype)
-        return Normalization(self._network, layers, first_moments, inputs.known_variances)
 
     def run(self, job: Job, tasks: list[Task]) -> list[Outcome]:
         """The outcome of each task. In a session, an error is raised inside a `WrappedError`."""

@@ -1,25 +1,26 @@
-"""Scores a step's candidates in a simulator. It runs eagerly, never in a trace."""
+"""Scores a step's candidates in a `Gym` or a `BlackBox`. It runs eagerly, never in a trace."""
 
 import functools
 from collections.abc import Callable
 
-import keras
 import numpy as np
 from keras import ops
 
 from keras_es.core import Clean, Key, State, Tensor, trees
 from keras_es.core.compat import Scope
-from keras_es.graph.network import PureNetwork, constrained
-from keras_es.sampling.candidates import Candidates, Direction, Scores
+from keras_es.graph.network import PureNetwork
+from keras_es.sampling.candidates import Candidates, Scores
 from keras_es.simulation.messages import Noise, Outcome, Task, stack_behaviors
 from keras_es.simulation.normalization import Normalization, Sums, fold_weights
+from keras_es.simulation.normalization.arrays import namespace_of
+from keras_es.simulation.penalties import regularize_candidates, regularize_weights
 from keras_es.simulation.rounding import (
     compute_remainder,
     round_for_comparing,
     round_for_logs,
     round_to_tensor,
 )
-from keras_es.simulation.simulation import Simulation, draw_episode_seeds, make_job
+from keras_es.simulation.simulation import HostSimulation, draw_episode_seeds, make_job
 
 
 class SimulatorPass:
@@ -30,7 +31,7 @@ class SimulatorPass:
 
     def __init__(
         self,
-        simulation: Simulation,
+        simulation: HostSimulation,
         normalization: Normalization | None,
         pure: PureNetwork,
         update_metrics: Callable[[Tensor], list[Tensor]],
@@ -55,7 +56,7 @@ class SimulatorPass:
         behavior = []
         if outcome.behaviors is not None:
             behavior = round_to_tensor(outcome.behaviors[0])
-        regularization = float(self._sum_regularizers(lambda index: self.state.weights[index]))
+        regularization = float(regularize_weights(self._pure, self.state.weights))
         score = _compute_scores(outcome, self._simulation.sign)[0] - regularization
         return Clean(round_to_tensor(score), behavior, metrics, compute_remainder(score))
 
@@ -68,9 +69,7 @@ class SimulatorPass:
         sign = self._simulation.sign
         scores = np.concatenate([_compute_scores(outcome, sign) for outcome in outcomes])
         if any(variable.regularizer for variable in self._pure.weights):
-            regularize = functools.partial(self._regularize_direction, candidates)
-            regularization = ops.convert_to_numpy(candidates.map(regularize))  # (directions, signs)
-            scores = scores - regularization.ravel()
+            scores = scores - ops.convert_to_numpy(regularize_candidates(self._pure, candidates))
         return Scores(
             round_for_comparing(scores),
             round_for_logs(scores),
@@ -84,15 +83,14 @@ class SimulatorPass:
         if normalization is None:
             return state
         outcomes = self._candidate_outcomes
-        # Without candidates, the network's own episodes count. But then the weights are a chain of
-        # seeds, which cannot be moved to keep a policy as it is.
-        if not outcomes and not normalization.keeps_policy and self._clean_outcome is not None:
+        if not outcomes and self._clean_outcome is not None:
             outcomes = [self._clean_outcome]
         sums = [outcome.observations for outcome in outcomes if outcome.observations is not None]
         if not sums:
             return state
         with np.errstate(all="ignore"):
-            return normalization.observed(state, functools.reduce(Sums.joined, sums))
+            total = functools.reduce(Sums.joined, sums)
+            return normalization.observed(state, total, bool(self._candidate_outcomes))
 
     def _play_clean(self) -> Outcome:
         """The outcome of the unperturbed network, which is played at the first call."""
@@ -147,31 +145,10 @@ class SimulatorPass:
         there is noise on the actions, which harms the candidates alone.
         """
         clean_return = _average_returns(self._play_clean())[0]
-        if self._simulation.has_action_noise or _are_all_equal(returns, clean_return):
+        if self._simulation.has_action_noise or are_all_equal(returns, clean_return):
             clean_return = np.nan
         compared = round_for_comparing(self._simulation.sign * np.append(returns, clean_return))
         return compared[:-1], compared[-1]
-
-    def _regularize_direction(self, candidates: Candidates, direction: Direction) -> Tensor:
-        """The sum of the weights' regularisers for each candidate on a direction: (signs,)."""
-
-        def perturb_weight(sign: float, index: int) -> Tensor:
-            step_size = sign * candidates.sigmas[index]
-            return candidates.weights[index] + step_size * direction[index].to_dense()
-
-        totals = []
-        for sign in candidates.spec.signs:
-            totals.append(self._sum_regularizers(functools.partial(perturb_weight, sign)))
-        return ops.stack(totals)
-
-    def _sum_regularizers(self, get_weight: Callable[[int], Tensor]) -> Tensor:
-        """`get_weight(index)` is called only for the trainable weights that have a regulariser."""
-        total = 0
-        for index, variable in enumerate(self._pure.weights):
-            if variable.regularizer:
-                [weight] = constrained([variable], [get_weight(index)])
-                total = total + ops.cast(variable.regularizer(weight), keras.config.floatx())
-        return total
 
 
 def _compute_scores(outcome: Outcome, sign: float) -> np.ndarray:
@@ -186,6 +163,9 @@ def _average_returns(outcome: Outcome) -> np.ndarray:
         return outcome.scores.mean(axis=1)
 
 
-def _are_all_equal(returns: np.ndarray, clean_return: float) -> bool:
+def are_all_equal(returns: Tensor, clean_return: Tensor) -> Tensor:
     """Whether the candidates' returns are one number, which is the clean one's up to rounding."""
-    return bool(np.allclose(returns, clean_return, rtol=1e-6, atol=0) and np.ptp(returns) == 0)
+    xp = namespace_of(returns)
+    with np.errstate(invalid="ignore"):  # marks of failure may be infinite
+        is_close = xp.abs(returns[0] - clean_return) <= 1e-6 * xp.abs(clean_return)
+    return xp.logical_and(is_close, xp.all(returns == returns[0]))

@@ -10,13 +10,12 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import Tensor, Tree
-from keras_es.core.compat import Scope
 from keras_es.fitness import Gym
 from keras_es.simulation import actions
 from keras_es.simulation.environments import import_gymnasium, make_environment
 from keras_es.simulation.observations import Inputs
 from keras_es.simulation.probabilities import are_probabilities, sample_outputs
-from keras_es.simulation.recurrence import Recurrence
+from keras_es.simulation.refusals import call_at_start, try_network
 
 _LONGEST_BEHAVIOR = 1_000_000
 
@@ -46,12 +45,11 @@ class Spaces:
         limits = (gym.max_steps, getattr(spec, "max_episode_steps", None))
         self.horizon: int | None = min((limit for limit in limits if limit), default=None)
         self._network = network
-        self._recurrence = Recurrence(network)
         self.inputs = Inputs(observation_space, self._spaces, network)
 
         self._check_settings(gym)
         self._check_action_space(self._action_space)
-        self._check_outputs(self._build_and_try_network())
+        self._check_outputs(try_network(network, self.inputs, np.zeros((2, *self.inputs.shape))))
         self.actions = self._make_actions(self._action_space, first_unit=0)
 
     def order_outputs(self, outputs: Tree) -> list[Tensor]:
@@ -83,27 +81,6 @@ class Spaces:
                 "`MultiBinary`, alone or in a `Dict` or `Tuple`. Wrap the environment in a "
                 f"`gymnasium.ActionWrapper`, or use `fitness.BlackBox`. Received: {space}"
             )
-
-    def _build_and_try_network(self) -> Tree:
-        """The network's outputs for two rows of zeros. A network that fails on them is refused."""
-        inputs = self.inputs
-        try:
-            inputs.check_names()
-            if not self._network.built:
-                self._network(inputs.of_rows(ops.zeros((1, *inputs.shape), inputs.dtype)))
-            with Scope():
-                return self._call_network(np.zeros((2, *inputs.shape)))
-        except Exception as error:
-            raise ValueError(
-                f"The network does not take this environment's observations, of shape "
-                f"{inputs.shape} from {inputs.space}. {inputs.advice}. The cause: {error}"
-            ) from error
-
-    def _call_network(self, rows: np.ndarray) -> Tree:
-        """The outputs at the start of an episode, for rows of shape (batch, *row shape)."""
-        x = self.inputs.of_rows(ops.cast(rows, self.inputs.dtype))
-        states = self._recurrence.first_states(len(rows))
-        return self._recurrence.call(x, states).outputs
 
     def _check_outputs(self, outputs: Tree) -> None:
         space = self._action_space
@@ -148,7 +125,8 @@ class Spaces:
     def _sampled_outputs(self) -> np.ndarray:
         """The network's outputs under random weights and observations, as (rows, units)."""
         rows = np.random.default_rng(0).random((8, *self.inputs.shape))
-        return sample_outputs(self._network, lambda: self.order_outputs(self._call_network(rows)))
+        call_network = functools.partial(call_at_start, self._network, self.inputs, rows)
+        return sample_outputs(self._network, lambda: self.order_outputs(call_network()))
 
 
 def _match_outputs(space: Any, outputs: Tree) -> list[_Match]:

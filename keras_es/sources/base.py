@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import keras
 
-from keras_es.core import Batch, Clean, Devices, Key, State, Tensor, Tree
+from keras_es.core import Batch, Clean, Devices, Key, Logs, State, Tensor, Tree
 from keras_es.graph.network import PureNetwork
 from keras_es.graph.records import LayerInfo
 from keras_es.objectives import Objective
@@ -62,6 +62,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def reward(self, state: State, batch: Batch, key: Key) -> Clean:
         """The outcome of the network without noise, scored by the swarm's own reward."""
+
+    def count(self, clean: Pass) -> Logs:
+        """What a finished pass adds to the run's counters, by their names in the logs."""
+        return {}
 
     @abc.abstractmethod
     def plan(

@@ -18,6 +18,7 @@ from keras_es.core.compat import updaters
 from keras_es.graph.analysis import Analysis
 from keras_es.graph.network import PureNetwork
 from keras_es.sources import Compiled, Request
+from keras_es.sources.request import is_rollout
 
 _SAMPLED_WEIGHTS = 100_000  # at most, for the check of sigma
 _TF32_COARSENESS = 2**13  # it keeps only 10 of a float32's 23 bits
@@ -39,8 +40,9 @@ def _find_conflicts(request: Request) -> Iterator[str]:
     swarm = request.swarm
     if request.novelty and not request.simulates:
         yield (
-            "`Novelty` has no behaviour to read on data. Use it with `fitness.Gym`, or with a "
-            "`fitness.BlackBox` whose function returns `(score, behavior)`."
+            "`Novelty` has no behaviour to read on data. Use it with `fitness.Gym` or "
+            "`fitness.Rollout`, or with a `fitness.BlackBox` whose function returns "
+            "`(score, behavior)`."
         )
     if request.memory_budget and request.simulates:
         yield (
@@ -49,6 +51,8 @@ def _find_conflicts(request: Request) -> Iterator[str]:
         )
     if request.reward and (request.reward.simulator is not None) != request.simulates:
         yield "The swarm's `reward` and the model's `fitness` must both be simulators, or neither."
+    if request.reward and is_rollout(request.reward) != is_rollout(request.scorer):
+        yield "The swarm's `reward` and the model's `fitness` must both be a `Rollout`, or neither."
     if swarm and request.simulates and swarm.distance in ("predictions", "wasserstein", "entropy"):
         yield (
             "On a simulator, walkers meet different inputs, so their predictions cannot be "
@@ -118,7 +122,7 @@ def _is_text(leaf: object) -> bool:
 
 
 @contextlib.contextmanager
-def naming_untraceable_layers(network: keras.Model) -> Iterator[None]:
+def naming_untraceable_layers(network: keras.Model, has_data: bool = True) -> Iterator[None]:
     """A layer or a loss in plain NumPy fails as the step is traced, before any weight has moved."""
     try:
         yield
@@ -127,7 +131,7 @@ def naming_untraceable_layers(network: keras.Model) -> Iterator[None]:
         layer = _find_failing_layer(network, numpy_errors)
         if layer is None:
             notes = getattr(error, "__notes__", ())
-            if numpy_errors and not any("fitness.NumPy" in note for note in notes):
+            if has_data and numpy_errors and not any("fitness.NumPy" in note for note in notes):
                 error.add_note(_NUMPY_LOSS)
             raise
         raise ValueError(

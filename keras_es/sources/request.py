@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from keras_es.fitness import Rollout
 from keras_es.objectives.base_scorer import Scorer
 from keras_es.objectives.host_scorer import HostScorer
 from keras_es.simulation.novelty import Novelty
@@ -22,8 +23,13 @@ class Request(NamedTuple):
 
     @property
     def simulates(self) -> bool:
-        """Whether the fitness is a `Gym` or a `BlackBox`."""
+        """Whether the fitness is a `Gym`, a `BlackBox` or a `Rollout`."""
         return self.scorer is not None and self.scorer.simulator is not None
+
+    @property
+    def plays_in_python(self) -> bool:
+        """Whether the fitness is a simulator that cannot be traced, so that steps run eagerly."""
+        return self.simulates and not is_rollout(self.scorer)
 
     @property
     def solvers(self) -> list[HostScorer]:
@@ -41,6 +47,10 @@ class Request(NamedTuple):
             return population
         pairs = math.ceil(population / 2 / self.swarm.walkers)
         return 2 * pairs
+
+
+def is_rollout(scorer: Scorer | None) -> bool:
+    return scorer is not None and isinstance(scorer.simulator, Rollout)
 
 
 class Choices(NamedTuple):

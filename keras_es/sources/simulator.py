@@ -1,9 +1,11 @@
 """Scores from a simulator. Keras's `fit` and `evaluate` need data, so they get blank rows."""
 
+import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -14,7 +16,13 @@ from keras_es.sampling import noise
 from keras_es.sampling.candidates import Layout, NoiseSpec, Pass
 from keras_es.simulation.policy import Compiling
 from keras_es.simulation.runner import bind_and_compile
-from keras_es.simulation.simulation import Simulation
+from keras_es.simulation.simulation import (
+    HostSimulation,
+    Simulation,
+    draw_episode_seeds,
+    make_job,
+    make_simulation,
+)
 from keras_es.simulation.simulator_pass import SimulatorPass
 from keras_es.sources import Choices, Compiled, Request, Source, no_metrics, planning, refusals
 
@@ -36,8 +44,9 @@ class SimulatorSource(Source):
         simulations = []
         for scorer in (request.scorer, request.reward):
             if scorer and scorer.simulator:
-                simulation = Simulation(compiled.network, scorer.simulator, scorer.sign, compiling)
-                simulations.append(simulation)
+                simulations.append(
+                    make_simulation(compiled.network, scorer.simulator, scorer.sign, compiling)
+                )
         self.simulations = simulations
 
         super().__init__(compiled, request, choices)
@@ -48,30 +57,30 @@ class SimulatorSource(Source):
         self._blank_batch = batch
 
     def run(self, state: State, batch: Batch, key: Key, layers: Sequence[LayerInfo] = ()) -> Pass:
-        simulation = self.simulations[0]
         update_metrics = functools.partial(self.compiled.update_metrics, batch)
-        return SimulatorPass(simulation, self.normalization, self.pure, update_metrics, state, key)
+        return self._make_pass(self.simulations[0], update_metrics, state, key)
 
     def reward(self, state: State, batch: Batch, key: Key) -> Clean:
-        simulation = self.simulations[1]
         skip_metrics = functools.partial(no_metrics, batch)
-        played = SimulatorPass(simulation, self.normalization, self.pure, skip_metrics, state, key)
-        return played.result
+        return self._make_pass(self.simulations[1], skip_metrics, state, key).result
 
-    def plan(
-        self, spec: NoiseSpec | None, chunk_size: int | None
-    ) -> tuple[Layout, list[LayerInfo]]:
-        if chunk_size:
-            chunk_size = int(chunk_size)
-            for simulation in self.simulations:
-                # A chunk of one means one environment, whatever the episodes of a candidate.
-                episodes = 1 if chunk_size == 1 else simulation.player.episodes
-                simulation.at_once = chunk_size * episodes
-        else:
-            chunk_size = int(self.simulations[0].player.block_size)
+    @abc.abstractmethod
+    def play(self, episodes: int, make_key: Callable[[Tensor], Key], draw: Tensor) -> Tensor:
+        """The returns of the network as it stands, as (episodes,), under `make_key(draw)`."""
+
+    @abc.abstractmethod
+    def _make_pass(
+        self,
+        simulation: Simulation,
+        update_metrics: Callable[[Tensor], list[Tensor]],
+        state: State,
+        key: Key,
+    ) -> Pass: ...
+
+    def _make_layout(self, chunk_size: int) -> Layout:
         weights = self.pure.weights
         matrices = frozenset(i for i, weight in enumerate(weights) if len(weight.shape) == 2)
-        return Layout(chunk_size, matrices, bind=bind_and_compile), []
+        return Layout(chunk_size, matrices, bind=bind_and_compile)
 
     @functools.cached_property
     def behavior(self) -> Tree:
@@ -89,6 +98,41 @@ class SimulatorSource(Source):
                 "Return `(score, behavior)`, with a vector such as the final position."
             )
         return self.behavior
+
+
+class HostSource(SimulatorSource):
+    """A simulator in Python, whose passes run eagerly."""
+
+    simulations: Sequence[HostSimulation]
+
+    def plan(
+        self, spec: NoiseSpec | None, chunk_size: int | None
+    ) -> tuple[Layout, list[LayerInfo]]:
+        if chunk_size:
+            chunk_size = int(chunk_size)
+            for simulation in self.simulations:
+                # A chunk of one means one environment, whatever the episodes of a candidate.
+                episodes = 1 if chunk_size == 1 else simulation.player.episodes
+                simulation.at_once = chunk_size * episodes
+        else:
+            chunk_size = int(self.simulations[0].player.block_size)
+        return self._make_layout(chunk_size), []
+
+    def play(self, episodes: int, make_key: Callable[[Tensor], Key], draw: Tensor) -> Tensor:
+        seeds = draw_episode_seeds(make_key(draw), episodes)
+        state = backend.read(State(self.pure.weights, self.pure.buffers, [], {}))
+        returns = self.simulations[0].returns(make_job(self.pure, state), seeds)
+        return ops.cast(returns, keras.config.floatx())
+
+    def _make_pass(
+        self,
+        simulation: Simulation,
+        update_metrics: Callable[[Tensor], list[Tensor]],
+        state: State,
+        key: Key,
+    ) -> Pass:
+        assert isinstance(simulation, HostSimulation)
+        return SimulatorPass(simulation, self.normalization, self.pure, update_metrics, state, key)
 
 
 def blank_batch(rows: int = 1) -> np.ndarray:

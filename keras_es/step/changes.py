@@ -3,6 +3,7 @@
 Traced code must be traced again. Code that runs in NumPy is sent to its workers again.
 """
 
+from keras_es.fitness import Rollout
 from keras_es.step.run import Run
 from keras_es.workers.solvers import refresh_solvers
 
@@ -17,6 +18,9 @@ def traced_code(run: Run) -> list[object]:
         code.append(request.swarm.distance)
         if request.reward not in request.solvers:
             code.append(request.swarm.reward)
+    for scorer in (request.scorer, request.reward):
+        if scorer and isinstance(scorer.simulator, Rollout):
+            code += [scorer.simulator.reset, scorer.simulator.step, scorer.simulator.behavior]
     return code
 
 

@@ -20,9 +20,10 @@ from keras_es.layers import hosts_of
 from keras_es.objectives.function_scorer import FunctionScorer
 from keras_es.objectives.scorers import FitnessLog, resolve
 from keras_es.sampling.adaptation import sigma_factor
-from keras_es.simulation.simulation import Simulation, draw_episode_seeds, make_job
+from keras_es.simulation.simulation import Simulation
 from keras_es.sources import Choices, Compiled, Request, refusals
 from keras_es.sources.data import DataSource
+from keras_es.sources.simulator import SimulatorSource
 from keras_es.step.logs import Alarm, MeanLog, PopulationLog
 from keras_es.step.summary import summary_lines
 from keras_es.step.update import Step
@@ -242,16 +243,19 @@ class Run:
             "sigma": start.info.sigma * step.strategy.learnt_scale(start.state),
             "evaluations": progress.add_evaluations(batch.size, report.passes),
         }
+        latest = dict(report.latest)
         played = [sim.steps for sim in self._simulations if sim.player.counts_steps]
+        if "environment_steps" in latest:
+            played = [latest.pop("environment_steps")]
         if played:
-            logs["environment_steps"] = progress.add_environment_steps(sum(played))
+            logs["environment_steps"] = progress.add_environment_steps(sum(played[1:], played[0]))
         self._population_log.update_state(report, step.source.sign, batch)
         if step.strategy.population:
             logs |= self._population_log.result()
         if self._swarm_log is not None:
             self._swarm_log.update_state(report.means)
             logs |= self._swarm_log.result()
-        return {**logs, **report.latest}
+        return logs | latest
 
     def publish(self) -> None:
         """Show the user the outcome of an epoch or of one batch: weights, and what went wrong."""
@@ -271,7 +275,9 @@ class Run:
         """
         logs = {}
         scorer = self.request.scorer
-        if self.hosts and not self.request.simulates:  # whose workers have copies of the layers
+        if (
+            self.hosts and not self.request.plays_in_python
+        ):  # whose workers have copies of the layers
             logs["solves"] = sum(host.solves for host in self.hosts)
         failures = [solver.host.failures for solver in self.request.solvers]
         if isinstance(scorer, FunctionScorer) and scorer.logs_failures:
@@ -363,10 +369,8 @@ class Run:
     def play(self, episodes: int) -> Tensor:
         """The network's returns in fresh episodes of the simulator, of shape (episodes,)."""
         source = self.prepared_step.source
-        key = self.progress.draw_key(self.progress.take_draw())
-        seeds = draw_episode_seeds(key, episodes)
-        job = make_job(source.pure, backend.read(self._step_variables))
-        return ops.cast(source.simulations[0].returns(job, seeds), keras.config.floatx())
+        assert isinstance(source, SimulatorSource)
+        return source.play(episodes, self.progress.draw_key, self.progress.take_draw())
 
 
 def unless_lost(given: Any) -> Any:

@@ -1,5 +1,7 @@
 """One training step, as a pure function of a state. `Step._descend` lists its stages."""
 
+import contextlib
+
 import numpy as np
 from keras import ops
 
@@ -14,7 +16,8 @@ from keras_es.sampling.shaping import are_flat
 from keras_es.simulation.normalization import fold_gradients
 from keras_es.sources import Choices, Compiled, Request, Source, refusals
 from keras_es.sources.data import DataSource
-from keras_es.sources.simulator import SimulatorSource
+from keras_es.sources.rollout import RolloutSource
+from keras_es.sources.simulator import HostSource
 from keras_es.sparsity import Cut, restore_dense, show_weights
 from keras_es.step.guard import apply_if_finite
 from keras_es.step.sigma_control import control_step
@@ -153,7 +156,8 @@ class Step:
         guarded = apply_if_finite(
             state, observed, updated, estimate.has_finite_score, control.is_tolerated
         )
-        return guarded.state, _make_report(clean, estimate, guarded.is_finite)
+        report = _make_report(clean, estimate, guarded.is_finite)
+        return guarded.state, report._replace(latest={**report.latest, **self.source.count(clean)})
 
     def _normalize_quantized(self, gradients: list[Tensor]) -> list[Tensor]:
         """Scales the gradients of weights that act in steps to a root mean square of 1.
@@ -191,16 +195,18 @@ class Step:
 
         state = backend.read(self.variables)
         if self._normalization:
-            return self._normalization.first_state(state, restore, add_extras)
+            with self._normalization.in_numpy():
+                return self._normalization.first_state(state, restore, add_extras)
         return add_extras(state)
 
     def publish(self, state: State) -> State:
         """The state with its weights cut to their sparsity. The next step goes on as before."""
-        state = self._to_training_form(state)
-        weights = state.weights
-        if self._cut:
-            weights = self._cut(weights, self._idle_inputs(state))
-        return self._to_user_form(state, weights)
+        with self._normalization.in_numpy() if self._normalization else contextlib.nullcontext():
+            state = self._to_training_form(state)
+            weights = state.weights
+            if self._cut:
+                weights = self._cut(weights, self._idle_inputs(state))
+            return self._to_user_form(state, weights)
 
     def estimate_gradient(
         self, estimator: Estimator, state: State, batch: Batch, info: StepInfo
@@ -222,7 +228,7 @@ class Step:
             if isinstance(self.strategy, UnitGradientEstimator):
                 self.strategy.check_objective(objective, scorer)
 
-    def _idle_inputs(self, state: State) -> dict[int, np.ndarray]:
+    def _idle_inputs(self, state: State) -> dict[int, Tensor]:
         """By a kernel's index, the input channels that normalising leaves at zero."""
         if self._normalization:
             return self._normalization.idle_inputs(state)
@@ -261,8 +267,10 @@ def _build_source(
     batch: Batch,
 ) -> Source:
     """Under "auto", the source's `choices` then say whether examples are credited apart."""
+    if request.plays_in_python:
+        return HostSource(compiled, request, choices, batch)
     if request.simulates:
-        return SimulatorSource(compiled, request, choices, batch)
+        return RolloutSource(compiled, request, choices, batch)
     source = DataSource(compiled, request, choices, batch)
     if given_strategy is None and choices.per_example is not False:
         per_example = source.should_credit_examples(choices.per_example)

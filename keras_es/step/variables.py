@@ -209,7 +209,7 @@ class Progress:
         added = ops.cast(examples, "uint32") * ops.cast(passes, "uint32")
         return _add_to_counter(self.evaluations, added)
 
-    def add_environment_steps(self, steps: int) -> Tensor:
+    def add_environment_steps(self, steps: int | Tensor) -> Tensor:
         """Returns the total, as a float."""
         return _add_to_counter(self.environment_steps, ops.cast(steps, "uint32"))
 

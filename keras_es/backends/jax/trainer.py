@@ -77,7 +77,7 @@ class Trainer(BaseTrainer):
             """Assemble the step on the first batch, make the real function, and run that."""
             data = next(iterator)
             first_batch = compat.first_jax_batch(data, self.steps_per_execution)
-            with announcing_wait(self, not self._has_data, HAS_GRAPH_MODE):
+            with announcing_wait(self, self._plays_in_python, HAS_GRAPH_MODE):
                 if self._has_data:
                     first_batch = gather_batch(first_batch)
                 self._prepare(first_batch)
@@ -105,9 +105,11 @@ class Trainer(BaseTrainer):
         """Compile the step here, and have Keras loop over it without compiling."""
         is_predicting = options.get("concatenate_outputs", False)
         plays_episodes = not self._has_data and not is_predicting
-        if self.run_eagerly or plays_episodes:
+        # An evaluation counts its draws outside the state. A `Rollout` compiles its own episodes.
+        evaluates_episodes = plays_episodes and inspect.unwrap(step) != self.train_step
+        if self.run_eagerly or (plays_episodes and self._plays_in_python):
             step = jax.disable_jit()(step)  # else the loop over chunks would still be traced
-        elif self.jit_compile:
+        elif self.jit_compile and not evaluates_episodes:
             step = self._jit_step(step, options.get("out_shardings"))
 
         def step_and_wait(*args: Tree) -> Tree:
@@ -132,7 +134,7 @@ class Trainer(BaseTrainer):
         return jit_without_copies(step, list_outside_variables, out_shardings=out_shardings)
 
     def _compile_function(self, function: StepFunction) -> StepFunction:
-        if self.run_eagerly or not self._has_data:
+        if self.run_eagerly or self._plays_in_python:
             return jax.disable_jit()(function)
         if not self.jit_compile:
             return function

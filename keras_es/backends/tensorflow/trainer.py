@@ -65,7 +65,7 @@ class Trainer(BaseTrainer):
             """Assemble the step on the first batch, make the real function, and run that."""
             # The batch is taken and handed on, not peeked at: a generator could not give it twice.
             data = next(iterator)
-            with announcing_wait(self, not self._has_data, HAS_GRAPH_MODE):
+            with announcing_wait(self, self._plays_in_python, HAS_GRAPH_MODE):
                 self._prepare(self._batch_to_tensors(data))
                 super(Trainer, self).make_train_function(force=True)
                 assert self.train_function
@@ -90,7 +90,8 @@ class Trainer(BaseTrainer):
         """
         with compat.with_jit_compile(self, self._compiles_whole_steps):
             stock_loop = stock(step)
-        traces_train_step = step == self.train_step and not self.run_eagerly
+        is_eager = self.run_eagerly or self._plays_in_python
+        traces_train_step = step == self.train_step and not is_eager
         traced_step = TracedStep(step, self._uses_xla)
 
         def run_steps(iterator: Iterator[Tree], first_batch: Tree = None) -> Tree:
@@ -98,12 +99,12 @@ class Trainer(BaseTrainer):
             if first_batch is None:
                 first_batch = next(iterator)
             for data in itertools.chain([first_batch], later_batches):
-                if not self._has_data:  # a simulator's step runs eagerly
-                    logs = step(data)
-                elif traces_train_step:
+                if traces_train_step:
                     logs = traced_step(self._batch_to_tensors(data), iterator)
-                else:
+                elif self._has_data:
                     logs = stock_loop([data])
+                else:  # whatever a simulator can compile, it compiles itself
+                    logs = step(data)
             return logs
 
         return run_steps
@@ -126,7 +127,7 @@ class Trainer(BaseTrainer):
         return bool(self.jit_compile) and len(self._device_names) < 2
 
     def _compile_function(self, function: StepFunction) -> StepFunction:
-        if self._has_data and not self.run_eagerly:
+        if not (self.run_eagerly or self._plays_in_python):
             function = make_tf_function(function, self._compiles_whole_steps, reduce_retracing=True)
 
         def call(*args: Tree) -> Tree:

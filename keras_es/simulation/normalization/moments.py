@@ -4,6 +4,10 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from keras import ops
+
+from keras_es.core import Tensor
+from keras_es.simulation.normalization.arrays import cast, namespace_of, widen
 
 # An input that hardly varies is left at its scale, or its rounding errors would be blown up.
 LEAST_VARIANCE = 1e-10
@@ -24,17 +28,30 @@ _MOST_DEVIATIONS = 10.0
 class Sums(NamedTuple):
     """A summary of some observations. Each array has the shape of one."""
 
-    size: float  # their number
-    mean: np.ndarray
-    squares: np.ndarray  # the sum of the squared differences from that mean
+    size: Tensor  # their number
+    mean: Tensor
+    squares: Tensor  # the sum of the squared differences from that mean
 
     def joined(self, other: "Sums") -> "Sums":
         """The summary of both sets of observations together."""
         size = self.size + other.size
         gap = other.mean - self.mean
-        other_share = other.size / max(size, 1)
+        other_share = other.size / namespace_of(size).maximum(size, 1)
         squares = self.squares + other.squares + gap**2 * (self.size * other_share)
         return Sums(size, self.mean + other_share * gap, squares)
+
+    def pooled(self, axis: int) -> "Sums":
+        """Joins a stack of summaries along an axis. Their tensors end in one axis of entries."""
+        sizes = ops.cast(self.size, self.mean.dtype)[..., None]
+        mean = ops.sum(sizes * self.mean, axis, keepdims=True) / ops.sum(sizes, axis, keepdims=True)
+        squares = ops.sum(self.squares + sizes * ops.square(self.mean - mean), axis)
+        return Sums(ops.sum(self.size, axis), ops.squeeze(mean, axis), squares)
+
+    def without_outliers(self) -> "Sums":
+        """A stack of summaries, as (rows, entries), with outlying means and deviations clipped."""
+        sizes = self.size[:, None]
+        deviations = _clip_outliers(ops.sqrt(self.squares / sizes))
+        return Sums(self.size, _clip_outliers(self.mean), sizes * ops.square(deviations))
 
 
 class Tally:
@@ -66,34 +83,37 @@ class Tally:
         self._waiting_numbers = 0
 
 
-def _clip_outliers(rows: np.ndarray) -> np.ndarray:
+def _clip_outliers(rows: Tensor) -> Tensor:
     """Move each outlier in (rows, *shape) to the nearer end of its entry's usual range."""
-    if len(rows) < _ENOUGH_OBSERVATIONS:
+    if rows.shape[0] < _ENOUGH_OBSERVATIONS or not math.prod(rows.shape):
         return rows
-    tail = math.ceil(_TAIL_SHARE * len(rows))
-    ordered = np.sort(rows, 0)
+    xp = namespace_of(rows)
+    tail = math.ceil(_TAIL_SHARE * rows.shape[0])
+    ordered = xp.sort(rows, 0)
     low = ordered[tail]
     high = ordered[-1 - tail]
-    clipped = np.fmin(np.fmax(rows, low), high)
-    is_plausible = np.abs(rows - clipped) <= _OUTLIER_RANGES * (high - low)
-    return np.where(is_plausible, rows, clipped)
+    clipped = xp.where(rows > low, rows, low)  # so that a NaN is replaced too
+    clipped = xp.where(clipped > high, high, clipped)
+    is_plausible = xp.abs(rows - clipped) <= _OUTLIER_RANGES * (high - low)
+    return xp.where(is_plausible, rows, clipped)
 
 
 class Moments(NamedTuple):
     """The statistics of all observations so far. The fields' names are part of the file format."""
 
-    size: np.ndarray  # their number, a scalar
-    mean: np.ndarray  # in the shape of one observation, like the variance
-    variance: np.ndarray
+    size: Tensor  # their number, a scalar
+    mean: Tensor  # in the shape of one observation, like the variance
+    variance: Tensor
 
     @classmethod
     def of_nothing(cls, shape: tuple[int, ...], dtype: str) -> "Moments":
         return cls(np.zeros((), "float32"), np.zeros(shape, dtype), np.zeros(shape, dtype))
 
     @property
-    def deviation(self) -> np.ndarray:
+    def deviation(self) -> Tensor:
         """The standard deviation, and 1 for an entry that hardly varies."""
-        return np.sqrt(np.where(self.variance > LEAST_VARIANCE, self.variance, np.float32(1)))
+        xp = namespace_of(self.variance)
+        return xp.sqrt(xp.where(self.variance > LEAST_VARIANCE, self.variance, 1))
 
     @np.errstate(all="ignore")
     def include(self, added: Sums, known_variances: np.ndarray) -> "Moments":
@@ -101,34 +121,33 @@ class Moments(NamedTuple):
 
         `known_variances` has the variance of each entry whose scale is fixed, and NaN for the rest.
         """
+        xp = namespace_of(self.mean)
         dtype = self.mean.dtype
-        size = float(self.size)
-        mean = np.asarray(self.mean, "float64")
-        variance = np.asarray(self.variance, "float64")
+        size, mean, variance = (widen(field, like=self.mean) for field in self)
+        added = Sums(*(widen(field, like=self.mean) for field in added))
         added_variance = added.squares / added.size
 
         # Where the first step met an outlier, the second takes its place.
         is_second_step = size < 2 * added.size
         was_outlier = is_second_step & (added_variance > LEAST_VARIANCE)
         was_outlier &= variance > _MOST_DEVIATIONS**4 * added_variance
-        mean = np.where(was_outlier, added.mean, mean)
-        variance = np.where(was_outlier, added_variance, variance)
+        mean = xp.where(was_outlier, added.mean, mean)
+        variance = xp.where(was_outlier, added_variance, variance)
 
         # Shrink the step's observations towards the mean, if they lie too far from it.
         gap = added.mean - mean
-        deviations = np.sqrt((added_variance + gap**2) / variance)
-        shrink = np.minimum(_MOST_DEVIATIONS / deviations, 1)
-        shrink = np.where(variance > LEAST_VARIANCE, shrink, 1)
+        deviations = xp.sqrt((added_variance + gap**2) / variance)
+        shrink = xp.minimum(_MOST_DEVIATIONS / deviations, 1)
+        shrink = xp.where(variance > LEAST_VARIANCE, shrink, 1)
         added = Sums(added.size, mean + shrink * gap, shrink**2 * added.squares)
 
         total = Sums(size, mean, size * variance).joined(added)
-        new_mean = np.asarray(total.mean).astype(dtype)
-        new_variance = np.asarray(total.squares / total.size).astype(dtype)
-        is_updated = np.isnan(known_variances) & np.isfinite(new_mean) & np.isfinite(new_variance)
-        if not size:
-            variance = np.nan_to_num(known_variances)
+        new_mean = cast(total.mean, dtype)
+        new_variance = cast(total.squares / total.size, dtype)
+        is_updated = xp.isfinite(new_mean) & xp.isfinite(new_variance) & np.isnan(known_variances)
+        variance = xp.where(size > 0, variance, widen(np.nan_to_num(known_variances), like=mean))
         return Moments(
-            size=np.asarray(total.size, "float32"),
-            mean=np.where(is_updated, new_mean, mean).astype(dtype),
-            variance=np.where(is_updated, new_variance, variance).astype(dtype),
+            size=cast(total.size, "float32"),
+            mean=cast(xp.where(is_updated, new_mean, mean), dtype),
+            variance=cast(xp.where(is_updated, new_variance, variance), dtype),
         )

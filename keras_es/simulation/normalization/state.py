@@ -1,5 +1,6 @@
 """Takes a step's state from the network's weights to those that are searched among, and back."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,12 +9,16 @@ import numpy as np
 from keras import ops
 
 from keras_es.core import Restore, State, Tensor, Tree, compat, trees
-from keras_es.core.compat import Scope
+from keras_es.core.compat import Scope, overriding
+from keras_es.simulation.normalization.arrays import cast, namespace_of
 from keras_es.simulation.normalization.folding import FirstLayer, Fold, fold_weights, unfold_weights
 from keras_es.simulation.normalization.moments import Moments, Sums
 
 _CHECKED_STEPS = 3  # an observation's spread may show only from one seed to the next
 _LEAST_REAL_DEVIATION = 0.01  # a smaller one may be a rounding error
+# How far folded weights may be off, over the largest of their terms. A trace folds in float32, and
+# `SwapEMAWeights` swaps by adding and subtracting.
+_ROUNDING = 1e-5
 _LEAST_LEVELS = 4  # a real deviation must span this many steps of its dtype
 
 
@@ -25,6 +30,10 @@ class Normalization:
 
     A state's extras hold the `Moments` as `observations`. Between steps they also hold the first
     layers' weights for normalised inputs, as `normalized`.
+
+    Attributes:
+        is_traced: Whether it works on tensors, for a compiled step, and not in NumPy.
+        keeps_policy: Whether the network is trained. `to_normalized` sets it for one step.
     """
 
     def __init__(
@@ -37,18 +46,24 @@ class Normalization:
         """`known_variances` has the variance of each entry whose scale is fixed, else NaN."""
         self.network = network
         self.layers = layers
-        self.keeps_policy = False
+        self.is_traced = False
+        self.keeps_policy: Tensor = False
         self.averages: Mapping[int, int] = {}  # the slot of each weight's moving average, if any
         self._first_moments = first_moments
         self._known_variances = known_variances
+        self._initial_kernels = _draw_initial_kernels(network)
+
+    def in_numpy(self) -> contextlib.AbstractContextManager[object]:
+        """Within the block, which must be outside a trace, it works in NumPy."""
+        return overriding(self, is_traced=False)
 
     def folds(self, state: State) -> list[Fold]:
-        moments = _read_moments(state)
+        moments = self._read_moments(state)
         return [layer.fold(moments) for layer in self.layers]
 
-    def idle_inputs(self, state: State) -> dict[int, np.ndarray]:
+    def idle_inputs(self, state: State) -> dict[int, Tensor]:
         """By the index of each first layer's kernel, a mask of the channels that are always 0."""
-        moments = _read_moments(state)
+        moments = self._read_moments(state)
         known = self._known_variances
         return {layer.kernel: layer.idle_channels(moments, known) for layer in self.layers}
 
@@ -61,7 +76,7 @@ class Normalization:
         """The first state. `init` adds the extras of the other parts to a normalised one."""
         state = self.with_statistics(state, restore)
         weights = unfold_weights(self.folds(state), state.weights)
-        first_entry = normalized_entry(self.layers, weights, _is_trained(self.network))
+        first_entry = normalized_entry(self.layers, weights, self._is_trained())
         state = state.with_extras(normalized=restore("normalized", first_entry))
         searched = self.to_normalized(state)
         initialized = init(searched)
@@ -78,15 +93,14 @@ class Normalization:
         entry = state.extras["normalized"]
         folds = self.folds(state)
         weights = list(state.weights)
-        indices = [int(name) for name in entry["weights"]]
-        for index in indices:
-            weights[index] = entry["weights"][str(index)]
+        for name, weight in entry["weights"].items():
+            weights[int(name)] = weight
 
-        if _differ_at(indices, state.weights, fold_weights(folds, weights)):
-            weights = unfold_weights(folds, state.weights)
-            self.keeps_policy = _is_trained(self.network)
-        else:
-            self.keeps_policy = bool(entry["is_trained"])
+        weights, self.keeps_policy = self._choose(
+            self._were_set(state, folds, weights),
+            lambda: (unfold_weights(folds, state.weights), self._is_trained()),
+            lambda: (weights, self._read(entry["is_trained"]) > 0),
+        )
         state = change_averages(state, self.averages, functools.partial(unfold_weights, folds))
         return state._replace(weights=trees.to_tensors(weights)).without("normalized")
 
@@ -100,21 +114,29 @@ class Normalization:
         state = change_averages(state, self.averages, fold).with_extras(normalized=entry)
         return state._replace(weights=trees.to_tensors(fold(state.weights)))
 
-    def observed(self, state: State, sums: Sums) -> State:
-        """A state from `to_normalized`, with one step's observations added to its statistics."""
-        moments = _read_moments(state).include(sums, self._known_variances)
+    def observed(self, state: State, sums: Sums, has_candidates: bool = True) -> State:
+        """A state from `to_normalized`, with one step's observations added to its statistics.
+
+        Without candidates, the weights are a chain of seeds. That cannot be moved to keep a policy
+        as it is, so a trained network's statistics then stay.
+        """
+        moments = self._read_moments(state).include(sums, self._known_variances)
         updated = state.with_extras(observations=trees.to_tensors(moments))
-        if not self.keeps_policy:
-            return updated
-        raw_weights = fold_weights(self.folds(state), state.weights)
-        weights = unfold_weights(self.folds(updated), raw_weights)
-        return updated._replace(weights=trees.to_tensors(weights))
+
+        def keep_policy() -> State:
+            if not has_candidates:
+                return state
+            raw_weights = fold_weights(self.folds(state), state.weights)
+            weights = unfold_weights(self.folds(updated), raw_weights)
+            return updated._replace(weights=trees.to_tensors(weights))
+
+        return self._choose(self.keeps_policy, keep_policy, lambda: updated)
 
     def check_precision(self, state: State, step: Tensor) -> None:
         """Refuse observations whose changes are lost on the way into the network."""
-        if int(step) >= _CHECKED_STEPS:
+        if self.is_traced or int(step) >= _CHECKED_STEPS:  # a `Rollout` has lost them itself
             return
-        _, mean, variance = _read_moments(state)
+        _, mean, variance = self._read_moments(state)
         deviation = np.sqrt(variance)
         resolution = np.spacing(np.abs(mean))
         is_lost = (deviation > _LEAST_REAL_DEVIATION) & (deviation < _LEAST_LEVELS * resolution)
@@ -128,15 +150,56 @@ class Normalization:
                 "`dtype='float64'`."
             )
 
+    def _read(self, tree: Tree) -> Tree:
+        return trees.to_tensors(tree) if self.is_traced else trees.to_numpy(tree)
 
-def normalized_entry(layers: Sequence[FirstLayer], weights: list[Tensor], is_trained: bool) -> Tree:
+    def _read_moments(self, state: State) -> Moments:
+        return self._read(state.extras["observations"])
+
+    def _choose(self, flag: Tensor, if_true: Callable[[], Tree], other: Callable[[], Tree]) -> Tree:
+        """One function's result. A trace must compute both."""
+        if self.is_traced:
+            return trees.select(flag, if_true(), other())
+        return if_true() if flag else other()
+
+    def _is_trained(self) -> Tensor:
+        """Whether any kernel differs from what its initializer gives."""
+        is_trained = self._read(np.array(False))
+        for variable, initial in self._initial_kernels:
+            kernel = self._read(variable.value)
+            xp = namespace_of(kernel)
+            is_trained = xp.logical_or(is_trained, xp.any(xp.not_equal(kernel, initial)))
+        return is_trained
+
+    def _were_set(self, state: State, folds: list[Fold], normalized: list[Tensor]) -> Tensor:
+        """Whether a first layer's weights in `state` are not the `normalized` ones, folded."""
+        expected = fold_weights(folds, normalized)
+        indices = [int(name) for name in state.extras["normalized"]["weights"]]
+        magnitudes = list(normalized)
+        for index in indices:
+            magnitudes[index] = abs(self._read(normalized[index]))
+        # A bias is a sum whose terms may cancel. These folds add them all up.
+        terms = fold_weights([fold._replace(mean=-abs(fold.mean)) for fold in folds], magnitudes)
+
+        are_same = self._read(np.array(True))
+        for index in indices:
+            weight = self._read(state.weights[index])
+            xp = namespace_of(weight)
+            is_close = xp.abs(weight - expected[index]) <= _ROUNDING * xp.max(terms[index])
+            are_same = xp.logical_and(are_same, xp.all(is_close))
+        return ~are_same
+
+
+def normalized_entry(
+    layers: Sequence[FirstLayer], weights: list[Tensor], is_trained: Tensor
+) -> Tree:
     """The entry `normalized` of a state's extras. Its names are part of the file format."""
     layer_weights = {}
     for layer in layers:
         layer_weights[str(layer.kernel)] = weights[layer.kernel]
         if layer.bias is not None:
             layer_weights[str(layer.bias)] = weights[layer.bias]
-    return trees.to_tensors({"weights": layer_weights, "is_trained": np.float32(is_trained)})
+    return trees.to_tensors({"weights": layer_weights, "is_trained": cast(is_trained, "float32")})
 
 
 def change_averages(
@@ -159,28 +222,19 @@ def change_averages(
     return state._replace(slots=slots)
 
 
-def _read_moments(state: State) -> Moments:
-    return trees.to_numpy(state.extras["observations"])
-
-
-def _differ_at(indices: list[int], weights: list[Tensor], expected: list[Tensor]) -> bool:
-    """Whether a weight at one of these indices is further from the expected than rounding."""
-    weights = [weights[index] for index in indices]
-    expected = [expected[index] for index in indices]
-    if all(np.array_equal(a, b) for a, b in zip(expected, weights, strict=True)):
-        return False  # the usual case, which is quicker to tell in NumPy
-    return bool(trees.differ(weights, trees.to_tensors(expected)))
-
-
-def _is_trained(network: keras.Model) -> bool:
-    """Whether any kernel differs from what its initializer gives, which is the same each time."""
+def _draw_initial_kernels(network: keras.Model) -> list[tuple[keras.Variable, np.ndarray]]:
+    """Each kernel, with what its initializer gives, which is the same each time."""
+    kernels = []
     with Scope():
         for layer in compat.layers_of(network):
             initializer = getattr(layer, "kernel_initializer", None)
             for variable in compat.own_weights(layer):
                 if variable.name != "kernel" or not callable(initializer):
                     continue
-                initial = initializer(variable.shape, dtype=variable.dtype)
-                if not np.array_equal(variable.numpy(), ops.convert_to_numpy(initial)):
-                    return True
-    return False
+                dtype = variable.dtype
+                if keras.backend.is_float_dtype(dtype):
+                    initial = ops.convert_to_numpy(initializer(variable.shape, dtype=dtype))
+                else:  # it has been quantised
+                    initial = np.zeros(variable.shape, dtype)
+                kernels.append((variable, initial))
+    return kernels
