@@ -23,6 +23,7 @@ from tests.helpers import (
     compiled,
     cosine,
     flat,
+    jax_only,
     regression_data,
     small_network,
 )
@@ -165,6 +166,15 @@ def test_every_fit_learns_and_every_file_is_written(page, tmp_path, monkeypatch)
         saved = keras.saving.load_model(name)
         assert type(saved) is keras.Sequential
         assert_identical(saved.get_weights(), names["network"].get_weights())
+
+
+@jax_only
+def test_the_guides_gymnax_environment_learns():
+    pytest.importorskip("gymnax")
+    (code,) = re.findall(r"^```py\n(.*?)^```", PAGES["docs/simulators.md"], re.DOTALL | re.MULTILINE)
+    names = {"keras": keras, "keras_es": keras_es}
+    exec(code, names)
+    assert names["model"].evaluate(steps=32, verbose=0) > 450  # of 500
 
 
 def public_classes(module=keras_es):

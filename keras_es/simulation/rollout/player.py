@@ -23,6 +23,7 @@ from keras_es.simulation.recurrence import Recurrence
 from keras_es.simulation.refusals import try_network
 from keras_es.simulation.rollout.functions import Functions, Start, join_columns
 from keras_es.simulation.rollout.inputs import TensorInputs
+from keras_es.simulation.rollout.narrow_layers import find_narrow_layers, summing_over_inputs
 
 # The streams of keys under that of some episodes. Each but the first has a key for each time step.
 _RESET_STREAM = 0
@@ -81,12 +82,21 @@ class RolloutPlayer:
         # Tracing costs less than a run, and finds what cannot be traced.
         key = list(noise.key_of(0))
         backend.trace(self._read_observations, key)
-        zeros = np.zeros((_TRIAL_ROWS, *self.inputs.shape), self.inputs.dtype)
-        outputs = try_network(network, self.inputs, zeros)
+        rows = np.random.default_rng(0).random((_TRIAL_ROWS, *self.inputs.shape))
+        rows = rows.astype(self.inputs.dtype)
+        outputs = try_network(network, self.inputs, rows)
         self._policies = Policies(network, compiling, self.inputs.of_rows)
-        self._seed_count = len(self._policies.find_seeds(zeros))
+        self._seed_count = len(self._policies.find_seeds(rows))
         self._first_memory = Recurrence(network).first_states(1)
         backend.trace(functools.partial(self._try_functions, outputs), key)
+
+        self._narrow_layers = []
+        if not compiling.run_eagerly and compiling.jit_compile is not False:
+            self._narrow_layers = find_narrow_layers(network)
+        with summing_over_inputs(self._narrow_layers):
+            is_same = trees.agrees(lambda: try_network(network, self.inputs, rows), outputs, 1e-4)
+        if not is_same:
+            self._narrow_layers = []
 
     def export(self, network: keras.Model) -> keras.Model:
         return network  # the user's `step` turns its outputs into actions
@@ -180,7 +190,8 @@ class RolloutPlayer:
         from one that it has called done.
         """
         memory = keras.tree.pack_sequence_as(self._first_memory, episodes.memory)
-        acted = self._policies.run_episodes(weights, PassInputs(episodes.rows, seed_states, memory))
+        with summing_over_inputs(self._narrow_layers):
+            acted = self._policies.run_episodes(weights, PassInputs(episodes.rows, seed_states, memory))
         after = self._functions.step(start, episodes.state, acted.outputs, key)
         rows = self.inputs.to_rows(after.observation)
         has_failed = _has_nan([after.reward, rows, *keras.tree.flatten(acted.outputs)])
