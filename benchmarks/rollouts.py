@@ -32,10 +32,9 @@ CANDIDATES = 64
 STEPS_PER_EPOCH = 25
 TEST_EPISODES = 100
 GOAL = 900
-MOST_RACE_STEPS = 1000
-# The best of a grid on seeds 10 and 11 of the swing-up.
-EVOSAX_SIGMA = 0.3
-EVOSAX_RATE = 0.1
+MOST_RACE_STEPS = 600
+LEARNING_RATE = 0.1
+EVOSAX_SIGMA = 0.16  # where ours starts on the swing-up
 WARM_UP_DAYS = 10
 COUNTED_DAYS = 30
 
@@ -76,9 +75,9 @@ def step_shop(state: Any, outputs: Any, seed: Any) -> tuple[Any, Any, Any, Any]:
     return (pipeline, day + 1), pipeline, ops.where(day < WARM_UP_DAYS, 0.0, cost), False
 
 
-def make_policy(inputs: int, hidden: int, outputs: int, head: str | None = None) -> keras.Model:
-    layers = [keras.layers.Dense(hidden, "tanh"), keras.layers.Dense(outputs, head)]
-    return keras.Sequential([keras.Input((inputs,)), *layers])
+def make_policy(*sizes: int, head: str | None = None) -> keras.Model:
+    hidden = [keras.layers.Dense(units, "tanh") for units in sizes[1:-1]]
+    return keras.Sequential([keras.Input(sizes[:1]), *hidden, keras.layers.Dense(sizes[-1], head)])
 
 
 class Progress(NamedTuple):
@@ -90,7 +89,7 @@ class Progress(NamedTuple):
 
 def train_ours(task: Rollout, policy: keras.Model, seed: int) -> Iterator[Progress]:
     model = keras_es.ESModel(policy, fitness=task, seed=seed)
-    model.compile(keras.optimizers.Adam(0.1))
+    model.compile(keras.optimizers.Adam(LEARNING_RATE))
     while True:
         logs = model.fit(steps_per_epoch=STEPS_PER_EPOCH, verbose=0).history
         time_steps = logs["environment_steps"][-1]
@@ -106,7 +105,10 @@ def train_evosax(task: Rollout, policy: keras.Model, seed: int) -> Iterator[Prog
     def play(weights: list[Any], key: Any, episodes: int) -> tuple[Any, Any]:
         def advance(carried: Any, _: None) -> tuple[Any, None]:
             state, observation, is_live, returns, lengths = carried
-            outputs = jax.numpy.tanh(observation @ weights[0] + weights[1]) @ weights[2] + weights[3]
+            hidden = observation
+            for kernel, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
+                hidden = jax.numpy.tanh(hidden @ kernel + bias)
+            outputs = hidden @ weights[-2] + weights[-1]
             state, observation, reward, done = task.step(state, outputs, None)
             returns += jax.numpy.where(is_live, reward, 0)
             return (state, observation, is_live & ~done, returns, lengths + is_live), None
@@ -118,7 +120,7 @@ def train_evosax(task: Rollout, policy: keras.Model, seed: int) -> Iterator[Prog
 
     weights = [jax.numpy.array(weight) for weight in policy.get_weights()]
     sigma = optax.constant_schedule(EVOSAX_SIGMA)
-    strategy = Open_ES(CANDIDATES, weights, True, optax.adam(EVOSAX_RATE), sigma)
+    strategy = Open_ES(CANDIDATES, weights, True, optax.adam(LEARNING_RATE), sigma)
     params = strategy.default_params
 
     @jax.jit
@@ -166,7 +168,7 @@ def measure_speed(library: str, seed: int, clock: Callable[[], float]) -> dict[s
 def measure_race(library: str, seed: int, clock: Callable[[], float]) -> dict[str, float]:
     """The clock runs from the start, compiling included, and stops for the evaluations."""
     task = Rollout(swing_up.reset, swing_up.step, max_steps=swing_up.TIME_STEPS)
-    epochs = TRAINERS[library](task, make_policy(5, 32, 1), seed)
+    epochs = TRAINERS[library](task, make_policy(5, 16, 16, 1), seed)
     seconds: list[float] = []
     mean_return = 0.0
     while mean_return < GOAL and len(seconds) * STEPS_PER_EPOCH < MOST_RACE_STEPS:
@@ -184,12 +186,12 @@ def measure_race(library: str, seed: int, clock: Callable[[], float]) -> dict[st
 
 def measure_quality(seed: int) -> dict[str, float]:
     keras.utils.set_random_seed(seed)
-    cart = swing_up.make_model(steps=500)
-    cart.fit(steps_per_epoch=500, verbose=0)
+    cart = swing_up.make_model(steps=400)
+    cart.fit(steps_per_epoch=400, verbose=0)
 
     days = WARM_UP_DAYS + COUNTED_DAYS
     inventory = Minimize(Rollout(reset_shop, step_shop, max_steps=days, episodes=32))
-    shop = keras_es.ESModel(make_policy(4, 16, 1, "softplus"), fitness=inventory)
+    shop = keras_es.ESModel(make_policy(4, 16, 1, head="softplus"), fitness=inventory)
     shop.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.03, 200)))
     shop.fit(steps_per_epoch=200, verbose=0)
     return {
@@ -222,8 +224,12 @@ def main() -> None:
             for library, backend in CONTENDERS:
                 command = [sys.executable, __file__, args.job, "--only", library]
                 command += ["--seeds", str(seed), "--clock", args.clock]
-                output = subprocess.check_output(command, env=os.environ | {"KERAS_BACKEND": backend})
-                print_row(f"seed {seed}, {library} on {backend}", json.loads(output.splitlines()[-1]))
+                output = subprocess.check_output(
+                    command, env=os.environ | {"KERAS_BACKEND": backend}
+                )
+                print_row(
+                    f"seed {seed}, {library} on {backend}", json.loads(output.splitlines()[-1])
+                )
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python examples/swing_up.py
 
 The task is the easy cart-pole swing-up of EvoJAX (arXiv 2202.05008). Each of its 1,000 time steps
-earns up to 1. Needs `pip install ".[plot]"`. Writes the policy and a picture of an episode to --out.
+earns up to 1. Needs `pip install ".[plot]"`. Writes the policy and a picture to --out.
 """
 
 import argparse
@@ -37,7 +37,9 @@ def observe(state: Any) -> Any:
 
 def reset(episodes: int, seed: keras.random.SeedGenerator) -> tuple[Any, Any]:
     """The pole hangs down, roughly. An angle of zero is upright."""
-    position, speed, angle, spin = ops.unstack(keras.random.normal((4, episodes), 0, 0.2, seed=seed))
+    position, speed, angle, spin = ops.unstack(
+        keras.random.normal((4, episodes), 0, 0.2, seed=seed)
+    )
     state = (position, speed, angle + math.pi, spin)
     return state, observe(state)
 
@@ -78,17 +80,17 @@ def draw_episode(policy: keras.Model, path: Path) -> None:
 
 
 def make_model(steps: int) -> keras_es.ESModel:
-    hidden = keras.layers.Dense(32, "tanh")
-    policy = keras.Sequential([keras.Input((5,)), hidden, keras.layers.Dense(1)])
+    hidden = [keras.layers.Dense(16, "tanh"), keras.layers.Dense(16, "tanh")]
+    policy = keras.Sequential([keras.Input((5,)), *hidden, keras.layers.Dense(1)])
     swing_up = keras_es.fitness.Rollout(reset, step, max_steps=TIME_STEPS)
     model = keras_es.ESModel(policy, fitness=swing_up)
-    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.03, steps)))
+    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, steps)))
     return model
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--epochs", type=int, default=10, help=f"of {STEPS_PER_EPOCH} steps each")
+    parser.add_argument("--epochs", type=int, default=8, help=f"of {STEPS_PER_EPOCH} steps each")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/swing_up"))
     args = parser.parse_args(argv)

@@ -171,7 +171,9 @@ def test_every_fit_learns_and_every_file_is_written(page, tmp_path, monkeypatch)
 @jax_only
 def test_the_guides_gymnax_environment_learns():
     pytest.importorskip("gymnax")
-    (code,) = re.findall(r"^```py\n(.*?)^```", PAGES["docs/simulators.md"], re.DOTALL | re.MULTILINE)
+    (code,) = re.findall(
+        r"^```py\n(.*?)^```", PAGES["docs/simulators.md"], re.DOTALL | re.MULTILINE
+    )
     names = {"keras": keras, "keras_es": keras_es}
     exec(code, names)
     assert names["model"].evaluate(steps=32, verbose=0) > 450  # of 500

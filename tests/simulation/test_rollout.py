@@ -10,7 +10,7 @@ import keras_es
 from keras_es import ESModel, Novelty, Sparsity, Swarm
 from keras_es.fitness import Gym, Minimize, Rollout
 from keras_es.strategies import ARS, PGPE, SNES, OpenES, RandomWalk, SepCMA
-from tests.helpers import assert_close, assert_identical, jax_only, numbers, sized
+from tests.helpers import BACKEND, assert_close, assert_identical, jax_only, numbers, sized
 from tests.simulation.toys import linear, simulated
 
 START = np.float32([10, -3])
@@ -225,6 +225,74 @@ def test_a_file_holds_registered_functions_and_the_estimate_is_that_of_a_gym(tmp
     model.save(tmp_path / "model.keras")
     with pytest.raises(ValueError, match=r"Set `model\.fitness"):
         keras.saving.load_model(tmp_path / "model.keras").fit()
+
+
+def with_named_inputs():
+    inputs = {"far": keras.Input((1,), name="far"), "near": keras.Input((), name="near")}
+    joined = ops.concatenate([inputs["far"], inputs["near"][:, None]], 1)
+    network = keras.Model(inputs, layers.Dense(2, kernel_initializer="zeros")(joined))
+    return network, lambda position: {"near": position[:, 0], "far": position[:, 1:]}
+
+
+def on_images():
+    body = [layers.Conv2D(2, 2, kernel_initializer="zeros"), layers.Flatten()]  # not built yet
+
+    def draw(position):
+        pixels = ops.cast(ops.tile(ops.abs(position), (1, 2)), "uint8")
+        return ops.reshape(pixels, (-1, 2, 2, 1))
+
+    return keras.Sequential(body), draw
+
+
+def with_other_layers():
+    frozen = layers.Dense(9, "tanh", trainable=False)
+    head = layers.Dense(2, kernel_initializer="zeros", dtype="mixed_float16")
+    body = [layers.BatchNormalization(), frozen, layers.Dropout(0.5), head]
+    return keras.Sequential([keras.Input((2,)), *body]), lambda position: position
+
+
+@slow
+@pytest.mark.parametrize("make", [with_named_inputs, on_images, with_other_layers])
+def test_other_networks_learn_and_follow_a_variable(make):
+    network, observe = make()
+    bonus = keras.Variable(0.0)
+
+    def first(episodes, seed):
+        position, _ = reset(episodes, seed)
+        return position, observe(position)
+
+    def later(position, outputs, seed):
+        position, _, reward, _ = step(position, outputs, seed)
+        return position, observe(position), reward + bonus, False
+
+    optimizer = keras.optimizers.Adam(0.1, use_ema=True, ema_momentum=0.5)
+    model = simulated(Rollout(first, later, max_steps=LIMIT, episodes=2), network, None, optimizer)
+    logs = model.fit(epochs=2, steps_per_epoch=8, validation_steps=3, verbose=0).history
+    assert logs["val_fitness"][-1] > LIMIT * START.sum() + 4
+    before = model.evaluate(steps=3, verbose=0)
+    bonus.assign(100.0)
+    assert model.evaluate(steps=3, verbose=0) == pytest.approx(before + 100 * LIMIT)
+    assert model.train_on_batch(return_dict=True)["fitness"] > 100 * LIMIT
+
+
+@slow
+def test_eager_steps_and_shared_devices_give_the_same_weights():
+    def train(**options):
+        strategy = OpenES(population_size=4, sigma=0.1, chunk_size=2)
+        fitness = Rollout(random_reset, step, max_steps=2, episodes=2)
+        model = ESModel(trained(), strategy, fitness=fitness, seed=0)
+        model.compile("sgd", **options)
+        model.fit(steps_per_epoch=2, verbose=0)
+        return model.network.get_weights()
+
+    eager = train(run_eagerly=True)
+    if BACKEND == "jax":
+        assert_close(train(steps_per_execution=2), eager)
+        return
+    import tensorflow as tf
+
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        assert_close(train(jit_compile=False), eager)
 
 
 @jax_only

@@ -61,6 +61,7 @@ class Functions:
 
     def step(self, start: Start, state: list[Tensor], outputs: Tree, key: Key) -> Transition:
         episodes = start.observation.tensors[0].shape[0]
+        outputs = keras.tree.map_structure(_widen_half_precision, outputs)
         result = self._call("step", key, start.state.rebuild(state), outputs, self._generator)
         names = ("state", "observation", "reward", "done")
         state, observation, reward, done = self._unpack("step", result, names)
@@ -180,6 +181,13 @@ def join_columns(tensors: list[Tensor], dtype: str) -> Tensor:
         shape = (tensor.shape[0], math.prod(tensor.shape[1:]))
         columns.append(ops.reshape(ops.cast(tensor, dtype), shape))
     return ops.concatenate(columns, axis=1)
+
+
+def _widen_half_precision(tensor: Tensor) -> Tensor:
+    """So that a simulator need not know the network's dtype policy."""
+    if keras.backend.standardize_dtype(tensor.dtype) in ("float16", "bfloat16"):
+        return ops.cast(tensor, keras.config.floatx())
+    return tensor
 
 
 def _kind_of(tensor: Tensor) -> str:

@@ -1,7 +1,8 @@
-"""A shortcut for Dense layers with few inputs, such as a policy's first.
+"""A shortcut for Dense layers with few inputs or few units, such as a policy's first and last.
 
 On a CPU, XLA multiplies each candidate's small matrices in a call of its own, which costs more than
-the arithmetic. Written as a sum over the inputs, the product fuses with the bias and the activation.
+the arithmetic. A sum over the inputs fuses with the bias and the activation instead, and a product
+with one column becomes a plain loop.
 """
 
 import contextlib
@@ -15,7 +16,8 @@ from keras_es.backends import backend
 from keras_es.core import Tensor, compat
 from keras_es.core.compat import overriding
 
-_MOST_INPUTS = 8
+_FEW_INPUTS = 8
+_FEW_UNITS = 2
 
 
 def find_narrow_layers(network: keras.Model) -> list[keras.layers.Dense]:
@@ -24,13 +26,15 @@ def find_narrow_layers(network: keras.Model) -> list[keras.layers.Dense]:
     narrow = []
     for layer in compat.layers_of(network):
         is_plain = type(layer) is keras.layers.Dense and layer.dtype_policy.name == "float32"
-        if is_plain and layer.built and layer.kernel.shape[0] <= _MOST_INPUTS:
-            narrow.append(layer)
+        if is_plain and layer.built:
+            inputs, units = layer.kernel.shape
+            if inputs <= _FEW_INPUTS or units <= _FEW_UNITS:
+                narrow.append(layer)
     return narrow
 
 
 @contextlib.contextmanager
-def summing_over_inputs(layers: list[keras.layers.Dense]) -> Iterator[None]:
+def unrolling_products(layers: list[keras.layers.Dense]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in layers:
             stack.enter_context(overriding(layer, call=functools.partial(_call, layer)))
@@ -38,9 +42,14 @@ def summing_over_inputs(layers: list[keras.layers.Dense]) -> Iterator[None]:
 
 
 def _call(layer: keras.layers.Dense, inputs: Tensor, training: bool | None = None) -> Tensor:
-    inputs = ops.cast(inputs, "float32")
-    kernel = ops.convert_to_tensor(layer.kernel)
-    terms = [inputs[..., index, None] * kernel[index] for index in range(kernel.shape[0])]
+    product = _multiply(ops.cast(inputs, "float32"), ops.convert_to_tensor(layer.kernel))
     if layer.bias is not None:
-        terms.append(layer.bias)
-    return layer.activation(functools.reduce(ops.add, terms))
+        product = ops.add(product, layer.bias)
+    return layer.activation(product)
+
+
+def _multiply(x: Tensor, kernel: Tensor) -> Tensor:
+    inputs, units = kernel.shape
+    if inputs <= _FEW_INPUTS:
+        return functools.reduce(ops.add, [x[..., i, None] * kernel[i] for i in range(inputs)])
+    return ops.concatenate([ops.matmul(x, kernel[:, i, None]) for i in range(units)], -1)

@@ -23,7 +23,7 @@ from keras_es.simulation.recurrence import Recurrence
 from keras_es.simulation.refusals import try_network
 from keras_es.simulation.rollout.functions import Functions, Start, join_columns
 from keras_es.simulation.rollout.inputs import TensorInputs
-from keras_es.simulation.rollout.narrow_layers import find_narrow_layers, summing_over_inputs
+from keras_es.simulation.rollout.narrow_layers import find_narrow_layers, unrolling_products
 
 # The streams of keys under that of some episodes. Each but the first has a key for each time step.
 _RESET_STREAM = 0
@@ -93,7 +93,7 @@ class RolloutPlayer:
         self._narrow_layers = []
         if not compiling.run_eagerly and compiling.jit_compile is not False:
             self._narrow_layers = find_narrow_layers(network)
-        with summing_over_inputs(self._narrow_layers):
+        with unrolling_products(self._narrow_layers):
             is_same = trees.agrees(lambda: try_network(network, self.inputs, rows), outputs, 1e-4)
         if not is_same:
             self._narrow_layers = []
@@ -190,8 +190,10 @@ class RolloutPlayer:
         from one that it has called done.
         """
         memory = keras.tree.pack_sequence_as(self._first_memory, episodes.memory)
-        with summing_over_inputs(self._narrow_layers):
-            acted = self._policies.run_episodes(weights, PassInputs(episodes.rows, seed_states, memory))
+        with unrolling_products(self._narrow_layers):
+            acted = self._policies.run_episodes(
+                weights, PassInputs(episodes.rows, seed_states, memory)
+            )
         after = self._functions.step(start, episodes.state, acted.outputs, key)
         rows = self.inputs.to_rows(after.observation)
         has_failed = _has_nan([after.reward, rows, *keras.tree.flatten(acted.outputs)])
