@@ -6,6 +6,7 @@ from scipy import optimize, stats
 from scipy.spatial.distance import cdist
 
 from keras_es import ESModel, Novelty, Swarm
+from keras_es.backends import backend
 from keras_es.fitness import BlackBox
 from keras_es.simulation import novelty
 from keras_es.strategies import OpenES, RandomWalk
@@ -21,7 +22,7 @@ ALL = np.ones(6, bool)
 def solve_transport(costs, smoothing):
     shares = np.full(costs.shape[1], 1 / costs.shape[1])
     arguments = tensors(costs, smoothing, shares)
-    return numbers(list(novelty.solve_transport(*arguments)))
+    return numbers(list(backend.compile_pure(novelty.solve_transport)(*arguments)))
 
 
 def tensors(*arrays):
