@@ -9,7 +9,7 @@ from keras import layers, ops
 import keras_es
 from keras_es import ESModel, Novelty, Sparsity, Swarm
 from keras_es.fitness import Gym, Minimize, Rollout
-from keras_es.strategies import ARS, PGPE, SNES, OpenES, RandomWalk, SepCMA
+from keras_es.strategies import OpenES, RandomWalk, SepCMA
 from tests.helpers import BACKEND, assert_close, assert_identical, jax_only, numbers, sized
 from tests.simulation.toys import linear, simulated
 
@@ -187,12 +187,12 @@ def test_an_episode_that_turns_to_nan_fails_and_an_ended_one_does_not():
 @pytest.mark.parametrize(
     ("make_strategy", "swarm"),
     [
-        *((make_strategy, None) for make_strategy in (PGPE, SNES, SepCMA, ARS)),
+        (SepCMA, None),  # it has scales, and no mirrored pairs
         (OpenES, Swarm(walkers=2, clone_every=2)),
         (RandomWalk, Swarm(walkers=4)),
     ],
 )
-def test_every_strategy_and_the_swarm_learn(make_strategy, swarm, tmp_path):
+def test_other_strategies_and_the_swarm_learn(make_strategy, swarm, tmp_path):
     strategy = RandomWalk(sigma=0.1)
     if make_strategy is not RandomWalk:
         strategy = sized(make_strategy, population_size=8, sigma=0.1)
