@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from typing import ClassVar, NamedTuple
 
 import keras
@@ -17,15 +18,19 @@ from keras_es.sampling.candidates import Candidates, NoiseSpec, Pass
 from keras_es.sampling.shaping import are_flat
 from keras_es.simulation.novelty import NoveltyBonus
 from keras_es.sources import Source, refusals
+from keras_es.sources.data import DataSource
 from keras_es.sources.simulator import SimulatorSource
+from keras_es.strategies import correlated_noise
 from keras_es.strategies.ask_tell_checks import (
     check_arguments_can_be_saved,
     convert_like_state,
     convert_like_weights,
     convert_state,
+    convert_transform,
     guard_call,
 )
 from keras_es.strategies.base import BaseStrategy, Estimate, Estimator, Sigma
+from keras_es.strategies.boundary import Boundary
 from keras_es.strategies.population import Bonus, Population, Sampling, ScoredPopulation
 
 
@@ -40,7 +45,9 @@ class Strategy(BaseStrategy):
 
     A subclass is a frozen dataclass, or has an `__init__` that keeps each argument under its own
     name. Set the class attribute `divides_by_sigma` to `True` if the estimate is a difference of
-    scores over sigma, so that it keeps its size when the default sigma grows.
+    scores over sigma, so that it keeps its size when the default sigma grows. Set
+    `sizes_own_steps` to `True` if the weights must move by exactly minus the estimate, and the
+    strategy controls the size of its noise. `SGD(1.0)` then replaces the optimizer in `compile`.
 
     ```python
     class FollowTheBest(keras_es.strategies.Strategy):
@@ -67,11 +74,23 @@ class Strategy(BaseStrategy):
     sigma: Sigma | None = None
 
     divides_by_sigma: ClassVar[bool] = False
+    sizes_own_steps: ClassVar[bool] = False
     _default_sigma = 0.02
 
     def __post_init__(self) -> None:
-        checks.population(self.population_size, self.chunk_size)
+        size = self.population_size
+        has_rule = type(self).choose_population_size is not Strategy.choose_population_size
+        if size is None and has_rule:
+            size = self.choose_population_size(1)
+        checks.population(size, self.chunk_size)
         super().__post_init__()
+
+    def choose_population_size(self, weight_count: int) -> int:
+        """The number of candidates for so many trainable weights, if `population_size` is None.
+
+        Only a strategy that overrides this accepts None.
+        """
+        return self.population_size
 
     def init(self, weights: list[Tensor]) -> Tree:
         """The first state, given the trainable weights. By default there is none.
@@ -92,6 +111,10 @@ class Strategy(BaseStrategy):
         `SGD(1.0)` the weights move by minus the estimate.
         """
 
+    @property
+    def _sizes_own_steps(self) -> bool:
+        return self.sizes_own_steps
+
     def _build(self, source: Source) -> Estimator:
         if type(self).get_config is Settings.get_config:
             check_arguments_can_be_saved(self)
@@ -102,7 +125,8 @@ class _Asked(NamedTuple):
     """The result of `Strategy.ask`, once it has been checked."""
 
     spec: NoiseSpec
-    scales: list[Tensor] | None  # of the weights' shapes
+    scales: list[Tensor] | None = None  # of the weights' shapes
+    transform: Tensor | None = None  # (weights, weights)
 
 
 class _Told(NamedTuple):
@@ -119,14 +143,26 @@ class _AskTellEstimator(Estimator):
         super().__init__(source)
         self._strategy = strategy
         weights = backend.read(source.pure.weights)
+        self._weight_count = sum(math.prod(weight.shape) for weight in weights)
+        self._population_size = strategy.population_size
+        if self._population_size is None:
+            self._population_size = strategy.choose_population_size(self._weight_count)
+            checks.population(self._population_size, strategy.chunk_size)
+            self.remarks = [f"A step has {self._population_size} candidates."]
+
         strategy_state = self._call_init(weights)
         sigma = strategy._sigma_at(0)
         asked = self._call_ask(strategy_state, weights)
-        if asked.scales is None and not strategy._has_default_sigma:
+        if not asked.spec.is_scaled and not strategy._has_default_sigma:
             is_rounded = backend.rounds_products() and not source.request.simulates
             refusals.check_sigma(float(sigma), source.pure, is_rounded)
+        if asked.transform is not None and isinstance(source, DataSource):
+            name = type(strategy).__name__
+            correlated_noise.check_budget(name, self._weight_count, source.request)
         self.layout, self.layers = source.plan(asked.spec, strategy.chunk_size)
         self.population = asked.spec
+        has_constraints = any(variable.constraint is not None for variable in source.pure.weights)
+        self._has_boundary = has_constraints and asked.spec.is_given and strategy.sizes_own_steps
 
         self._novelty: NoveltyBonus | None = None
         if isinstance(source, SimulatorSource):
@@ -140,8 +176,10 @@ class _AskTellEstimator(Estimator):
 
     def init(self, state: State, restore: Restore, is_new: bool) -> State:
         first = {"strategy": self._call_init(state.weights)}
+        if self._has_boundary:
+            first["overshoot"] = [ops.zeros_like(weight) for weight in state.weights]
         if self._novelty is not None:
-            first["novelty"] = self._novelty.init(self._strategy.population_size)
+            first["novelty"] = self._novelty.init(self._population_size)
         restored = {name: restore(name, entry) for name, entry in first.items()}
         return state.with_extras(**restored)
 
@@ -152,7 +190,18 @@ class _AskTellEstimator(Estimator):
 
         asked = self._call_ask(extras["strategy"], weights)
         candidates = self._make_candidates(weights, sigma, key, asked)
-        scores = clean.scores(candidates)
+        boundary = None
+        if self._has_boundary:
+            boundary = Boundary(self.source.pure, weights, extras["overshoot"])
+            repair = boundary.repair(candidates.scales, sigma)
+            repaired = Candidates(
+                weights, candidates.sigmas, key, asked.spec, self.layout, repair.noise
+            )
+            scores = clean.scores(repaired)
+            told_scores = repair.penalize(scores.compared)
+        else:
+            scores = clean.scores(candidates)
+            told_scores = scores.compared
 
         bonus = None
         if self._novelty is not None:
@@ -160,18 +209,23 @@ class _AskTellEstimator(Estimator):
             new_extras["novelty"] = archive
             bonus = Bonus(novelty_scores, self._novelty.weight)
 
+        has_finite_score = ops.any(ops.isfinite(scores.compared))
         harm = Harm()
         if self._strategy._has_default_sigma:
             candidate_scores, clean_score = scores.beside_clean()
             harm = population_harm(candidate_scores, clean_score, asked.spec.mirrored)
+            if self._strategy.sizes_own_steps:
+                # Two controls of sigma would fight. But its own learns nothing if all fail.
+                harm = Harm(ops.where(has_finite_score, 0.0, harm.excess))
 
-        population = ScoredPopulation(candidates, sigma, scores.compared, bonus)
-        told = self._call_tell(extras["strategy"], population, weights)
-        new_extras["strategy"] = told.state
+        population = ScoredPopulation(candidates, sigma, told_scores, bonus)
+        gradients, new_extras["strategy"] = self._call_tell(extras["strategy"], population, weights)
+        if boundary is not None:
+            gradients, new_extras["overshoot"] = boundary.move(gradients)
         return Estimate(
-            told.gradients,
+            gradients,
             scores=scores.logged,
-            has_finite_score=ops.any(ops.isfinite(scores.compared)),
+            has_finite_score=has_finite_score,
             extras=new_extras,
             harm=harm,
             is_flat=are_flat(scores.compared),
@@ -188,17 +242,23 @@ class _AskTellEstimator(Estimator):
         return ops.maximum(factor, 1.0)
 
     def learnt_scale(self, state: State) -> Tensor:
-        scales = self._call_ask(state.extras["strategy"], state.weights).scales
-        if scales is None:
+        asked = self._call_ask(state.extras["strategy"], state.weights)
+        if asked.transform is not None:
+            return ops.mean(ops.norm(asked.transform, axis=1))
+        if asked.scales is None:
             return 1.0
-        flat_scales = [ops.cast(ops.ravel(scale), keras.config.floatx()) for scale in scales]
+        flat_scales = [ops.cast(ops.ravel(scale), keras.config.floatx()) for scale in asked.scales]
         return ops.mean(ops.concatenate(flat_scales))
 
     def _make_candidates(
         self, weights: list[Tensor], sigma: Tensor, key: Key, asked: _Asked
     ) -> Candidates:
         sigmas = [sigma] * len(weights)
-        return Candidates(weights, sigmas, key, asked.spec, self.layout, asked.scales)
+        if asked.transform is None:
+            return Candidates(weights, sigmas, key, asked.spec, self.layout, asked.scales)
+        shapes = tuple(tuple(weight.shape) for weight in weights)
+        draw = self.layout.bind(correlated_noise.draw, asked.spec, shapes)
+        return Candidates(weights, sigmas, key, asked.spec, self.layout, draw(key, asked.transform))
 
     def _call_init(self, weights: list[Tensor]) -> Tree:
         with guard_call(self._strategy, "init") as method:
@@ -215,17 +275,21 @@ class _AskTellEstimator(Estimator):
                 f"{method} must return a `strategies.Sampling`. Received: {sampling!r:.200}"
             )
         if sampling.mirrored:
-            checks.pairs(self._strategy.population_size)
+            checks.pairs(self._population_size)
 
         spec = NoiseSpec(
-            size=int(self._strategy.population_size),
+            size=int(self._population_size),
             mirrored=sampling.mirrored,
             distribution=sampling.distribution,
             rank=None if sampling.rank is None else int(sampling.rank),
-            is_scaled=sampling.scales is not None,
+            is_scaled=sampling.scales is not None or sampling.transform is not None,
+            is_given=sampling.transform is not None,
         )
+        if sampling.transform is not None:
+            transform = convert_transform(method, sampling.transform, self._weight_count)
+            return _Asked(spec, transform=transform)
         if sampling.scales is None:
-            return _Asked(spec, scales=None)
+            return _Asked(spec)
         scales = convert_like_weights(method, "`scales`", sampling.scales, weights, or_numbers=True)
         return _Asked(spec, scales)
 

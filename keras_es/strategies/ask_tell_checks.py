@@ -28,9 +28,10 @@ def guard_call(strategy: object, name: str) -> Iterator[str]:
     try:
         yield method
     except Exception as error:
-        error.add_note(
-            f"{method} raised this. It is compiled, so it must be written in `keras.ops`."
-        )
+        note = f"{method} raised this."
+        if name != "init":  # which runs eagerly, and may refuse a network
+            note += " It is compiled, so it must be written in `keras.ops`."
+        error.add_note(note)
         raise
     if repr(vars(strategy)) != attributes_before:
         raise ValueError(
@@ -137,6 +138,18 @@ def convert_like_weights(
         else:
             raise refusal(given_shapes)
     return tensors
+
+
+def convert_transform(method: str, transform: Tree, weight_count: int) -> Tensor:
+    """Converts a `Sampling`'s transform to a square matrix in Keras's default float type."""
+    wanted_shape = (weight_count, weight_count)
+    given_shape = _shape_if_numeric(transform)
+    if not _is_numeric(transform) or given_shape != wanted_shape:
+        raise ValueError(
+            f"{method} must return `transform` as a tensor with a row and a column for each "
+            f"trainable weight, of the shape {wanted_shape}. Received: {given_shape!r:.200}"
+        )
+    return ops.cast(transform, keras.config.floatx())
 
 
 def _shape_if_numeric(value: Tree) -> object:

@@ -74,6 +74,12 @@ MISTAKES = {
     r"Told\.ask.*`scales`.*Received: \[\(2,\)": {
         "sampling": lambda: Sampling(scales=[np.ones(2)] * 4)
     },
+    r"Told\.ask.*`transform`.*\(43, 43\)\. Received: \(2, 2\)": {
+        "sampling": lambda: Sampling(transform=np.eye(2))
+    },
+    r"(?s)`transform` is not `mirrored`.*Told\.ask": {
+        "sampling": lambda: Sampling(transform=np.eye(43), mirrored=True)
+    },
     r"Told\.tell.*must return a pair": {"change": lambda _, g, s, p: g},
     r"Told\.tell.*the gradients.*Received: \[\(20,\)": {
         "change": lambda _, g, s, p: (list(map(ops.ravel, g)), s)
@@ -157,7 +163,35 @@ def test_a_plain_subclass_with_numbers_for_its_state_resumes(tmp_path):
     assert not network.get_weights()[1].any()  # its scale is zero
 
 
-def test_the_population_is_the_candidates_that_were_scored(monkeypatch):
+def test_only_a_strategy_with_a_rule_can_leave_the_population_size_open():
+    class Sized(Counting):
+        def choose_population_size(self, weight_count):
+            return weight_count + 1
+
+    assert estimate(Sized(population_size=None), lambda rows: rows[:, 0], 0, 4).scores.shape == (
+        10,
+    )
+    with pytest.raises(ValueError, match="Received: population_size=None"):
+        Counting(population_size=None)
+
+
+def test_a_transform_gives_the_noise_its_covariance(monkeypatch):
+    monkeypatch.setattr(Told, "get_config", lambda _: {})  # its arguments cannot be saved
+    seen, transform = [], np.tril(np.ones((9, 9)))
+    strategy = Told(sampling=lambda: Sampling(transform=transform), sigma=1.0)
+    strategy = strategy._with_choices(population_size=20_000)
+    estimate(strategy, lambda rows: seen.append(rows) or rows[:, 0])
+    assert_close([np.cov(seen[0].T)], [transform @ transform.T], 0.04)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(mirrored=True, scales=[np.full((2, 3), 2.0), 0.5]),
+        Sampling(transform=np.tril(np.ones((9, 9)))),
+    ],
+)
+def test_the_population_is_the_candidates_that_were_scored(monkeypatch, sampling):
     monkeypatch.setattr(Told, "get_config", lambda _: {})  # its arguments cannot be saved
     seen, told = [], []
 
@@ -169,9 +203,9 @@ def test_the_population_is_the_candidates_that_were_scored(monkeypatch):
         told.append(population)
         return gradients, state
 
-    sampling = Sampling(mirrored=True, scales=[np.full((2, 3), 2.0), 0.5])
     estimate(Told(sampling=lambda: sampling, change=note, sigma=0.1), score, chunk_size=2)
     (population,), noise, coefficients = told, seen[0] / 0.1, np.array([1.0, -2.0, 0.5, 4.0])
+    assert_close(numbers([population.noise()]), [noise])
     for power in (1, 2):
         combined = flat(numbers(population.combine_noise(coefficients, squared=power == 2)))
         assert_close([combined], [coefficients @ noise**power])
