@@ -66,7 +66,9 @@ def main() -> None:
     data = load_digits(args.mnist)
     print("| method | regret in % |\n| --- | --- |")
     for method in args.methods or METHODS:
-        tuning = {rate: run(method, rate, TUNING_SEED, data.train, data.validation) for rate in RATES}
+        tuning = {
+            rate: run(method, rate, TUNING_SEED, data.train, data.validation) for rate in RATES
+        }
         rate = min(RATES, key=lambda rate: tuning[rate].score)
         results = [run(method, rate, seed, data.train, data.test) for seed in SEEDS]
         print(f"| {method} | {describe(results)}; rate {rate} |", flush=True)

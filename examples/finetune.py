@@ -122,7 +122,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     option("--model", default=MODEL, help="a name on Hugging Face, or a folder")
     option("--lora", type=int, metavar="RANK", help="train LoRA factors, and freeze the rest")
     option("--quantize", type=str.lower, choices=["int8", "int4"], help="needs --lora")
-    option("--strategy", type=str.lower, choices=STRATEGIES, help="by default, one without backprop")
+    option(
+        "--strategy", type=str.lower, choices=STRATEGIES, help="by default, one without backprop"
+    )
     option("--steps", type=int, default=STEPS)
     option("--length", type=int, default=32, help="the tokens of a text that the model reads")
     option("--seed", type=int, default=0)

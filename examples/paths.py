@@ -93,13 +93,17 @@ def main(argv: list[str] | None = None) -> None:
     held_out_x, held_out_y = make_pictures(digits[1400:], data.target[1400:], 1000, rng)
 
     network = make_network(digit_side=8)
-    print(f"Held-out regret before training: {regret(held_out_y, np.array(network(held_out_x))):.1f}%")
+    print(
+        f"Held-out regret before training: {regret(held_out_y, np.array(network(held_out_x))):.1f}%"
+    )
 
     fitness = keras_es.fitness.Minimize(keras_es.fitness.NumPy(path_cost))
     model = keras_es.ESModel(network, args.strategy, fitness=fitness)
     model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.003, args.steps)))
     model.fit(x, y, BATCH_SIZE, verbose=2)
-    print(f"Held-out regret after training: {regret(held_out_y, np.array(network(held_out_x))):.1f}%")
+    print(
+        f"Held-out regret after training: {regret(held_out_y, np.array(network(held_out_x))):.1f}%"
+    )
 
 
 if __name__ == "__main__":

@@ -206,6 +206,8 @@ class ESModel(Trainer):
         given = inspect.signature(super().compile).bind(*args, **kwargs).arguments
         if not self.strategy._uses_optimizer:
             given["optimizer"] = "sgd"  # Keras's trainer needs one, and this one has no slots
+        elif self.strategy._sizes_own_steps:
+            given["optimizer"] = keras.optimizers.SGD(1.0)
         self._run.discard_step(Choices())
         self._run.restart_adaptation()
         with compat.without_cudnn(self):

@@ -11,12 +11,22 @@ import pytest
 from keras import layers, ops
 
 import keras_es
-from keras_es.strategies import ARS, PGPE, SNES, Layerwise, LocalHeads, OpenES, PerExampleES, SepCMA
+from keras_es.strategies import (
+    ARS,
+    CMAES,
+    PGPE,
+    SNES,
+    Layerwise,
+    LocalHeads,
+    OpenES,
+    PerExampleES,
+    SepCMA,
+)
 
 ROOT = Path(__file__).parents[1]
 BACKEND = keras.backend.backend()
 
-ESTIMATING = [OpenES, PerExampleES, Layerwise, LocalHeads, PGPE, SNES, ARS, SepCMA]
+ESTIMATING = [OpenES, PerExampleES, Layerwise, LocalHeads, PGPE, SNES, ARS, SepCMA, CMAES]
 every_strategy = pytest.mark.parametrize("make_strategy", ESTIMATING)
 # One for each way in which a minibatch's candidates are run. The others share that of OpenES.
 every_evaluator = pytest.mark.parametrize("make_strategy", ESTIMATING[:3])
@@ -103,7 +113,7 @@ def sized(make_strategy, **options):
         options["probes"] = min(options.pop("population_size") // 2, 256)
     if make_strategy is LocalHeads:
         options.pop("population_size", None)
-    if make_strategy in (PGPE, SNES, SepCMA) and "sigma" in options:
+    if make_strategy in (PGPE, SNES, SepCMA, CMAES) and "sigma" in options:
         options["initial_sigma"] = options.pop("sigma")
     return make_strategy(**options)
 

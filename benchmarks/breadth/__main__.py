@@ -92,7 +92,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("data", type=Path, help="the folder, as docs/results.md describes it")
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default, all")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["default", "OpenES", "rival"])
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, default=["default", "OpenES", "rival"]
+    )
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--validation", action="store_true", help="print those scores instead")
     parser.add_argument("--keep", type=Path, help="a folder of results that are not measured again")

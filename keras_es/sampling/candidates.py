@@ -85,6 +85,7 @@ class NoiseSpec(NamedTuple):
     distribution: str
     rank: int | None  # of the noise on kernels; None is full rank
     is_scaled: bool = False  # whether each weight has a standard deviation of its own
+    is_given: bool = False  # whether the noise comes ready, and is not drawn from the key
 
     @property
     def signs(self) -> tuple[float, ...]:
@@ -139,7 +140,8 @@ class Candidates:
     """The candidates `weights + sign * sigma * E_p`, for each direction p and each sign.
 
     E_p depends on the key, on p and on the weights' shapes, and not on the chunk that it falls in.
-    Its entries have variance 1, unless `scales` gives each weight a standard deviation.
+    Its entries have variance 1, unless `scales` gives each weight a standard deviation. If the
+    spec `is_given`, `scales` is the noise itself: (directions, *shape) for each variable.
 
     Attributes:
         width: The number of directions in a chunk.
@@ -204,6 +206,22 @@ class Candidates:
         combine_noise = self.layout.bind(_combine_noise, self.spec, self.layout, squared)
         return combine_noise(self.weights, self.sigmas, self.key, self.scales, coefficients)
 
+    def noise_matrix(self) -> Tensor:
+        """Each candidate's `sign * E_p`, flattened and joined, as (candidates, weights)."""
+
+        def join(parts: list[Tensor], rows: int) -> Tensor:
+            blocks = [ops.reshape(part, (rows, -1)) for part in parts]
+            return ops.concatenate([ops.cast(block, keras.config.floatx()) for block in blocks], 1)
+
+        def join_each_sign(direction: Direction) -> Tensor:
+            row = join([drawn.to_dense() for drawn in direction], rows=1)
+            return ops.concatenate([sign * row for sign in self.spec.signs])
+
+        if self.scales and self.spec.is_given:
+            return join(self.scales, rows=self.spec.size)
+        weight_count = sum(math.prod(weight.shape) for weight in self.weights)
+        return ops.reshape(self.map(join_each_sign, (weight_count,)), (-1, weight_count))
+
     def mean_square_weights(self) -> Tensor:
         """The mean square of each candidate's weights, as (candidates,)."""
         mean_squares = self.layout.bind(_mean_square_weights, self.spec, self.layout)
@@ -247,8 +265,14 @@ class Candidates:
     def _draw_chunk(self, position: int | Tensor) -> Chunk:
         position = ops.convert_to_tensor(position, "int32")
         direction_indices = position * self.width + np.arange(self.width, dtype="int32")
-        keys = noise.fold_in(self.key, direction_indices)
         is_live = direction_indices < self.spec.directions
+        if self.scales and self.spec.is_given:
+            rows = ops.where(is_live, direction_indices, 0)
+            given: Direction = []
+            for stack, weight in zip(self.scales, self.weights, strict=True):
+                given.append(Full(ops.cast(ops.take(stack, rows, axis=0), weight.dtype)))
+            return Chunk(position, given, is_live)
+        keys = noise.fold_in(self.key, direction_indices)
         return Chunk(position, self._draw_directions(keys), is_live)
 
     def _draw_directions(self, keys: Key) -> Direction:

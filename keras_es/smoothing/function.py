@@ -114,7 +114,9 @@ class Smoothed:
         self._function = fn
         self._width = checks.positive("width", width)
         self._pairs = checks.integer("pairs", pairs, minimum=1)
-        self._blocks: dict[object, Blocks] = {}  # by the arguments' shapes, the input and the output
+        self._blocks: dict[
+            object, Blocks
+        ] = {}  # by the arguments' shapes, the input and the output
 
     def __call__(self, *args: Tree, **kwargs: Tree) -> Tree:
         if len(args) == 1 and isinstance(args[0], keras.KerasTensor):
@@ -152,7 +154,9 @@ class Smoothed:
     def _list_widths(self, given: Tree, arguments: Tree) -> list[float]:
         """The width for each floating-point tensor in `arguments`, which were read from `given`."""
         widths = []
-        for leaf, read in zip(keras.tree.flatten(given), keras.tree.flatten(arguments), strict=True):
+        for leaf, read in zip(
+            keras.tree.flatten(given), keras.tree.flatten(arguments), strict=True
+        ):
             if isinstance(leaf, keras.Variable) and is_float_tensor(read):
                 widths.append(WEIGHT_WIDTH_FACTOR * self._width)
             elif is_float_tensor(read):

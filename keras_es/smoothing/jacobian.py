@@ -94,7 +94,9 @@ def estimate_jacobian(
         # the range that its input has, unless they have had to grow.
         margin = size - first_size
         steps = size * ops.concatenate([signs, -signs])
-        outputs = _run_all(run, ops.clip(centre + steps, lowest - margin, highest + margin), probing)
+        outputs = _run_all(
+            run, ops.clip(centre + steps, lowest - margin, highest + margin), probing
+        )
         plus, minus = ops.split(outputs, 2)
         responses = zero_non_finite((plus - minus) / 2)
         return 2 * size, ops.reshape(responses, ops.shape(no_responses))

@@ -275,9 +275,8 @@ class Run:
         """
         logs = {}
         scorer = self.request.scorer
-        if (
-            self.hosts and not self.request.plays_in_python
-        ):  # whose workers have copies of the layers
+        # The workers of a simulator in Python have copies of the layers.
+        if self.hosts and not self.request.plays_in_python:
             logs["solves"] = sum(host.solves for host in self.hosts)
         failures = [solver.host.failures for solver in self.request.solvers]
         if isinstance(scorer, FunctionScorer) and scorer.logs_failures:

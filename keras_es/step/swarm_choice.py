@@ -16,14 +16,15 @@ _COPY_EVERY = 20
 
 
 def build_swarm(swarm: Swarm, walker: Walker, strategy: BaseStrategy) -> CopyingSwarm:
+    has_free_rate = strategy._uses_optimizer and not strategy._sizes_own_steps
     blends = swarm.cloning == "blend"
     if swarm.cloning == "auto":
-        blends = strategy._uses_optimizer and bool(swarm.clone_every)
+        blends = has_free_rate and bool(swarm.clone_every)
     clone_every = _choose_interval(swarm, blends, strategy._uses_optimizer)
     distance = _choose_distance(swarm, walker.source)
     sigma = float(strategy._sigma_at(0))
     learning_rate = float(walker.learning_rate())
-    ranges = make_multiplier_ranges(swarm, sigma, learning_rate, searches=blends)
+    ranges = make_multiplier_ranges(swarm, sigma, learning_rate, searches=blends and has_free_rate)
     if blends:
         assert clone_every is not None  # `Swarm` refuses blending without cloning
         return BlendingSwarm(walker, swarm, clone_every, distance, ranges)

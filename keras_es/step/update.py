@@ -9,7 +9,7 @@ from keras_es.backends import backend, descent
 from keras_es.core import Batch, Report, Restore, State, StepInfo, Tensor
 from keras_es.objectives.base_scorer import Scorer
 from keras_es.preconditioning import Preconditioner
-from keras_es.sampling import noise, scales
+from keras_es.sampling import scales
 from keras_es.sampling.adaptation import init_adaptation, limit_harm, update_adaptation
 from keras_es.sampling.candidates import Pass
 from keras_es.sampling.shaping import are_flat
@@ -22,14 +22,7 @@ from keras_es.sparsity import Cut, restore_dense, show_weights
 from keras_es.step.guard import apply_if_finite
 from keras_es.step.sigma_control import control_step
 from keras_es.step.swarm_choice import build_swarm
-from keras_es.strategies.base import (
-    NOISE_STREAM,
-    PASS_STREAM,
-    BaseStrategy,
-    Estimate,
-    Estimator,
-    Walk,
-)
+from keras_es.strategies.base import BaseStrategy, Estimate, Estimator, Walk
 from keras_es.strategies.choice import choose_strategy
 from keras_es.strategies.unit_gradients import UnitGradientEstimator
 
@@ -128,8 +121,7 @@ class Step:
         self, estimator: Estimator, state: State, batch: Batch, info: StepInfo
     ) -> tuple[State, Report]:
         # 1. The estimate, from a pass without noise and from the candidates around it.
-        clean = estimator.run_clean(state, batch, noise.fold_in(info.key, PASS_STREAM))
-        estimate = estimator.estimate(clean, noise.fold_in(info.key, NOISE_STREAM), info.sigma)
+        clean, estimate = estimator.run(state, batch, info.key, info.sigma)
         state = clean.state
         gradients = estimate.gradients
         extras = dict(estimate.extras)
@@ -215,8 +207,7 @@ class Step:
         training_state = state
         if self._normalization:
             training_state = self._normalization.to_normalized(state)
-        clean = estimator.run_clean(training_state, batch, noise.fold_in(info.key, PASS_STREAM))
-        estimate = estimator.estimate(clean, noise.fold_in(info.key, NOISE_STREAM), info.sigma)
+        estimate = estimator.run(training_state, batch, info.key, info.sigma).estimate
         if self._normalization:
             return fold_gradients(self._normalization.folds(state), estimate.gradients)
         return estimate.gradients

@@ -2,6 +2,7 @@
 
 from keras_es.strategies.ars import ARS
 from keras_es.strategies.ask_tell import Strategy
+from keras_es.strategies.cma_es import CMAES
 from keras_es.strategies.hybrid import Hybrid
 from keras_es.strategies.layerwise import Layerwise
 from keras_es.strategies.local_heads import LocalHeads
@@ -16,6 +17,7 @@ from keras_es.strategies.snes import SNES
 
 __all__ = [
     "ARS",
+    "CMAES",
     "PGPE",
     "SNES",
     "Hybrid",

@@ -165,14 +165,14 @@ class _AskTellEstimator(Estimator):
         self._has_boundary = has_constraints and asked.spec.is_given and strategy.sizes_own_steps
 
         self._novelty: NoveltyBonus | None = None
-        if isinstance(source, SimulatorSource):
-            # Try `tell` on made-up scores. On data, tracing checks it before it runs.
+        if source.request.plays_in_python:
+            # Try `tell` on made-up scores. In any other step, tracing checks it before it runs.
             candidates = self._make_candidates(weights, sigma, noise.key_of(0), asked)
             scores = ops.arange(asked.spec.size, dtype=sigma.dtype)
             self._call_tell(strategy_state, ScoredPopulation(candidates, sigma, scores), weights)
-            if source.request.novelty is not None:
-                behavior_size = source.required_behavior("`Novelty`").shape[0]
-                self._novelty = NoveltyBonus(source.request.novelty, behavior_size)
+        if isinstance(source, SimulatorSource) and source.request.novelty is not None:
+            behavior_size = source.required_behavior("`Novelty`").shape[0]
+            self._novelty = NoveltyBonus(source.request.novelty, behavior_size)
 
     def init(self, state: State, restore: Restore, is_new: bool) -> State:
         first = {"strategy": self._call_init(state.weights)}

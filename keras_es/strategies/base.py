@@ -31,6 +31,7 @@ from keras_es.core import (
 from keras_es.core.checks import Settings, argument_names
 from keras_es.graph.records import LayerInfo
 from keras_es.preconditioning import LayerInputs
+from keras_es.sampling import noise
 from keras_es.sampling.adaptation import SigmaRule
 from keras_es.sampling.candidates import Layout, NoiseSpec
 from keras_es.sources import Request, Source
@@ -62,6 +63,11 @@ class BaseStrategy(Settings, abc.ABC):
     def _conflicts(self, request: Request) -> Iterator[str]:
         """The reasons why it cannot serve the request that are known before any data is seen."""
         return iter(())
+
+    @property
+    def _sizes_own_steps(self) -> bool:
+        """Whether the weights must move by exactly minus the estimate."""
+        return False
 
     @property
     def _given_sigma(self) -> Sigma | None:
@@ -126,6 +132,13 @@ class Estimate(NamedTuple):
     logs: Mapping[str, Tensor] = NOTHING
 
 
+class Outcome(NamedTuple):
+    """What a step's passes have found."""
+
+    clean: Any  # the pass without noise, with the `state`, `result` and `observed` of a `Pass`
+    estimate: Estimate
+
+
 class BuiltStrategy:
     """A strategy for one network and one objective. Making one is eager; its methods are pure."""
 
@@ -179,20 +192,25 @@ class Walk(BuiltStrategy, abc.ABC):
         """One step of one network."""
 
 
-class Estimator(BuiltStrategy, abc.ABC):
+class Estimator(BuiltStrategy):
     """A built strategy that gives the optimizer an estimate of the gradient."""
 
     layers: Sequence[LayerInfo] = ()  # the layers of which the pass without noise keeps a record
     # By the indices of a preconditioned layer's weights: the network's outputs that it feeds.
     preconditioned: Mapping[tuple[int, ...], tuple[int, ...]] = {}
 
+    def run(self, state: State, batch: Batch, key: Key, sigma: Tensor) -> Outcome:
+        """One step's passes. An estimator overrides either this or `estimate`."""
+        clean = self.run_clean(state, batch, noise.fold_in(key, PASS_STREAM))
+        return Outcome(clean, self.estimate(clean, noise.fold_in(key, NOISE_STREAM), sigma))
+
     def run_clean(self, state: State, batch: Batch, key: Key) -> Any:
         """Runs the network without noise. Returns the `Pass` that `estimate` builds on."""
         return self.source.run(state, batch, key, self.layers)
 
-    @abc.abstractmethod
     def estimate(self, clean: Any, key: Key, sigma: Tensor) -> Estimate:
         """Draws noise from the key, scores the perturbed network, and weighs the noise by that."""
+        raise NotImplementedError
 
     def gradient_scale(self, sigma_factor: Tensor) -> Tensor | None:
         """What to multiply the estimate by, once sigma was adapted by this factor; None for 1."""

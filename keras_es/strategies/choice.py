@@ -5,6 +5,7 @@ from collections.abc import Callable
 from keras_es.sources import Choices, Request
 from keras_es.strategies.ars import ARS
 from keras_es.strategies.base import BaseStrategy
+from keras_es.strategies.cma_es import CMAES
 from keras_es.strategies.hybrid import Hybrid
 from keras_es.strategies.layerwise import Layerwise
 from keras_es.strategies.local_heads import LocalHeads
@@ -26,6 +27,7 @@ _NAMES: dict[str, Callable[[], BaseStrategy | None]] = {
     "pgpe": PGPE,
     "snes": SNES,
     "sep_cma": SepCMA,
+    "cma_es": CMAES,
     "ars": ARS,
     "random_walk": RandomWalk,
     "noisy_backprop": NoisyBackprop,

@@ -24,7 +24,7 @@ from keras_es.sampling.shaping import (
 class Sampling:
     """How to draw a step's candidates. Candidate i has the weights `weights + sigma * noise_i`.
 
-    Only `scales` may change from one step to the next.
+    Only `scales` and `transform` may change from one step to the next.
 
     ```python
     class MirroredSNES(keras_es.strategies.SNES):
@@ -44,12 +44,16 @@ class Sampling:
         rank: If set, the noise on Dense kernels has this rank. Defaults to `None`, full rank.
         scales: The standard deviation of the noise: a list that has, for each trainable variable,
             a tensor of its shape or one number. Defaults to `None`, which means 1.
+        transform: A matrix A of (n, n) for the n trainable weights, flattened and joined in their
+            order. The noise is then `A @ z` for independent draws z, so its covariance is `A A^T`.
+            It goes with none of `mirrored`, `rank` and `scales`. Defaults to `None`.
     """
 
     mirrored: bool = False
     distribution: str = "gaussian"
     rank: int | None = None
     scales: Sequence[Tensor] | None = None
+    transform: Tensor | None = None
 
     def __post_init__(self) -> None:
         checks.choice("mirrored", self.mirrored, (True, False))
@@ -57,12 +61,17 @@ class Sampling:
         checks.rank(self.rank, "rank")
         if self.rank and self.scales is not None:
             raise ValueError("Noise with `scales` has no low `rank`. Leave one of them out.")
+        if self.transform is not None and (self.mirrored or self.rank or self.scales is not None):
+            raise ValueError(
+                "Noise with a `transform` is not `mirrored`, and has no `rank` and no `scales`. "
+                "Leave those out."
+            )
 
 
 class Population(Protocol):
     """A step's candidates, once they have been scored. `Strategy.tell` is given one.
 
-    It holds no noise. That is drawn again from the seeds, a chunk at a time.
+    It holds no noise, except under a `transform`. That is drawn again from the seeds, in chunks.
 
     ```python
     class PlainES(keras_es.strategies.Strategy):
@@ -106,6 +115,12 @@ class Population(Protocol):
         """`sum_i coefficients[i] * noise_i`, for each trainable variable.
 
         The noise includes the `scales`, but not sigma. If `squared`, each entry of it is squared.
+        """
+
+    def noise(self) -> Tensor:
+        """All the noise at once, as (candidates, weights). It is for a small network.
+
+        Row i is `noise_i` as in `combine_noise`, with the variables flattened and joined.
         """
 
 
@@ -163,6 +178,9 @@ class ScoredPopulation:
         if not squared:
             by_direction = by_direction * ops.array(signs, by_direction.dtype)
         return self._candidates.combine(ops.sum(by_direction, 1), squared)
+
+    def noise(self) -> Tensor:
+        return self._candidates.noise_matrix()
 
     def _check_shape(self, method: str, shape: tuple[int, ...]) -> None:
         if shape != (self.size,):

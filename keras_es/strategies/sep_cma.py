@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_es.strategies.ask_tell import Strategy
+from keras_es.strategies.cumulation import control_step_size, cumulate
 from keras_es.strategies.population import Population, Sampling
 
 
@@ -68,27 +69,22 @@ class SepCMA(Strategy):
         mean_y_squared = [ops.divide_no_nan(square, step_size**2) for square in squares]
 
         # Step-size control: sigma grows if its path is longer than random steps would make it.
-        c_sigma = constants.c_sigma
         sigma_path = update_sigma_path(state, mean_y, constants)
         path_length = ops.sqrt(sum(ops.sum(ops.square(path)) for path in sigma_path))
-        excess_length = path_length / constants.expected_length - 1
-        new_step_size = step_size * ops.exp(c_sigma / constants.d_sigma * excess_length)
-
-        # While sigma is far too small and growing, h_sigma is 0 and the path of C waits.
-        filled = state["filled"] + c_sigma * (2 - c_sigma) * (1 - state["filled"])
-        length_limit = (1.4 + 2 / (n + 1)) * constants.expected_length
-        h_sigma = ops.cast(path_length / ops.sqrt(filled) < length_limit, path_length.dtype)
+        control = control_step_size(
+            path_length, state["filled"], n, constants.c_sigma, constants.mu_eff
+        )
 
         # Covariance adaptation.
-        covariance_path = update_covariance_path(state, mean_y, h_sigma, constants)
+        covariance_path = update_covariance_path(state, mean_y, control.h_sigma, constants)
         variances = update_variances(state, covariance_path, mean_y_squared, constants)
 
         new_state = {
-            "step_size": new_step_size,
+            "step_size": step_size * control.factor,
             "variances": variances,
             "sigma_path": sigma_path,
             "covariance_path": covariance_path,
-            "filled": filled,
+            "filled": control.filled,
         }
 
         # Equal scores rank nobody. Following them would only shrink sigma on a plateau.
@@ -106,10 +102,8 @@ class Constants(NamedTuple):
     weights: np.ndarray  # w_k for each rank, from the best: (population,), with a sum of 1
     mu_eff: float  # the effective number of parents
     c_sigma: float  # the learning rate of sigma's path
-    d_sigma: float  # the damping of sigma's changes
     c_c: float  # the learning rate of C's path
     c_cov: float  # the learning rate of C
-    expected_length: float  # E|N(0, I)|
 
 
 def choose_constants(n: int, population_size: int) -> Constants:
@@ -127,11 +121,9 @@ def choose_constants(n: int, population_size: int) -> Constants:
         weights=weights,
         mu_eff=mu_eff,
         c_sigma=c_sigma,
-        d_sigma=1 + 2 * max(0, math.sqrt((mu_eff - 1) / (n + 1)) - 1) + c_sigma,
         c_c=4 / (n + 4),
         # A diagonal can learn (n + 2) / 3 times as fast as a full matrix.
         c_cov=min(1, (rank_one_rate + rank_mu_rate) * (n + 2) / 3),
-        expected_length=math.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n**2)),
     )
 
 
@@ -140,11 +132,10 @@ def choose_constants(n: int, population_size: int) -> Constants:
 
 def update_sigma_path(state: dict[str, Any], mean_y: list[Any], constants: Constants) -> list[Any]:
     """p_sigma = (1 - c_sigma) p_sigma + sqrt(c_sigma (2 - c_sigma) mu_eff) C^(-1/2) <y>."""
-    c_sigma = constants.c_sigma
-    rate = math.sqrt(c_sigma * (2 - c_sigma) * constants.mu_eff)
     paths = []
     for path, y, c in zip(state["sigma_path"], mean_y, state["variances"], strict=True):
-        paths.append((1 - c_sigma) * path + rate * ops.divide_no_nan(y, ops.sqrt(c)))
+        z = ops.divide_no_nan(y, ops.sqrt(c))
+        paths.append(cumulate(path, z, constants.c_sigma, constants.mu_eff))
     return paths
 
 
@@ -152,11 +143,9 @@ def update_covariance_path(
     state: dict[str, Any], mean_y: list[Any], h_sigma: Any, constants: Constants
 ) -> list[Any]:
     """p_c = (1 - c_c) p_c + h_sigma sqrt(c_c (2 - c_c) mu_eff) <y>."""
-    c_c = constants.c_c
-    rate = h_sigma * math.sqrt(c_c * (2 - c_c) * constants.mu_eff)
     paths = []
     for path, y in zip(state["covariance_path"], mean_y, strict=True):
-        paths.append((1 - c_c) * path + rate * y)
+        paths.append(cumulate(path, h_sigma * y, constants.c_c, constants.mu_eff))
     return paths
 
 

@@ -42,7 +42,11 @@ def on_devices(count):
 def model_for(case, normalizes=True, **options):
     keras.utils.set_random_seed(0)
     activation = keras.ops.sign if case == "hybrid" else "tanh"
-    body = [layers.Dense(20, activation), *[layers.BatchNormalization()] * normalizes, layers.Dense(3)]
+    body = [
+        layers.Dense(20, activation),
+        *[layers.BatchNormalization()] * normalizes,
+        layers.Dense(3),
+    ]
     network = keras.Sequential([keras.Input((4,)), *body])
     optimizer = keras.optimizers.SGD(0.02, momentum=0.5)
     return compiled(network, optimizer=optimizer, metrics=["mae"], **CASES[case], **options)

@@ -14,6 +14,7 @@ from keras_es import Swarm
 from keras_es.schedules import StepDecay
 from keras_es.strategies import (
     ARS,
+    CMAES,
     PGPE,
     Layerwise,
     LocalHeads,
@@ -119,7 +120,7 @@ def accuracy_after_fit(strategy, swarm=None):
     optimizer = keras.optimizers.Adam(0.01)
     batch_size = 32
     copies = 10
-    if isinstance(strategy, SepCMA):  # it sizes its own steps, and needs a score that stays put
+    if isinstance(strategy, SepCMA | CMAES):  # they size their steps, and need a steady score
         optimizer = keras.optimizers.SGD(1.0)
         batch_size = len(x)
         copies = 30

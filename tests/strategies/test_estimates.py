@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_es.strategies import ARS, PGPE, SNES, SepCMA
+from keras_es.strategies import ARS, CMAES, PGPE, SNES, SepCMA
 from tests.helpers import (
     ESTIMATING,
     assert_close,
@@ -36,7 +36,7 @@ def outcome(*args, **options):
 def test_the_mean_estimate_is_the_gradient(make_strategy):
     strategy = unshaped(make_strategy, population_size=2048, sigma=0.01)
     factor = 0.01**2 if make_strategy is PGPE else 1
-    if make_strategy in (SNES, ARS, SepCMA):  # they rescale, so only the direction counts
+    if make_strategy in (SNES, ARS, SepCMA, CMAES):  # they rescale, so only the direction counts
         first = flat(outcome(strategy, bowl, seed=10_000)[:2])
         assert cosine(first, flat(GRADIENT)) > 0.95
         factor = np.linalg.norm(first) / np.linalg.norm(flat(GRADIENT))

@@ -239,18 +239,17 @@ def test_mixed_precision_keeps_a_tiny_gradient(policy):
 def test_a_swarm_with_sparsity_lora_and_frozen_layers_resumes_exactly(tmp_path):
     x, y = class_data(64)
     choose = layers.Activation(keras_es.smoothed(ops.round))
-    body = [layers.Dense(8), layers.Dropout(0.1), keras_es.layers.NumPy(np.argsort, None, name="n")]
-    network = stack(layers.Dense(8, ops.sign), layers.Dense(8, lora_rank=2), choose, *body)
-    network.add(layers.Dense(3))
+    body = [layers.Dense(8, winner, lora_rank=2), layers.Dropout(0.1), layers.Dense(3)]
+    network = stack(layers.Dense(8), choose, *body)
     network.layers[0].bias.trainable = False
     frozen = numbers(network.non_trainable_weights)
     swarm = keras_es.Swarm(walkers=2, clone_every=2)
-    options = {"swarm": swarm, "sparsity": keras_es.Sparsity(0.2), "fitness": "accuracy"}
-    model = compiled(network, "hybrid", loss=None, **options)
+    options = {"swarm": swarm, "sparsity": keras_es.Sparsity(0.2)}
+    model = compiled(network, "hybrid", loss=LOGITS, **options)
     start = flat(numbers(network.trainable_weights))
     fit_steps(model, 3, x, y)
     model.save(tmp_path / "model.keras")
-    loaded = keras.saving.load_model(tmp_path / "model.keras", custom_objects={"n": np.argsort})
+    loaded = keras.saving.load_model(tmp_path / "model.keras", custom_objects={"winner": winner})
     for each in (model, loaded):
         fit_steps(each, 3, x, y)
     assert_identical(loaded.network.get_weights(), network.get_weights())

@@ -1,16 +1,16 @@
-"""`Hybrid`, built for one network: `__init__` finds what has no derivative, `estimate` is a step."""
+"""`Hybrid`, built for one network: `__init__` finds what has no derivative, and `run` is a step."""
 
 import copy
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_es.backends import backend, derivatives
-from keras_es.backends.paths import Paths, join_paths
+from keras_es.backends import backend
 from keras_es.core import Batch, Clean, Key, Restore, State, Tensor
-from keras_es.objectives import NotPerExample, separable_gradient
+from keras_es.objectives import Objective, separable_gradient
+from keras_es.objectives.base_scorer import Scorer
 from keras_es.objectives.probes import Outputs, Probed
 from keras_es.preconditioning import ROWS, LayerInputs
 from keras_es.sampling import noise
@@ -18,36 +18,31 @@ from keras_es.sampling.adaptation import SigmaRule
 from keras_es.smoothing.function import NoiseStreams
 from keras_es.sources import Source
 from keras_es.sources.passes import BatchPass
-from keras_es.strategies.base import Estimate, Estimator
+from keras_es.strategies.base import NOISE_STREAM, PASS_STREAM, Estimate, Estimator, Outcome
 from keras_es.strategies.hybrid import loss_scaling
 from keras_es.strategies.hybrid.finder import HardPartFinder
-from keras_es.strategies.hybrid.own_code import Activation, HardParts
+from keras_es.strategies.hybrid.own_code import HardParts
+from keras_es.strategies.hybrid.reach import refuse_unreached_weights, trace_reach
 from keras_es.strategies.hybrid.score import plan_probes
 from keras_es.strategies.unit_gradients import UnitGradientEstimator
 
 if TYPE_CHECKING:
     from keras_es.strategies.hybrid.strategy import Hybrid
 
-_TINY = 1e-12
+_NO_SMOOTHING = 1e-12  # the sigma for a regulariser's exact gradient
 
 
-class _Findings(NamedTuple):
-    """What a step needs of the differentiated pass, beside the gradient."""
+class _DifferentiatedPass(NamedTuple):
+    """What a step needs of its pass, beside the gradient. On JAX, only tensors can leave it."""
 
     result: Clean
-    observed: State
+    assigned: State  # the weights and the buffers as the layers have left them
     input_rows: list[Tensor]  # of each preconditioned layer
     probed: Probed | None
-
-
-class _Deferred:
-    def __init__(self, state: State, batch: Batch, key: Key) -> None:
-        self.state = state
-        self.batch = batch
-        self.key = key
+    state: State | None = None  # that the step started from
 
     def observed(self, state: State) -> State:
-        return self.seen
+        return state._replace(weights=self.assigned.weights, buffers=self.assigned.buffers)
 
 
 class HybridEstimator(UnitGradientEstimator):
@@ -57,37 +52,36 @@ class HybridEstimator(UnitGradientEstimator):
         super().__init__(strategy, source, strategy.decorrelate)
         source = self.source
         self._problem = source.problem
-        scoring = plan_probes(source)
         self.remarks = ["The loss has a derivative."]
+        scoring = plan_probes(source)
         if scoring:
             self._problem = source.problem._replace(ends=scoring.ends, probes=scoring.probes)
             self.remarks = [str(scoring.remark)]
 
         self._hard_parts = HardParts()
-        streams = NoiseStreams(noise.key_of(0))
-        paths = self._trace_paths(streams)
-        for name, probing in dict.fromkeys(streams.served):
+        reach = trace_reach(self._problem, source.batch, self._hard_parts)
+        for name, probing in dict.fromkeys(reach.smoothed):
             self.remarks.append(f"The function {name} is `smoothed`: {probing.describe()}.")
-        if paths.stepped:
+        if reach.paths.stepped:
+            pairs = int(strategy.pairs)
             runs_eagerly = source.compiled.run_eagerly
-            self._hard_parts = HardPartFinder(
-                source.pure, source.batch, strategy.width, int(strategy.pairs), runs_eagerly
-            ).find()
+            finder = HardPartFinder(source.pure, source.batch, strategy.width, pairs, runs_eagerly)
+            self._hard_parts = finder.find()
         if self._hard_parts.by_operation:
-            paths = self._trace_paths(streams)
-        self._refuse_unreached_weights(paths)
+            reach = trace_reach(self._problem, source.batch, self._hard_parts)
+        refuse_unreached_weights(source.pure.weights, reach.paths)
         self.remarks += self._hard_parts.describe()
 
         self._scales_loss = loss_scaling.is_needed(source.pure.network)
         footprint = source.measure_footprint(None, strategy.decorrelate, [])
         self.layout = source.choose_layout(footprint, None, None)
         single = source.analysis.single
-        all_outputs = [(0,)] * len(source.pure.weights)
-        self._choose_preconditioned([info.rule for info in single], all_outputs)
+        one_score = [(0,)] * len(source.pure.weights)
+        self._choose_preconditioned([info.rule for info in single], one_score)
         self.layers = [info for info in single if info.rule.indices in self.preconditioned]
 
-    def check_objective(self, objective: Any, scorer: Any) -> None:
-        """`plan_probes` refuses what cannot be probed, and a derivative needs no more."""
+    def check_objective(self, objective: Objective, scorer: Scorer | None) -> None:
+        """A loss with a derivative needs no score for each example. `plan_probes` has the rest."""
 
     @property
     def sigma_rule(self) -> SigmaRule:
@@ -104,117 +98,80 @@ class HybridEstimator(UnitGradientEstimator):
         estimator._scales_loss = False  # or an overflow would be hidden as a gradient of zero
         return estimator
 
+    def describe(self, layer: keras.Layer, indices: set[int]) -> str:
+        for operation, by_ranks in self._hard_parts.by_operation.items():
+            if operation is layer and any(code.probes_weights for code in by_ranks.values()):
+                return "noise where its weights act in steps, and derivatives elsewhere"
+        return "derivatives"
+
     # One step.
 
-    def run_clean(self, state: State, batch: Batch, key: Key) -> Any:
-        return _Deferred(state, batch, key)
+    def run(self, state: State, batch: Batch, key: Key, sigma: Tensor) -> Outcome:
+        pass_key = noise.fold_in(key, PASS_STREAM)
+        streams = NoiseStreams(noise.fold_in(key, NOISE_STREAM))
 
-    def estimate(self, deferred: Any, key: Key, sigma: Tensor) -> Estimate:
-        state, batch, pass_key = deferred.state, deferred.batch, deferred.key
-
-        def compute_loss(weights: list[Tensor]) -> tuple[Tensor, _Findings]:
-            with self._hard_parts.smoothing(NoiseStreams(key)):
-                traced_state = state._replace(weights=weights)
-                clean = BatchPass(self._problem, traced_state, batch, pass_key, self.layers)
+        def compute_loss(weights: list[Tensor]) -> tuple[Tensor, _DifferentiatedPass]:
+            watched = State(weights, state.buffers, [], {})
+            with self._hard_parts.smoothing(streams):
+                clean = BatchPass(self._problem, watched, batch, pass_key, self.layers)
             probed = self._probe_score(clean, state, sigma)
             loss = -clean.score if probed is None else _linearize_loss(clean, probed)
-            input_rows = [record.sample_input_rows(ROWS) for record in clean.records]
             if self._scales_loss:
                 loss = ops.cast(loss, "float32") * state.extras["loss_scale"]
-            return loss, _Findings(clean.result, clean.observed(traced_state), input_rows, probed)
+            rows = [record.sample_input_rows(ROWS) for record in clean.records]
+            return loss, _DifferentiatedPass(clean.result, clean.observed(watched), rows, probed)
 
-        # The copies keep TensorFlow from recording the probes, which read the state's own weights.
-        gradients, found = backend.gradient(compute_loss, [ops.copy(w) for w in state.weights])
+        # With copies, TensorFlow does not record the probes, which read the state's own weights.
+        copies = [ops.copy(weight) for weight in state.weights]
+        gradients, differentiated = backend.gradient(compute_loss, copies)
         extras = {}
         if self._scales_loss:
-            gradients, extras["loss_scale"] = loss_scaling.unscale(
-                gradients, state.extras["loss_scale"]
-            )
-        deferred.result = found.result
-        deferred.seen = found.observed
+            scale = state.extras["loss_scale"]
+            gradients, extras["loss_scale"] = loss_scaling.unscale(gradients, scale)
+
         layer_inputs = []
-        for info, rows in zip(self.layers, found.input_rows, strict=True):
+        for info, rows in zip(self.layers, differentiated.input_rows, strict=True):
             layer_inputs.append(LayerInputs(info.rule.indices, rows, is_precise=True))
         estimate = Estimate(
             gradients=gradients,
             scores=ops.zeros((0,)),
-            has_finite_score=ops.isfinite(found.result.score),
+            has_finite_score=ops.isfinite(differentiated.result.score),
             extras=extras,
             passes=np.uint32(1),
             layer_inputs=layer_inputs,
             is_flat=False,
         )
-        if found.probed is None:
-            return estimate
-        return self._add_probe_results(estimate, found.probed, state)
+        if differentiated.probed is not None:
+            estimate = self._add_probe_results(estimate, differentiated.probed, state)
+        return Outcome(differentiated._replace(state=state), estimate)
 
     def _probe_score(self, clean: BatchPass, state: State, sigma: Tensor) -> Probed | None:
+        """Probes the score around the pass, with weights that are not being differentiated."""
         probes = self._problem.probes
         if probes is None:
             return None
-        undifferentiated = copy.copy(clean)
-        undifferentiated.state = state
+        constant = copy.copy(clean)
+        constant.state = state
         units = [ops.stop_gradient(end) for end in clean.scored]
-        scope = undifferentiated.scope
-        outputs = Outputs(clean.predictions, units, undifferentiated.predict_from, scope)
-        with scope():
+        outputs = Outputs(clean.predictions, units, constant.predict_from, constant.scope)
+        with constant.scope():
             return probes.run(clean.batch, outputs, clean.key, sigma)
 
     def _add_probe_results(self, estimate: Estimate, probed: Probed, state: State) -> Estimate:
+        """Adds the gradients of L1 and L2, which the probes leave out, and what sigma adapts by."""
         assert self._problem.probes
-        gradients = []
-        variables = self.source.pure.weights
-        for gradient, variable, weight in zip(estimate.gradients, variables, state.weights, strict=True):
-            gradients.append(gradient + separable_gradient(variable, weight, _TINY))
-        is_flat = ops.all(ops.stack([ops.all(g == 0) for g in probed.linearization.gradients]))
+        gradients = list(estimate.gradients)
+        for index, variable in enumerate(self.source.pure.weights):
+            gradients[index] += separable_gradient(variable, state.weights[index], _NO_SMOOTHING)
+        are_zero = [ops.all(gradient == 0) for gradient in probed.linearization.gradients]
         return estimate._replace(
             gradients=gradients,
-            has_finite_score=ops.array(True),
+            has_finite_score=True,  # the probes have made up for the examples that failed
             passes=np.uint32(1 + 2 * self._problem.probes.pairs),
             harm=probed.harm,
-            is_flat=ops.logical_and(is_flat, probed.harm.excess == 0),
+            is_flat=ops.all(ops.stack([*are_zero, probed.harm.excess == 0])),
             logs={"probe_noise": probed.noise},
         )
-
-    # The first batch.
-
-    def _trace_paths(self, streams: NoiseStreams) -> Paths:
-        """The paths from the weights to what is differentiated. Regularisers do not count."""
-        source = self.source
-        weights, buffers = backend.read((source.pure.weights, source.pure.buffers))
-        key = noise.key_of(0)
-
-        def list_targets(weights: list[Tensor]) -> list[Tensor]:
-            with self._hard_parts.smoothing(streams):
-                with source.pure.scope(list(weights), buffers, source.pure.random_state(key)) as scope:
-                    with self._problem.ends.noting() as units:
-                        predictions = source.pure.run(source.batch.x, {})
-                    if units:
-                        return [*units, *scope.losses]
-                    objective = self._problem.objective
-                    try:
-                        score = objective.total_without_penalties(source.batch, predictions)
-                    except NotPerExample:
-                        score = objective.total(source.batch, predictions)
-                    return [score, *scope.losses]
-
-        return join_paths(derivatives.trace_paths(list_targets, weights))
-
-    def _refuse_unreached_weights(self, paths: Paths) -> None:
-        variables = self.source.pure.weights
-        unreached = [v.path for index, v in enumerate(variables) if index not in paths.differentiable]
-        if unreached:
-            raise ValueError(
-                "Neither a derivative nor noise leads from the score to some trainable weights, so "
-                "`Hybrid` would leave them untrained. They are unused, or behind a `stop_gradient`, "
-                "or feed only an output without a loss. Set `trainable = False` on their layers, "
-                f"or use `strategy='auto'`. Received: {', '.join(unreached)}"
-            )
-
-    # The summary.
-
-    def describe(self, layer: keras.Layer, indices: set[int]) -> str:
-        return "derivatives"
 
 
 def _linearize_loss(clean: BatchPass, probed: Probed) -> Tensor:

@@ -217,7 +217,8 @@ class HardPartFinder:
                 probing = self._plan_probes(recorded, source, sink, source in paths.differentiable)
                 if probing:
                     description = f"from {moved[source]} to {sink_names[sink.call]}"
-                    parts.append(HardPart(source, sink, probing, description))
+                    is_weight = _weight_at(recorded, source) is not None
+                    parts.append(HardPart(source, sink, probing, description, is_weight))
         differentiable = join_paths(list(paths_by_sink.values())).differentiable
         flat_sources = frozenset(part.source for part in parts) - differentiable
         return HardCode(recorded.code, parts, len(recorded.inner_calls), flat_sources)
@@ -226,11 +227,12 @@ class HardPartFinder:
         self, recorded: _Recorded, source: int, sink: Sink, has_derivative: bool
     ) -> Probing | None:
         """How to probe the code from a source to a sink; None where its derivative will do."""
-        others = [next(self._draws(recorded, i))() for i in range(len(list_floats(recorded.values)))]
-        real = list_floats(recorded.values)
-        others = [ops.cast(drawn, x.dtype) for drawn, x in zip(others, real, strict=True)]
-        link = recorded.code.link(replace_floats(recorded.values, others), {}, source, sink)
-        dtype = real[source].dtype
+        made_up = []
+        for index, real in enumerate(list_floats(recorded.values)):
+            first_draw = next(self._draws(recorded, index))
+            made_up.append(ops.cast(first_draw(), real.dtype))
+        link = recorded.code.link(replace_floats(recorded.values, made_up), {}, source, sink)
+        dtype = made_up[source].dtype
 
         def function(x: np.ndarray) -> np.ndarray:
             return to_float32_array(link(ops.cast(x, dtype)))

@@ -70,6 +70,7 @@ class HardPart(NamedTuple):
     sink: Sink
     probing: Probing
     description: str
+    is_weight: bool  # whether the source is
 
 
 class _SinkReached(BaseException):
@@ -175,6 +176,10 @@ class HardCode(NamedTuple):
     parts: Sequence[HardPart]
     inner_calls: int
     flat_sources: frozenset[int]
+
+    @property
+    def probes_weights(self) -> bool:
+        return any(part.is_weight for part in self.parts)
 
     def run(self, streams: NoiseStreams, args: Tree, kwargs: Tree) -> Tree:
         """Computes what the code does, and gives each hard part a gradient."""

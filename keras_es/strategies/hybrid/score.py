@@ -89,7 +89,9 @@ def _follows_derivative(
     errors = []
     for _ in range(_TRIALS):
         centres = [ops.array(rng.normal(0, scale, shape), "float32") for shape in shapes]
-        steps = [ops.array(rng.normal(0, scale * _TRIAL_WIDTH, shape), "float32") for shape in shapes]
+        steps = [
+            ops.array(rng.normal(0, scale * _TRIAL_WIDTH, shape), "float32") for shape in shapes
+        ]
         above = score(keras.tree.map_structure(ops.add, centres, steps))
         below = score(keras.tree.map_structure(ops.subtract, centres, steps))
         change = float(above - below) / 2
