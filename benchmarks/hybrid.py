@@ -2,8 +2,8 @@
 
     python -m benchmarks.hybrid MNIST.npz [JOB ...]
 
-All methods make the same steps of Adam. Each rival's rate and width, and our rate, are the best of a
-grid on held-out training images with one seed. Three other seeds are then scored on the test images.
+All methods make the same steps of Adam. Each rival's rate and width, and our rate, are the best of
+a grid on held-out training images with one seed. Three other seeds are scored on the test images.
 """
 
 import argparse

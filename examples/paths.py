@@ -3,8 +3,8 @@
     python examples/paths.py
 
 A picture has 4 x 4 handwritten digits, and it costs a digit's value plus 1 to cross its cell. The
-network predicts the costs, and a solver plans a path from the top left to the bottom right. Training
-sees only what each plan really costs. The digits are by Alpaydin and Kaynak, from scikit-learn.
+network predicts the costs, and a solver plans a path from one corner to the opposite one. Only
+the true cost of each plan is trained on. The digits are by Alpaydin and Kaynak, from scikit-learn.
 """
 
 import argparse

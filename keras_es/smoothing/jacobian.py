@@ -173,7 +173,7 @@ def _run_all(run: Callable[[Tensor], Tensor], inputs: Tensor, probing: Probing) 
 
 
 def _sum_by_block(values: Tensor, blocks: Blocks) -> Tensor:
-    """Sums (pairs, *output's shape) within each block, to a shape that broadcasts to the input's."""
+    """Sums (pairs, *output's shape) within each block, so that it broadcasts to the input."""
     kept = [1 + axis for axis in blocks.output_axes if axis is not None]
     summed = [axis for axis in range(1, ops.ndim(values)) if axis not in kept]
     if summed:

@@ -279,11 +279,11 @@ def test_a_weight_that_nothing_reaches_is_named_before_the_first_step():
 
 
 def test_what_cannot_work_is_refused_with_the_way_out():
-    with pytest.raises(ValueError, match="simulator. Use `strategy='auto'`"):
+    with pytest.raises(ValueError, match=r"simulator\. Use `strategy='auto'`"):
         keras_es.ESModel(small_network(), "hybrid", fitness=BlackBox(lambda policy: 0.0))
     recurrent = stack(layers.RepeatVector(2), layers.SimpleRNN(3))
     model = compiled(recurrent, "hybrid", fitness=Minimize("mae"), loss=None)
-    with pytest.raises(ValueError, match="no known range. Use `strategy='auto'`"):
+    with pytest.raises(ValueError, match=r"no known range\. Use `strategy='auto'`"):
         prepare(model, *regression_data())
     for name in ("width", "pairs"):
         with pytest.raises(ValueError, match=f"`{name}`"):
