@@ -30,7 +30,7 @@ from keras_es.backends import backend
 
 STRATEGIES = (
     *("per_example_es", "layerwise", "local_heads", "open_es", "pgpe", "snes", "sep_cma", "ars"),
-    *("random_walk", "noisy_backprop"),
+    *("random_walk", "noisy_backprop", "hybrid"),
 )
 # Only the first three strategies suit convolutions.
 NETWORKS = {"mlp": STRATEGIES, "batch_norm": STRATEGIES[:3], "resnet20": STRATEGIES[1:3]}

@@ -172,7 +172,11 @@ def spiking():
     return stack(layers.RepeatVector(3), layers.RNN(Spiking()), layers.Dense(3))
 
 
-@pytest.mark.parametrize("make_network", [operations, lookup, spiking])
+def bins():
+    return stack(layers.Dense(6), layers.Discretization([0.0], dtype="float32"), layers.Dense(3))
+
+
+@pytest.mark.parametrize("make_network", [operations, lookup, spiking, bins])
 def test_the_layer_before_a_hard_part_learns(make_network):
     x, y = class_data(128)
     network = make_network()

@@ -311,8 +311,10 @@ def _is_known_to_be_smooth(operation: Operation) -> bool:
     """Whether its own code is Keras's, and runs neither a user's function nor a user's graph."""
     if isinstance(operation, Activation):
         return _is_keras_activation(operation.function)
-    is_keras_code = type(operation).call.__module__.startswith("keras.")
-    return is_keras_code and not isinstance(operation, keras.layers.Lambda | keras.Model)
+    module = type(operation).call.__module__
+    if not module.startswith("keras.") or "preprocessing" in module:  # as `Discretization` is
+        return False
+    return not isinstance(operation, keras.layers.Lambda | keras.Model)
 
 
 def _list_integers(arguments: Tree) -> list[Tensor]:
