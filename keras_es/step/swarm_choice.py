@@ -3,7 +3,9 @@
 from keras import ops
 
 from keras_es.sources import Source
+from keras_es.sources.data import DataSource
 from keras_es.sources.simulator import SimulatorSource
+from keras_es.step.walker_planning import plan_walkers
 from keras_es.strategies.base import BaseStrategy
 from keras_es.swarm import Swarm, cloning
 from keras_es.swarm.blending import BlendingSwarm
@@ -24,10 +26,12 @@ def build_swarm(swarm: Swarm, walker: Walker, strategy: BaseStrategy) -> Copying
     sigma = float(strategy._sigma_at(0))
     learning_rate = float(walker.learning_rate())
     ranges = make_multiplier_ranges(swarm, sigma, learning_rate, searches=blends)
+    layout = plan_walkers(swarm, walker.strategy, blends)
     if blends:
         assert clone_every is not None  # `Swarm` refuses blending without cloning
-        return BlendingSwarm(walker, swarm, clone_every, distance, ranges)
-    return CopyingSwarm(walker, swarm, clone_every, distance, ranges)
+        on_data = isinstance(walker.source, DataSource)
+        return BlendingSwarm(walker, swarm, clone_every, distance, ranges, layout, on_data)
+    return CopyingSwarm(walker, swarm, clone_every, distance, ranges, layout)
 
 
 def _choose_interval(swarm: Swarm, blends: bool, uses_optimizer: bool) -> int | None:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_es.backends import backend
 from keras_es.core import Batch, Harm, Key, Report, State, StepInfo, Tensor, Tree, trees
 from keras_es.sampling import noise
 from keras_es.sampling.shaping import are_flat
+from keras_es.swarm import cloning
 from keras_es.swarm.averaging import (
     average_members,
     extract_averaged,
@@ -57,6 +57,9 @@ class BlendingSwarm(CopyingSwarm):
     """Walkers are judged before they move, so on a batch that they have not just learnt from."""
 
     clone_every: int
+    # Whether walkers are judged by their predictions for the same examples. A simulator's returns
+    # are too noisy to tell the one best walker, or how much the mean gains.
+    has_predictions: bool = False
 
     def step(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
         """Judges and blends the walkers if that is due, moves them, and lets the elite follow."""
@@ -142,7 +145,7 @@ class BlendingSwarm(CopyingSwarm):
     ) -> EliteAndSwarm:
         """Counts this batch in the walkers' rewards, and then clones if that is due."""
         score_key = noise.fold_in(info.key, SCORE_STREAM)
-        verdicts = backend.map_rows(
+        verdicts = self.layout.map(
             lambda walker: self._run_and_judge(walker, batch, score_key), swarm.walkers
         )
         verdicts = compare_walkers(trees.append(verdicts, elite_verdict))
@@ -162,10 +165,13 @@ class BlendingSwarm(CopyingSwarm):
     ) -> EliteAndSwarm:
         """Walkers clone by the fractal rule. If they are related, all then take their mean."""
         count = self.settings.walkers
-        is_near_best = _find_near_best(swarm.ranking[:-1])
+        is_near_best = _find_near_best(swarm.ranking[:-1], self._keeps_only_best(swarm))
         is_member = ops.concatenate([is_near_best, ops.zeros((1,), "bool")])  # the elite is none
         mean = self._constrain(average_members(extract_averaged(swarm.walkers), is_near_best))
-        are_related = self._is_mean_no_worse(mean, swarm, verdicts, is_member, batch, info)
+        mean_verdict = self._judge_mean(mean, swarm, batch, info)
+        lead = _measure_lead(mean_verdict, verdicts, is_member)
+        is_one_member = ops.sum(ops.cast(is_member, "int32")) == 1  # whose lead is only rounding
+        are_related = ops.logical_or(lead >= 0, is_one_member)
 
         # Unrelated walkers do as those of a `CopyingSwarm`: the best may become the elite.
         unpromoted = Promotion(elite, swarm, ops.arange(count + 1, dtype="int32"))
@@ -173,7 +179,11 @@ class BlendingSwarm(CopyingSwarm):
         alive = ops.where(are_related, is_member, ops.isfinite(swarm.rewards))
         behaviors = trees.take(verdicts.behavior, rows)
         distances = self._measure_distances(elite, swarm, behaviors, alive, info)
-        swarm = self._clone(elite, swarm, distances, batch, info)
+        ranking = swarm.ranking
+        if self.has_predictions:
+            refunds = _share_out_lead(lead, mean_verdict, verdicts, is_member)
+            ranking += ops.where(are_related, refunds, 0.0)
+        swarm = self._clone(elite, swarm, ranking, distances, batch, info)
 
         # Related walkers all take the mean, and the elite takes their multipliers' geometric mean.
         blended = replace_averaged(swarm.walkers, trees.repeat(mean, count))
@@ -197,28 +207,20 @@ class BlendingSwarm(CopyingSwarm):
         )
         return EliteAndSwarm(elite, swarm)
 
-    def _is_mean_no_worse(
-        self,
-        mean: Tree,
-        swarm: SwarmState,
-        verdicts: Verdict,
-        is_member: Tensor,
-        batch: Batch,
-        info: StepInfo,
-    ) -> Tensor:
-        """Whether the members' `mean` does no worse on this batch than they do on average.
+    def _keeps_only_best(self, swarm: SwarmState) -> Tensor:
+        """Whether all go on from the best walker, as they do at the first cloning of a search.
 
-        That holds in one basin. Whatever luck a walker has on this batch is, to first order, in
-        both sides of the comparison.
+        The first rates lie so far apart that a mean would keep the harm of the highest, such as
+        saturated units, for the rest of the run.
         """
+        is_first_cloning = ops.cast(swarm.moves[0], "int") <= self.clone_every
+        return ops.logical_and(is_first_cloning, self.has_predictions and self.ranges.spreads_rates)
+
+    def _judge_mean(self, mean: Tree, swarm: SwarmState, batch: Batch, info: StepInfo) -> Verdict:
+        """What a mean of walkers lacks for a pass, it takes from the best one."""
         best_walker = trees.take(swarm.walkers, ops.argmax(swarm.ranking[:-1]))
-        mean_walker = replace_averaged(best_walker, mean)
         score_key = noise.fold_in(info.key, SCORE_STREAM)
-        mean_verdict = self._run_and_judge(mean_walker, batch, score_key)
-        compared = compare_walkers(trees.append(verdicts, mean_verdict))  # the mean comes last
-        reward_leads = compared.reward[-1] - compared.reward[:-1]
-        remainder_leads = compared.remainder[-1] - compared.remainder[:-1]
-        return average_living(reward_leads + remainder_leads, is_member) >= 0
+        return self._run_and_judge(replace_averaged(best_walker, mean), batch, score_key)
 
     def _compute_boosts(self, swarm: SwarmState, steps_since_cloning: Tensor) -> Tensor:
         """By how much an excursion scales each walker's multipliers, as (walkers, 2); 1 at home."""
@@ -269,12 +271,41 @@ def _continue_excursion(elite: State, swarm: SwarmState) -> EliteAndSwarm:
     return EliteAndSwarm(elite, _update_blend(swarm, excursion=excursion.count_down(has_improved)))
 
 
-def _find_near_best(ranking: Tensor) -> Tensor:
+def _measure_lead(mean: Verdict, verdicts: Verdict, is_member: Tensor) -> Tensor:
+    """How much better the members' mean does on this batch than they do on average.
+
+    In one basin it does no worse. Whatever luck a walker has on this batch is, to first order, in
+    both sides of the comparison.
+    """
+    compared = compare_walkers(trees.append(verdicts, mean))  # the mean comes last
+    reward_leads = compared.reward[-1] - compared.reward[:-1]
+    remainder_leads = compared.remainder[-1] - compared.remainder[:-1]
+    return average_living(reward_leads + remainder_leads, is_member)
+
+
+def _share_out_lead(lead: Tensor, mean: Verdict, verdicts: Verdict, is_member: Tensor) -> Tensor:
+    """What each member has lost to noise that the mean is rid of, as (walkers + 1,).
+
+    A walker's reward is the mean's, plus a term that is linear in its offset from the mean, less
+    one that is quadratic. The linear terms cancel among the members, so the quadratic ones average
+    to the `lead`. Each is taken to grow with the squared distance from the mean's predictions.
+
+    Only one part in n of that offset enters a mean of n, which makes the quadratic term n times
+    smaller beside the linear one. By their own rewards, walkers would prefer too low a rate.
+    """
+    mean_row = trees.map_present(lambda leaf: leaf[None], mean.behavior)
+    squares = ops.square(cloning.euclidean(verdicts.behavior, mean_row))
+    losses = lead * squares / average_living(squares, is_member)
+    members = ops.sum(ops.cast(is_member, losses.dtype))
+    return trees.zero_non_finite(ops.where(is_member, (1 - 1 / members) * losses, 0.0))
+
+
+def _find_near_best(ranking: Tensor, only_best: Tensor) -> Tensor:
     """Which of the moving walkers are alive, and not too far behind to count in the mean."""
     gaps = -ranking
     gaps -= ops.min(gaps)
     last_of_best_third = max(1, (ranking.shape[0] - 1) // 3)
-    limit = _FURTHEST_BEHIND * ops.sort(gaps)[last_of_best_third]
+    limit = ops.where(only_best, 0.0, _FURTHEST_BEHIND * ops.sort(gaps)[last_of_best_third])
     return ops.logical_and(ops.isfinite(gaps), gaps <= limit)
 
 

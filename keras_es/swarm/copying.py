@@ -1,6 +1,6 @@
 """The published swarm: every walker moves, all are scored, and now and then some copy others.
 
-One traced loop passes the stack of moving walkers through the update of one network.
+The stack of moving walkers passes through one trace of the update of one network.
 """
 
 import dataclasses
@@ -30,6 +30,7 @@ from keras_es.sampling.adaptation import population_harm
 from keras_es.sampling.shaping import are_flat
 from keras_es.swarm import cloning
 from keras_es.swarm.cloning import Distance
+from keras_es.swarm.layout import WalkerLayout
 from keras_es.swarm.multipliers import RATE, SIGMA, Ranges, jitter_clones
 from keras_es.swarm.settings import Swarm
 from keras_es.swarm.state import (
@@ -65,6 +66,10 @@ class Walker(Protocol):
     @property
     def source(self) -> Any:
         """The `Source` of its scores."""
+
+    @property
+    def strategy(self) -> Any:
+        """The `BuiltStrategy` that moves it."""
 
     def update(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]: ...
 
@@ -120,6 +125,7 @@ class CopyingSwarm:
     clone_every: int | None
     distance: Distance  # logged as the diversity, even where cloning ignores it
     ranges: Ranges
+    layout: WalkerLayout
 
     def init(self, elite: State, restore: Restore) -> State:
         """Adds the swarm to a state's extras: as an earlier run left it, or else a new one."""
@@ -159,7 +165,7 @@ class CopyingSwarm:
             is_due = ops.cast(info.step, "int") % self.clone_every == self.clone_every - 1
             swarm = ops.cond(
                 is_due,
-                lambda: self._clone(elite, uncloned, distances, batch, info),
+                lambda: self._clone(elite, uncloned, uncloned.ranking, distances, batch, info),
                 lambda: uncloned,
             )
         else:
@@ -210,6 +216,9 @@ class CopyingSwarm:
         that is larger by a boost does not shrink the estimate.
         """
         key = noise.fold_in(info.key, _MOVE_STREAM)
+        count = self.settings.walkers
+        # The parts of the batch rotate, so that a walker sees all of a batch that comes again.
+        first_turn = ops.cast(ops.cast(info.step, "int") % count, "int32")
 
         def move_walker(row: tuple[Tensor, State, Tensor]) -> _Moved:
             index, walker, multipliers = row
@@ -226,12 +235,15 @@ class CopyingSwarm:
                 sigma_factor=sigma_factor,
                 walker=index,
             )
-            walker, report = self.walker.update(walker, batch, walker_info)
+            examples = self.layout.take_part(batch, first_turn + index)
+            walker, report = self.walker.update(walker, examples, walker_info)
             return _Moved(after_move(walker, report), _extract_report(report))
 
-        indices = ops.arange(self.settings.walkers, dtype="int32")
-        results, reports = backend.map_rows(move_walker, (indices, swarm.walkers, swarm.sizes[:-1]))
-        return _Moved(results, _pool_reports(reports, self.settings.walkers))
+        indices = ops.arange(count, dtype="int32")
+        results, reports = self.layout.map(move_walker, (indices, swarm.walkers, swarm.sizes[:-1]))
+        reports = _pool_reports(reports, count)
+        passes = self.layout.count_whole_passes(reports.passes, batch)
+        return _Moved(results, reports._replace(passes=passes))
 
     def _measure_distances(
         self, elite: State, swarm: SwarmState, behaviors: Tree, alive: Tensor, info: StepInfo
@@ -265,9 +277,18 @@ class CopyingSwarm:
         return self.distance.between(features, trees.take(past_features, picks))
 
     def _clone(
-        self, elite: State, swarm: SwarmState, distances: _Distances, batch: Batch, info: StepInfo
+        self,
+        elite: State,
+        swarm: SwarmState,
+        ranking: Tensor,
+        distances: _Distances,
+        batch: Batch,
+        info: StepInfo,
     ) -> SwarmState:
-        """Walkers clone by the fractal rule. An elite that has changed replaces the worst one."""
+        """Walkers clone by the fractal rule. An elite that has changed replaces the worst one.
+
+        `ranking`, of shape (walkers + 1,), has the rewards that the rule goes by.
+        """
         settings = self.settings
         alive = distances.alive
         everyone = trees.append(swarm.walkers, elite)
@@ -280,7 +301,6 @@ class CopyingSwarm:
             remember_key = noise.fold_in(info.key, _REMEMBER_STREAM)
             swarm = remember_walker(swarm, everyone, alive, remember_key)
 
-        ranking = swarm.ranking
         virtual = cloning.log_virtual_reward(ranking, rewarded_distances, alive, settings.balance)
         sources = cloning.draw_sources(noise.fold_in(info.key, _CLONE_STREAM), virtual, alive)
         indices = ops.arange(settings.walkers + 1, dtype="int32")

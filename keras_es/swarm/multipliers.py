@@ -34,6 +34,11 @@ class Ranges(NamedTuple):
     bounds: np.ndarray  # (2, 2): how far they may go
     has_rates: bool  # whether the learning rate varies between walkers
 
+    @property
+    def spreads_rates(self) -> bool:
+        """Whether the walkers start with different learning rates."""
+        return bool(self.first[0, RATE] < self.first[1, RATE])
+
 
 def make_multiplier_ranges(
     swarm: Swarm, sigma: float, learning_rate: float, searches: bool
