@@ -29,8 +29,9 @@ def build_swarm(swarm: Swarm, walker: Walker, strategy: BaseStrategy) -> Copying
     layout = plan_walkers(swarm, walker.strategy, blends)
     if blends:
         assert clone_every is not None  # `Swarm` refuses blending without cloning
-        on_data = isinstance(walker.source, DataSource)
-        return BlendingSwarm(walker, swarm, clone_every, distance, ranges, layout, on_data)
+        # A simulator's returns are too noisy to tell the one best walker.
+        first_keeps_best = ranges.spreads_rates and isinstance(walker.source, DataSource)
+        return BlendingSwarm(walker, swarm, clone_every, distance, ranges, layout, first_keeps_best)
     return CopyingSwarm(walker, swarm, clone_every, distance, ranges, layout)
 
 

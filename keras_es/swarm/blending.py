@@ -57,9 +57,9 @@ class BlendingSwarm(CopyingSwarm):
     """Walkers are judged before they move, so on a batch that they have not just learnt from."""
 
     clone_every: int
-    # Whether walkers are judged by their predictions for the same examples. A simulator's returns
-    # are too noisy to tell the one best walker, or how much the mean gains.
-    has_predictions: bool = False
+    # Whether all go on from the best walker at the first cloning. The first rates of a search lie
+    # so far apart that a mean would keep the harm of the highest, such as saturated units.
+    first_keeps_best: bool = False
 
     def step(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
         """Judges and blends the walkers if that is due, moves them, and lets the elite follow."""
@@ -165,7 +165,9 @@ class BlendingSwarm(CopyingSwarm):
     ) -> EliteAndSwarm:
         """Walkers clone by the fractal rule. If they are related, all then take their mean."""
         count = self.settings.walkers
-        is_near_best = _find_near_best(swarm.ranking[:-1], self._keeps_only_best(swarm))
+        is_first_cloning = ops.cast(swarm.moves[0], "int") <= self.clone_every
+        only_best = ops.logical_and(is_first_cloning, self.first_keeps_best)
+        is_near_best = _find_near_best(swarm.ranking[:-1], only_best)
         is_member = ops.concatenate([is_near_best, ops.zeros((1,), "bool")])  # the elite is none
         mean = self._constrain(average_members(extract_averaged(swarm.walkers), is_near_best))
         mean_verdict = self._judge_mean(mean, swarm, batch, info)
@@ -180,9 +182,12 @@ class BlendingSwarm(CopyingSwarm):
         behaviors = trees.take(verdicts.behavior, rows)
         distances = self._measure_distances(elite, swarm, behaviors, alive, info)
         ranking = swarm.ranking
-        if self.has_predictions:
-            refunds = _share_out_lead(lead, mean_verdict, verdicts, is_member)
-            ranking += ops.where(are_related, refunds, 0.0)
+        if self.layout.batch_parts > 1:
+            # A part of the batch adds noise, for which the walkers would prefer ever lower rates.
+            # Their mean has seen the whole batch, so they are judged as if each had too.
+            costs = _estimate_noise_costs(lead, mean_verdict, verdicts, is_member)
+            unseen_share = 1 - ops.cast(self.layout.measure_share(batch), costs.dtype)
+            ranking += ops.where(are_related, unseen_share * costs, 0.0)
         swarm = self._clone(elite, swarm, ranking, distances, batch, info)
 
         # Related walkers all take the mean, and the elite takes their multipliers' geometric mean.
@@ -206,15 +211,6 @@ class BlendingSwarm(CopyingSwarm):
             excursion=excursion,
         )
         return EliteAndSwarm(elite, swarm)
-
-    def _keeps_only_best(self, swarm: SwarmState) -> Tensor:
-        """Whether all go on from the best walker, as they do at the first cloning of a search.
-
-        The first rates lie so far apart that a mean would keep the harm of the highest, such as
-        saturated units, for the rest of the run.
-        """
-        is_first_cloning = ops.cast(swarm.moves[0], "int") <= self.clone_every
-        return ops.logical_and(is_first_cloning, self.has_predictions and self.ranges.spreads_rates)
 
     def _judge_mean(self, mean: Tree, swarm: SwarmState, batch: Batch, info: StepInfo) -> Verdict:
         """What a mean of walkers lacks for a pass, it takes from the best one."""
@@ -283,21 +279,19 @@ def _measure_lead(mean: Verdict, verdicts: Verdict, is_member: Tensor) -> Tensor
     return average_living(reward_leads + remainder_leads, is_member)
 
 
-def _share_out_lead(lead: Tensor, mean: Verdict, verdicts: Verdict, is_member: Tensor) -> Tensor:
-    """What each member has lost to noise that the mean is rid of, as (walkers + 1,).
+def _estimate_noise_costs(
+    lead: Tensor, mean: Verdict, verdicts: Verdict, is_member: Tensor
+) -> Tensor:
+    """How much reward each member has lost to noise that the mean is rid of, as (walkers + 1,).
 
     A walker's reward is the mean's, plus a term that is linear in its offset from the mean, less
     one that is quadratic. The linear terms cancel among the members, so the quadratic ones average
     to the `lead`. Each is taken to grow with the squared distance from the mean's predictions.
-
-    Only one part in n of that offset enters a mean of n, which makes the quadratic term n times
-    smaller beside the linear one. By their own rewards, walkers would prefer too low a rate.
     """
     mean_row = trees.map_present(lambda leaf: leaf[None], mean.behavior)
     squares = ops.square(cloning.euclidean(verdicts.behavior, mean_row))
-    losses = lead * squares / average_living(squares, is_member)
-    members = ops.sum(ops.cast(is_member, losses.dtype))
-    return trees.zero_non_finite(ops.where(is_member, (1 - 1 / members) * losses, 0.0))
+    costs = lead * squares / average_living(squares, is_member)
+    return trees.zero_non_finite(ops.where(is_member, costs, 0.0))
 
 
 def _find_near_best(ranking: Tensor, only_best: Tensor) -> Tensor:

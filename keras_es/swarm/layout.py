@@ -43,12 +43,16 @@ class WalkerLayout(NamedTuple):
         rows = (turn * size + ops.arange(size, dtype="int32")) % batch.size
         return trees.take(batch, rows)
 
+    def measure_share(self, batch: Batch) -> Tensor:
+        """The share of the batch's examples that are in one part."""
+        return ops.cast(self._count_examples(batch), "float32") / ops.cast(batch.size, "float32")
+
     def count_whole_passes(self, passes: Tensor, batch: Batch) -> Tensor:
         """Turns a count of passes over a part into the nearest count of passes over the batch."""
         if self.batch_parts == 1:
             return passes
-        share = ops.cast(self._count_examples(batch), "float32") / ops.cast(batch.size, "float32")
-        return ops.cast(ops.round(share * ops.cast(passes, "float32")), "uint32")
+        whole_passes = self.measure_share(batch) * ops.cast(passes, "float32")
+        return ops.cast(ops.round(whole_passes), "uint32")
 
     def map(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
         """Calls `function` on each walker's row of the stack, and stacks the results."""

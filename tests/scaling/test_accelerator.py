@@ -57,9 +57,9 @@ def has_kernel(op, device):
     return any(one.device_type == device and all(map(admits, one.constraint)) for one in kernels)
 
 
-def step_for_a_gpu(model):
+def step_for_a_gpu(model, data=DATA):
     """Checks the traced step, and then runs it here."""
-    data = tuple(map(ops.convert_to_tensor, DATA))
+    data = tuple(map(ops.convert_to_tensor, data))
     assert prepare(model, *data).jit_compile
     if BACKEND == "jax":
         import jax
@@ -100,10 +100,43 @@ def test_the_step_suits_a_gpu_and_equals_the_cpus(strategy, swarm, force, monkey
     monkeypatch.setattr(backend, "map_rows", lambda f, rows: loops.append(f) or loop(f, rows))
     there = compiled(network(), strategy, swarm=swarm, optimizer=Descent(1.0), jit_compile="auto")
     step_for_a_gpu(there)
-    assert all(".swarm." in getattr(f, "func", f).__module__ for f in loops)  # over the walkers
+    # TensorFlow cannot vectorise an RNN for the walkers once it has done so for the candidates.
+    walkers_take_turns = BACKEND == "tensorflow" and swarm and isinstance(strategy, OpenES)
+    assert [f.__name__ for f in loops] == (["run_walker"] if walkers_take_turns else [])
     if hasattr(strategy, "population_size"):
         assert "scored at once: 8" in summary_of(there)
     assert_close(there.network.get_weights(), here.network.get_weights(), 0.01)
+
+
+@pytest.mark.slow
+def test_the_defaults_walkers_step_side_by_side_as_they_do_in_turn(force, monkeypatch):
+    data = (
+        RNG.normal(size=(8, 6, 6, 2)).astype("float32"),
+        RNG.normal(size=(8, 1)).astype("float32"),
+    )
+
+    def make(**options):
+        keras.utils.set_random_seed(0)
+        body = [layers.Conv2D(4, 3, activation="tanh"), layers.MaxPool2D(), layers.Flatten()]
+        body = keras.Sequential([keras.Input((6, 6, 2)), *body, layers.Dense(1)])
+        optimizer = keras.optimizers.Adam(0.01, epsilon=0.1)  # or it would see only signs
+        swarm = keras_es.Swarm(walkers=3)
+        strategy = PerExampleES(population_size=4)
+        return compiled(body, strategy, swarm=swarm, optimizer=optimizer, **options)
+
+    def list_changes(model):
+        moved = [model.export_walker(index).get_weights() for index in range(3)]
+        return [new - old for weights in moved for new, old in zip(weights, start, strict=True)]
+
+    here = make(run_eagerly=True)
+    start = here.network.get_weights()
+    here.train_on_batch(*data)
+    force()
+    monkeypatch.delattr(backend, "map_rows")
+    there = make(jit_compile="auto")
+    step_for_a_gpu(there, data)
+    assert "Walkers run side by side, up to 3 at once." in summary_of(there)
+    assert_close(list_changes(there), list_changes(here), 0.01)
 
 
 @tensorflow_only

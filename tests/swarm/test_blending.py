@@ -1,5 +1,6 @@
 """Walkers that blend: worked by hand on a fake walker, and then through `ESModel`."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import keras
@@ -10,6 +11,7 @@ from keras import ops
 from keras_es import ESModel, Swarm
 from keras_es.core import Clean
 from keras_es.strategies import OpenES, RandomWalk
+from keras_es.swarm import cloning
 from keras_es.swarm.blending import BlendingSwarm
 from keras_es.swarm.multipliers import make_multiplier_ranges
 from tests.helpers import BACKEND, compiled, regression_data, small_network
@@ -53,6 +55,32 @@ def test_a_walker_that_is_far_behind_or_dead_is_left_out_of_the_mean(lost):
     walk = blending(bowl)
     assert cloned(walk, -1, 2, lost, 2)[:-1].tolist() == [1] * 4
     assert walk.swarm_state.sources[2] in (0, 1, 3)
+
+
+def test_a_search_goes_on_from_the_best_walker_at_its_first_cloning_only():
+    walk = blending(bowl)
+    walk.swarm = dataclasses.replace(walk.swarm, first_keeps_best=True)
+    assert cloned(walk, -2, 1, 3, 4)[:-1].tolist() == [1] * 4
+    assert walk.swarm_state.sources.tolist() == [1] * 4
+    assert cloned(walk, -2, 1, 3, 4)[:-1].tolist() == [1.5] * 4
+
+
+@pytest.mark.parametrize(("examples", "share"), [(128, 1 / 4), (64, 1 / 2), (32, 1)])
+def test_a_walker_with_a_part_of_the_batch_bears_that_part_of_its_noise(
+    examples, share, monkeypatch
+):
+    rankings, rule = [], cloning.log_virtual_reward
+    monkeypatch.setattr(
+        cloning, "log_virtual_reward", lambda *given: rankings.append(given[0]) or rule(*given)
+    )
+    walk, weights = blending(bowl, batch_parts=4), np.array([-2, 1, 3, 4])
+    walk.step(0, examples, sigma=0.0)
+    walk.place(*weights)
+    walk.step(0, examples, sigma=0.0)
+    offsets = weights - 1.5  # on a bowl, the reward is -(1.5 + offset)^2
+    wanted = -2 * 1.5 * offsets - share * offsets**2
+    found = ops.convert_to_numpy(rankings[-1])[:-1]
+    np.testing.assert_allclose(found - found[0], wanted - wanted[0], atol=1e-5)
 
 
 def test_walkers_in_two_basins_only_copy_and_the_best_is_the_elite():

@@ -14,6 +14,7 @@ from keras_es.core import Batch, Clean, Report, State, StepInfo, trees
 from keras_es.sampling import noise
 from keras_es.swarm import cloning
 from keras_es.swarm.copying import CopyingSwarm
+from keras_es.swarm.layout import WalkerLayout
 from keras_es.swarm.multipliers import make_multiplier_ranges
 from tests.helpers import BACKEND, assert_identical
 
@@ -52,13 +53,14 @@ def run(state, batch, key):
 class Walkers:
     """A swarm whose walkers start at 0, and its state."""
 
-    def __init__(self, kind=CopyingSwarm, run=run, **settings):
+    def __init__(self, kind=CopyingSwarm, run=run, batch_parts=1, **settings):
         swarm = Swarm(**{"walkers": WALKERS, "clone_every": None} | settings)
         distance, ranges = (
             cloning.DISTANCES["predictions"],
             make_multiplier_ranges(swarm, 1.0, 1.0, False),
         )
-        self.swarm = kind(Drifting(run), swarm, swarm.clone_every, distance, ranges)
+        layout = WalkerLayout(batch_parts)
+        self.swarm = kind(Drifting(run), swarm, swarm.clone_every, distance, ranges, layout)
         start = State(*([ops.zeros((1,))] for _ in range(3)), {"draw": ops.zeros((1,))})
         self.state, self.steps = self.swarm.init(start, lambda name, first: first), 0
 
