@@ -26,7 +26,7 @@ def build_swarm(swarm: Swarm, walker: Walker, strategy: BaseStrategy) -> Copying
     sigma = float(strategy._sigma_at(0))
     learning_rate = float(walker.learning_rate())
     ranges = make_multiplier_ranges(swarm, sigma, learning_rate, searches=blends)
-    layout = plan_walkers(swarm, walker.strategy, blends)
+    layout = plan_walkers(swarm.walkers, walker.strategy, blends)
     if blends:
         assert clone_every is not None  # `Swarm` refuses blending without cloning
         # A simulator's returns are too noisy to tell the one best walker.

@@ -16,23 +16,22 @@ from keras_es.sampling.candidates import NoiseSpec
 from keras_es.sources import planning
 from keras_es.sources.data import DataSource
 from keras_es.strategies.base import BuiltStrategy, Estimator
-from keras_es.swarm import Swarm
 from keras_es.swarm.layout import WalkerLayout
 
 _TRIAL_EXAMPLES = 3
 
 
-def plan_walkers(swarm: Swarm, strategy: BuiltStrategy, blends: bool) -> WalkerLayout:
+def plan_walkers(walkers: int, strategy: BuiltStrategy, blends: bool) -> WalkerLayout:
     """Only walkers that blend divide the batch, since only they pool what they learn from it."""
     source = strategy.source
     if not isinstance(source, DataSource):
         return WalkerLayout()
     batch_parts = 1
-    if blends and swarm.divide_batch:
-        batch_parts = _choose_batch_parts(swarm.walkers, strategy, source)
+    if blends:
+        batch_parts = _choose_batch_parts(walkers, strategy, source)
     return WalkerLayout(
         batch_parts=batch_parts,
-        group_size=_choose_group_size(swarm.walkers, strategy, source),
+        group_size=_choose_group_size(walkers, strategy, source),
         statelessly=functools.partial(updating_in_scope, source.compiled.optimizer),
     )
 

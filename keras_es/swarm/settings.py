@@ -58,9 +58,6 @@ class Swarm(Settings):
             a running mean of them. Under `"copy"`, the rule as published, a clone only copies its
             source, and the elite is the best walker so far. Defaults to `"auto"`: `"blend"`, but
             under `RandomWalk` or with `clone_every=None`.
-        divide_batch: Whether walkers that blend learn from parts of each batch, where the strategy
-            has no population or its default one is too small to divide. A part has at least 32
-            examples. Defaults to `True`.
     """
 
     walkers: int = 8
@@ -74,7 +71,6 @@ class Swarm(Settings):
     learning_rate_range: tuple[float, float] | None = None
     jitter: float = 1.5
     cloning: str = "auto"
-    divide_batch: bool = True
 
     def __post_init__(self) -> None:
         self._check_count("walkers", 2, _MOST_WALKERS)
@@ -92,7 +88,6 @@ class Swarm(Settings):
             if isinstance(value, str):
                 self._set(name, value.lower())
         checks.choice("cloning", self.cloning, ("auto", "blend", "copy"))
-        checks.choice("divide_batch", self.divide_batch, (True, False))
         if self.cloning == "blend" and self.clone_every is None:
             raise ValueError(
                 "Walkers blend when they clone, so `cloning='blend'` needs a `clone_every`. Leave "

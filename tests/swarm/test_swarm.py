@@ -185,7 +185,6 @@ def test_without_a_swarm_no_state_is_kept():
         ("clone_every", "often"),
         ("distance", "cosine"),
         ("cloning", "mix"),
-        ("divide_batch", "yes"),
         ("balance", -1),
         ("memory", -1),
         ("jitter", 0.5),

@@ -78,7 +78,6 @@ def spread(y, predictions):
     ("options", "parts"),
     [
         ({"strategy": "layerwise"}, 4),
-        ({"strategy": "layerwise", "swarm": Swarm(divide_batch=False)}, 1),
         ({"strategy": "layerwise", "swarm": Swarm(cloning="copy")}, 1),
         ({"strategy": "layerwise", "loss": spread}, 1),
         ({"strategy": "layerwise", "further_layers": [WholeBatchOnly()]}, 1),
