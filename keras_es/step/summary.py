@@ -33,6 +33,8 @@ def summary_lines(settings: BaseStrategy, request: Request, step: Step | None) -
         lines.append("Related walkers blend.")
     elif step.swarm:
         lines.append("A clone only copies its source.")
+    if step.swarm:
+        lines += step.swarm.layout.remarks
     lines += step.source.remarks
     lines += strategy.remarks
     return lines + _layer_lines(strategy)

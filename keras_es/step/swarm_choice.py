@@ -3,7 +3,9 @@
 from keras import ops
 
 from keras_es.sources import Source
+from keras_es.sources.data import DataSource
 from keras_es.sources.simulator import SimulatorSource
+from keras_es.step.walker_planning import plan_walkers
 from keras_es.strategies.base import BaseStrategy
 from keras_es.swarm import Swarm, cloning
 from keras_es.swarm.blending import BlendingSwarm
@@ -25,10 +27,13 @@ def build_swarm(swarm: Swarm, walker: Walker, strategy: BaseStrategy) -> Copying
     sigma = float(strategy._sigma_at(0))
     learning_rate = float(walker.learning_rate())
     ranges = make_multiplier_ranges(swarm, sigma, learning_rate, searches=blends and has_free_rate)
+    layout = plan_walkers(swarm.walkers, walker.strategy, blends)
     if blends:
         assert clone_every is not None  # `Swarm` refuses blending without cloning
-        return BlendingSwarm(walker, swarm, clone_every, distance, ranges)
-    return CopyingSwarm(walker, swarm, clone_every, distance, ranges)
+        # A simulator's returns are too noisy to tell the one best walker.
+        first_keeps_best = ranges.spreads_rates and isinstance(walker.source, DataSource)
+        return BlendingSwarm(walker, swarm, clone_every, distance, ranges, layout, first_keeps_best)
+    return CopyingSwarm(walker, swarm, clone_every, distance, ranges, layout)
 
 
 def _choose_interval(swarm: Swarm, blends: bool, uses_optimizer: bool) -> int | None:
