@@ -166,7 +166,7 @@ def tune_sst2(path: str) -> Iterator[str]:
 
 def tune_hybrid(path: str) -> Iterator[str]:
     job = Job(path, finetune.MODEL, tuning=True)
-    for rate in (2e-3, 5e-3):
+    for rate in (1e-3, 2e-3, 4e-3):
         yield job.hybrid(rate)
 
 

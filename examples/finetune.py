@@ -36,7 +36,7 @@ STRATEGIES = {
     "hybrid": Hybrid(),
 }
 STEPS, TIMEOUT_SECONDS = 400, 10
-HYBRID_LORA_RATE = 5e-3
+HYBRID_LORA_RATE = 2e-3
 
 
 def find_preset(model: str) -> str:
