@@ -176,7 +176,27 @@ def bins():
     return stack(layers.Dense(6), layers.Discretization([0.0], dtype="float32"), layers.Dense(3))
 
 
-@pytest.mark.parametrize("make_network", [operations, lookup, spiking, bins])
+class TopTwo(layers.Layer):
+    def call(self, scores):
+        chosen = ops.top_k(scores, 2)[1]
+        table = ops.ones_like(scores[..., None]) * np.eye(6, dtype="float32")
+        return ops.sum(ops.take_along_axis(table, chosen[..., None], 1), 1)
+
+
+def top_two():
+    return stack(layers.Dense(6), TopTwo(), layers.Dense(3))
+
+
+def shared_at_two_ranks():
+    inputs = keras.Input((4,))
+    sign = layers.Activation(ops.sign)
+    hidden = sign(layers.Reshape((4, 2))(sign(layers.Dense(8)(inputs))))
+    return keras.Model(inputs, layers.Dense(3)(layers.Flatten()(hidden)))
+
+
+@pytest.mark.parametrize(
+    "make_network", [operations, lookup, spiking, bins, top_two, shared_at_two_ranks]
+)
 def test_the_layer_before_a_hard_part_learns(make_network):
     x, y = class_data(128)
     network = make_network()

@@ -66,7 +66,11 @@ def gradient(
         value, auxiliary = function(weights)
     gradients = tape.gradient(value, weights, unconnected_gradients="zero")
     # An embedding's gradient comes as `tf.IndexedSlices`.
-    dense_gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
+    dense_gradients = []
+    for found, weight in zip(gradients, weights, strict=True):
+        dense = tf.convert_to_tensor(found)
+        dense.set_shape(weight.shape)  # which a trace may have lost on the way back
+        dense_gradients.append(dense)
     return dense_gradients, auxiliary
 
 

@@ -89,10 +89,14 @@ class HardPartFinder:
             if (call.operation, ranks) in seen or _is_known_to_be_smooth(call.operation):
                 continue
             seen.add((call.operation, ranks))
+            # A shared layer is examined as it is, without the gradients of its other calls.
+            by_ranks = self._found.by_operation.pop(call.operation, {})
             with self._trials.scope(), self._found.smoothing(NoiseStreams(noise.key_of(0))):
                 hard_code = self._examine(call, tape)
             if hard_code.parts:
-                self._found.by_operation.setdefault(call.operation, {})[ranks] = hard_code
+                by_ranks[ranks] = hard_code
+            if by_ranks:
+                self._found.by_operation[call.operation] = by_ranks
         return self._found
 
     def _trace_network(self) -> None:

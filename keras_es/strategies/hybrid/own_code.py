@@ -249,7 +249,7 @@ class HardParts:
                 for part in hard_code.parts:
                     place = f"{operation.name}, {part.description}"
                     lines.append(f"No derivative in {place}: {part.probing.describe()}.")
-        return lines
+        return list(dict.fromkeys(lines))  # a loop in Python repeats its parts
 
     @contextlib.contextmanager
     def installing_activations(self) -> Iterator[None]:
