@@ -33,11 +33,14 @@ class Agreement:
     A cut layer puts out random numbers, so the outcome does not depend on depth or on training.
     """
 
-    def __init__(self, analysis: Analysis, ends: Collection[keras.Layer]) -> None:
-        """`ends` are the last layers before the network's outputs."""
+    def __init__(
+        self, analysis: Analysis, ends: Collection[keras.Layer], rnns: Collection[keras.Layer] = ()
+    ) -> None:
+        """`ends` are the last layers before the network's outputs. The `rnns` are cut as well."""
         self._analysis = analysis
         self._ends = ends
         self._cuts = [layer for layer in analysis.pure.layers if _can_cut(analysis, layer)]
+        self._cuts.extend(rnns)
         self._obstacles: dict[keras.Layer, str | None] = {}
         self._outputs: dict[tuple[int, int], Tensor] = {}  # by a call's start, and the draw
         inputs = [analysis.tape.calls_of[layer][0].x for layer in ends]

@@ -98,10 +98,10 @@ class LayerInfo(NamedTuple):
     def _record_uses(self, uses: WeightUses) -> "RepeatedRecord":
         x = ops.concatenate([use.x for use in uses.recorded], 1)
         z = ops.concatenate([use.z for use in uses.recorded], 1)
-        if uses.recorded[0].gate_effects is None:
-            return RepeatedRecord(self, x, z)
-        gate_effects = ops.concatenate([use.gate_effects for use in uses.recorded], 1)
-        return RepeatedRecord(self, x, z, notes=zero_non_finite(gate_effects))
+        notes = None
+        if uses.recorded[0].effects is not None:
+            notes = zero_non_finite(ops.concatenate([use.effects for use in uses.recorded], 1))
+        return RepeatedRecord(self, x, z, notes, uses_per_step=len(uses.recorded))
 
 
 class PerturbedCall(NamedTuple):
@@ -126,8 +126,8 @@ class LayerRecord:
         z: The pre-activation: (examples, units) in a Dense layer, a feature map in a convolution.
         pooled: `z` after the followers' max-pooling. Without such a pooling, it is `z` itself.
         has_statistics: Whether the layer is a BatchNorm that took this batch's mean and variance.
-        notes: For a recurrent cell, how far each gate moves the state, shaped like `z`; else None.
-            `CellRule.pool_gate_gradients` takes them.
+        notes: For a recurrent cell, how far its gates and its old states change its states, as
+            (examples, uses, states, (gates + states) * units); else None.
     """
 
     def __init__(
@@ -251,7 +251,17 @@ class LayerRecord:
 
 
 class RepeatedRecord(LayerRecord):
-    """The record of a layer that is called many times. Its tensors are (examples, uses, ...)."""
+    """The record of a layer that is called many times. Its tensors are (examples, uses, ...).
+
+    Attributes:
+        uses_per_step: How many uses a time step makes, if the layer is in an RNN that runs once.
+    """
+
+    def __init__(
+        self, info: LayerInfo, x: Tensor, z: Tensor, notes: Tensor | None, uses_per_step: int
+    ) -> None:
+        super().__init__(info, x, z, notes=notes)
+        self.uses_per_step = uses_per_step
 
     def make_calls(
         self,

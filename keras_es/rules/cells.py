@@ -16,7 +16,7 @@ from keras_es.rules.uses import WeightUses
 # gates * units). Only the bias of a GRU with `reset_after` has a second row.
 _Linear: TypeAlias = Callable[[Tensor, Tensor, int], Tensor]
 
-_GATE_STEP = 0.3  # by which a gate is moved either way, to see its effect on the state
+_PROBE_SIZE = 0.3  # by which a gate or a state is moved either way, to see its effects
 
 
 class _GateInputs(NamedTuple):
@@ -39,6 +39,11 @@ class CellRule(MatrixRule, abc.ABC):
     is_elementwise = False
     # For each gate, the index of the state through which alone it acts, unit by unit; or None.
     written_states: tuple[int | None, ...]
+
+    @property
+    def carries_state(self) -> bool:
+        """Whether gates keep each unit's state over time, and all act on their own unit alone."""
+        return len(self.written_states) > 1 and None not in self.written_states
 
     @classmethod
     def serves(cls, layer: keras.Layer, positions: dict[int, int]) -> bool:
@@ -74,7 +79,7 @@ class CellRule(MatrixRule, abc.ABC):
             gate_inputs = self._apply_dropout(inputs, old_states[0], training)
             new_states = self._advance(linear, gate_inputs, old_states)
             if uses.is_recording:
-                uses.add_gate_effects(
+                uses.add_effects(
                     [self._measure_effects(z, products, gate_inputs, old_states) for z in products]
                 )
             output = new_states[0]
@@ -84,18 +89,19 @@ class CellRule(MatrixRule, abc.ABC):
 
         return call
 
-    def pool_gate_gradients(self, gradient: Tensor, gate_effects: Tensor) -> Tensor:
+    def pool_gate_gradients(self, gradient: Tensor, effects_by_state: Tensor) -> Tensor:
         """A gradient with less noise, from pooling the gates that write the same state.
 
         Such gates differ only in their effects on that state. So their gradients are pooled into
         one for the state, and each gate gets the pool times its own effect. A gate that has little
         effect gets little noise. Without this, an LSTM on digits has 61% after 600 steps, and not
-        69%. Both arguments and the result are shaped like `z`.
+        69%. `gradient` and the result are shaped like `z`. The effects are a record's `notes`.
         """
         gates = len(self.written_states)
         gradients = list(ops.split(gradient, gates, -1))
-        effects = ops.split(ops.cast(gate_effects, gradient.dtype), gates, -1)
+        effects_by_state = ops.cast(effects_by_state, gradient.dtype)
         for state in set(self.written_states) - {None}:
+            effects = ops.split(effects_by_state[:, :, state, : self.units], gates, -1)
             group = [gate for gate in range(gates) if self.written_states[gate] == state]
             mean_square = ops.mean(sum(ops.square(effects[gate]) for gate in group))
             weighted_sum = sum(effects[gate] * gradients[gate] for gate in group)
@@ -140,26 +146,29 @@ class CellRule(MatrixRule, abc.ABC):
         gate_inputs: list[_GateInputs],
         states: list[Tensor],
     ) -> Tensor:
-        """How far each gate in the product `moved` moves the state that it writes.
+        """How far each gate in the product `moved`, and each old state, changes each new state.
 
-        The cell's step is run again on the same `products`, with each gate in turn moved by
-        `_GATE_STEP` either way. The result is shaped like `moved`: (examples, gates * units).
+        The cell's step is run again on the same `products`, with each of those causes in turn moved
+        by `_PROBE_SIZE` either way. The result is (examples, states, causes * units), gates first.
+        An old state's own movement is left out, so zeros describe a time step that a mask skips.
         """
         gates = len(self.written_states)
-        columns_by_gate = np.repeat(np.eye(gates), self.layer.units, 1)
-        steps = np.multiply.outer([_GATE_STEP, -_GATE_STEP], columns_by_gate[:, None])
-        steps = ops.array(steps, moved.dtype)  # (2 signs, gates, 1, gates * units)
-        changed_products = []
+        causes = np.eye(gates + len(states))
+        steps = np.multiply.outer([_PROBE_SIZE, -_PROBE_SIZE], causes[:, None])
+        gate_steps = ops.array(np.repeat(steps[..., :gates], self.layer.units, -1), moved.dtype)
+        moved_products = []  # each is (2 signs, causes, examples, gates * units)
         for z in products:
-            changed_products.append(z + steps if z is moved else z + 0 * steps)
-        remaining = iter(changed_products)
-        new_states = self._advance(lambda *_: next(remaining), gate_inputs, states)
-        effects = []
-        for gate, state in enumerate(self.written_states):
-            new_state = new_states[0 if state is None else state]  # (2, gates, examples, units)
-            by_sign = new_state[:, gate]
-            effects.append(by_sign[0] - by_sign[1])
-        return ops.concatenate(effects, -1)
+            moved_products.append(z + gate_steps if z is moved else z + 0 * gate_steps)
+        moved_states = []
+        for cause, state in enumerate(states, gates):
+            moved_states.append(state + ops.array(steps[..., cause, None], state.dtype))
+
+        remaining = iter(moved_products)
+        new_states = self._advance(lambda *_: next(remaining), gate_inputs, moved_states)
+        changes = ops.stack(new_states) - ops.stack(moved_states)
+        effects = (changes[:, 0] - changes[:, 1]) * (0.5 / _PROBE_SIZE)
+        by_example = ops.transpose(effects, (2, 0, 1, 3))
+        return ops.reshape(by_example, (-1, len(states), len(causes) * self.layer.units))
 
     def _split_gates(self, products: list[Tensor]) -> list[Tensor]:
         """Each gate's (..., units), from one product for all gates, or from one for each."""

@@ -18,7 +18,7 @@ class Use(NamedTuple):
 
     x: Tensor  # the input
     z: Tensor  # the pre-activation
-    gate_effects: Tensor | None = None  # of a recurrent cell, shaped like `z`: see `CellRule`
+    effects: Tensor | None = None  # of a recurrent cell: see `CellRule._measure_effects`
 
 
 class WeightUses:
@@ -67,9 +67,9 @@ class WeightUses:
         self.next_index += self.stride
         return z
 
-    def add_gate_effects(self, effects_by_use: list[Tensor]) -> None:
-        """Gives each of the latest uses its `gate_effects`, from a tensor of (examples, units)."""
+    def add_effects(self, effects_by_use: list[Tensor]) -> None:
+        """Gives each of the latest uses its `effects`, from a tensor of (examples, ...)."""
         first = len(self.recorded) - len(effects_by_use)
         for index, effects in enumerate(effects_by_use, first):
             use = self.recorded[index]
-            self.recorded[index] = use._replace(gate_effects=ops.expand_dims(effects, 1))
+            self.recorded[index] = use._replace(effects=ops.expand_dims(effects, 1))

@@ -24,17 +24,20 @@ from keras_es.core import Tensor
 from keras_es.core.trees import zero_non_finite
 from keras_es.graph.blocks import SAMPLE_EXAMPLES, central_difference
 from keras_es.graph.network import merge_calls
-from keras_es.graph.records import LayerRecord
+from keras_es.graph.records import LayerRecord, RepeatedRecord
 from keras_es.preconditioning import damped_inverse
+from keras_es.rules.cells import CellRule
 from keras_es.rules.normalization import NormalizationRule
 from keras_es.sampling import scales
 from keras_es.sampling.candidates import Candidates
 from keras_es.sources.passes import BatchPass
 from keras_es.strategies.per_example.activation_readers import record_inputs
+from keras_es.strategies.per_example.carry import Carry
 from keras_es.strategies.per_example.feedback_plan import (
     FeedbackPlan,
     learns_from_all_noise,
     merge_heads,
+    units_under_grid,
 )
 from keras_es.strategies.per_example.last_layer import LastLayers
 from keras_es.strategies.per_example.method import GradientMethod, StepResult
@@ -45,6 +48,8 @@ GROUP_SIZE = 32  # the examples of a pair that are fitted together
 # The fraction of a fitted change that is applied, if a step has one group. It grows with the root
 # of the number of groups, up to 1.
 _RATE = 0.28
+_SUB = 1
+_JOINT = 1
 _DAMPING = 0.01  # a direction that holds this share of a group's movement is fitted by half
 _PROBE_SIZE = 0.1  # of an activation's probes, over the standard deviation of its input
 
@@ -74,6 +79,11 @@ class Feedback(GradientMethod):
             self._blocks.append([records[layer] for layer in layers])
         watched_blocks = [block[-1] for block in self._blocks if learns_from_all_noise(block[-1])]
         self.watched = [*watched_blocks, *last_layers.records]
+        self._fits = _choose_fits(self._blocks)
+        self._carries = {}
+        for record, *_ in self._blocks:
+            if isinstance(record.rule, CellRule):
+                self._carries[record] = Carry(cast(RepeatedRecord, record))
         self._activation_derivatives = self._probe_activations()
 
     def zeros(self) -> list[Tensor]:
@@ -83,12 +93,27 @@ class Feedback(GradientMethod):
         blocks = [self._measure_block(block[-1], pair) for block in self._blocks]
         outputs = []
         for record in self._last_layers.records:
-            outputs.append(self._pool(record, pair.plus[record] - pair.minus[record]))
+            movement = pair.plus[record] - pair.minus[record]
+            if _SUB: movement -= 2 * self._measure_own_noise(record, pair)  # no block has caused that part
+            outputs.append(self._pool(record, movement))
         return Movements(blocks, ops.concatenate(outputs, -1))
 
     def sum_chunk(self, chunk: ScoredChunk, measurements: Movements) -> list[Tensor]:
         both_are_finite = ops.all(chunk.is_finite, 1)
-        return fit_changes(self._matrices, measurements, both_are_finite)
+        matrices = []
+        movements = []
+        for fit in self._fits:
+            matrices.append(ops.concatenate([self._matrices[index] for index in fit]))
+            movements.append(ops.concatenate([measurements.blocks[index] for index in fit], -1))
+        joined = fit_changes(matrices, Movements(movements, measurements.outputs), both_are_finite)
+
+        changes = {}
+        for fit, change in zip(self._fits, joined, strict=True):
+            for index in fit:
+                height = self._matrices[index].shape[0]
+                changes[index] = change[:height]
+                change = change[height:]
+        return [changes[index] for index in range(len(self._blocks))]
 
     def finish(self, sums: list[Tensor], result: StepResult) -> None:
         matrices = self._update_matrices(sums)
@@ -101,18 +126,25 @@ class Feedback(GradientMethod):
 
     def _measure_block(self, record: LayerRecord, pair: Pair) -> Tensor:
         """`m`: how the activations of a block's last layer moved across the pair."""
+        if record in self._carries:
+            gate_movement = 2 * self._measure_own_noise(record, pair)
+            return self._pool(record, self._carries[record].forward(gate_movement))
         if record in self.watched:
             plus = pair.plus[record]
             minus = pair.minus[record]
         else:  # only what the layer's own noise has done counts
-            step = record.response(pair.direction, self._candidates.sigmas[record.indices[0]])
-            step = ops.cast(step, record.z.dtype)
+            step = self._measure_own_noise(record, pair)
             plus = record.z + step
             minus = record.z - step
         movement = record.activate(plus) - record.activate(minus)
         if self._plan.layers[record.info.layer].reader:  # `activate` does not know its activation
             movement *= ops.cast(self._activation_derivatives[record], movement.dtype)
         return self._pool(record, movement)
+
+    def _measure_own_noise(self, record: LayerRecord, pair: Pair) -> Tensor:
+        """How far the noise on a layer's own weights moves `z` in the plus candidate."""
+        response = record.response(pair.direction, self._candidates.sigmas[record.indices[0]])
+        return ops.cast(response, record.z.dtype)
 
     def _update_matrices(self, changes: list[Tensor]) -> list[Tensor]:
         """Applies at most the mean of the groups' changes, which cannot make a matrix diverge."""
@@ -142,7 +174,9 @@ class Feedback(GradientMethod):
         """From the gradient on the block's grid to those of its weights."""
         last = block[-1]
         grid = self._plan.grids[last.info.layer]
-        gradient = grid.unpool(grid_gradients, merge_heads(last, last.pooled))
+        gradient = grid.unpool(grid_gradients, units_under_grid(last))
+        if last in self._carries:  # back through the cell's states, to its gates
+            gradient = self._carries[last].backward(gradient)
         for record in reversed(block):
             gradient = ops.reshape(gradient, ops.shape(record.pooled))
             if record in self._activation_derivatives:  # back through the activation
@@ -203,6 +237,22 @@ class Feedback(GradientMethod):
     def _pool(self, record: LayerRecord, values: Tensor) -> Tensor:
         """The mean of `values` over each cell of the layer's grid, as (examples, units)."""
         return self._plan.grids[record.info.layer].pooled(merge_heads(record, values))
+
+
+def _choose_fits(blocks: list[list[LayerRecord]]) -> list[list[int]]:
+    """The indices of the blocks of each regression.
+
+    Blocks that learn from their own noise alone each cause a part of `o`. Fitted one by one, each
+    would take the other parts for noise, so they are fitted together.
+    """
+    fits = []
+    isolated = []
+    for index, block in enumerate(blocks):
+        if learns_from_all_noise(block[-1]) or not _JOINT:
+            fits.append([index])
+        else:
+            isolated.append(index)
+    return [*fits, isolated] if isolated else fits
 
 
 def fit_changes(matrices: list[Tensor], movements: Movements, is_valid: Tensor) -> list[Tensor]:

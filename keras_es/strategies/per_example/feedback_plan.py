@@ -5,7 +5,7 @@ A layer gets one if the step's pairs are too few to resolve it, and it acts alik
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import keras
 import numpy as np
@@ -13,11 +13,12 @@ from keras import ops
 
 from keras_es.core import NOTHING, Tensor
 from keras_es.core.compat import Scope
+from keras_es.core.trees import is_dense
 from keras_es.graph.agreement import Agreement
 from keras_es.graph.analysis import Analysis
 from keras_es.graph.blocks import find_normalizations, find_probe_width
 from keras_es.graph.network import merge_calls
-from keras_es.graph.records import LayerInfo, LayerRecord
+from keras_es.graph.records import LayerInfo, LayerRecord, RepeatedRecord
 from keras_es.graph.trials import draw_large_movement, same_rows
 from keras_es.rules.cells import CellRule
 from keras_es.rules.conv import convolves
@@ -29,7 +30,7 @@ from keras_es.strategies.per_example.projection_plan import ProjectionPlan
 
 # A pair of candidates resolves about this many of the directions in which noise can move a score.
 _RESOLVED_PER_PAIR = 4
-_FEW_DIRECTIONS = 64  # a network whose layers all have so few needs no feedback
+_FEW_DIRECTIONS = 32  # a network whose layers all have so few needs no feedback
 _LEAST_SHARE = 0.01  # a smaller share for the step's own scores is not worth its sums
 _MOST_UNITS = 1024  # on either side of a feedback matrix
 
@@ -129,11 +130,22 @@ class FeedbackPlanner:
         return record.info.layer in self._projections.methods
 
     def _may_have_matrix(self, record: LayerRecord) -> bool:
-        if record in self._last or isinstance(record.rule, CellRule):
+        if record in self._last:
+            return False
+        if isinstance(record.rule, CellRule) and not self._can_follow_carry(record):
             return False
         # Where the outputs have positions, a projection tells more than coarse grids would.
         outputs_have_positions = any(ops.ndim(last.z) > 2 for last in self._last)
         return not (outputs_have_positions and self._is_projected(record))
+
+    def _can_follow_carry(self, record: LayerRecord) -> bool:
+        """Whether `Carry` serves a cell, and a matrix has room for its output at each time step."""
+        if not cast(CellRule, record.rule).carries_state:
+            return False
+        calls = self._analysis.tape.calls_of[record.info.loop]
+        if len(calls) != 1 or not (is_dense(calls[0].x) and is_dense(calls[0].outputs)):
+            return False
+        return math.prod(units_under_grid(record).shape[1:]) <= _MOST_UNITS
 
     def _count_directions(self, record: LayerRecord) -> int:
         """How many directions of a layer's noise the step's own scores have to search."""
@@ -219,10 +231,15 @@ class FeedbackPlanner:
 
     def _find_misled(self, blocks: list[_Block]) -> dict[keras.Layer, str]:
         """The layers of the blocks whose effect differs between examples, each with the reason."""
-        agreement = Agreement(self._analysis, tuple(self._last_grids))
+        ends = tuple(self._last_grids)
+        agreement = Agreement(self._analysis, ends)
         misled: dict[keras.Layer, str] = {}
         for block in blocks:
-            obstacle = agreement.obstacle(block[-1].info.layer)
+            info = block[-1].info
+            if isinstance(info.rule, CellRule):  # it acts through its RNN's output
+                obstacle = Agreement(self._analysis, ends, [info.loop]).obstacle(info.loop)
+            else:
+                obstacle = agreement.obstacle(info.layer)
             if obstacle:
                 misled |= {record.info.layer: obstacle for record in block}
         return misled
@@ -280,6 +297,14 @@ def merge_heads(record: LayerRecord, z: Tensor) -> Tensor:
     return ops.reshape(z, (*ops.shape(z)[:2], math.prod(sides)))
 
 
+def units_under_grid(record: LayerRecord) -> Tensor:
+    """A tensor in the shape of what a layer's grid pools. For a cell, that is its outputs."""
+    if isinstance(record.rule, CellRule):
+        steps = ops.shape(record.z)[1] // cast(RepeatedRecord, record).uses_per_step
+        return record.z[:, :steps, : record.info.layer.units]
+    return merge_heads(record, record.pooled)
+
+
 def _is_norm(record: LayerRecord) -> bool:
     return isinstance(record.rule, NormalizationRule)
 
@@ -331,7 +356,7 @@ def _choose_block_grids(block_ends: list[LayerRecord]) -> dict[keras.Layer, Grid
     grids = {}
     for record in block_ends:
         most_units = _MOST_UNITS
-        if record in isolated:
+        if record in isolated and not isinstance(record.rule, CellRule):
             most_units //= len(isolated)
         grids[record.info.layer] = _choose_grid(record, most_units)
     return grids
@@ -342,5 +367,5 @@ def _choose_grid(record: LayerRecord, most_units: int) -> Grid:
         channels_first = record.rule.axes(record.x) == [1]
     else:
         channels_first = getattr(record.info.layer, "data_format", None) == "channels_first"
-    example_shape = tuple(merge_heads(record, record.pooled).shape[1:])
+    example_shape = tuple(units_under_grid(record).shape[1:])
     return Grid.over(example_shape, channels_first, most_units)
