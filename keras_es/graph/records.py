@@ -21,8 +21,9 @@ from keras_es.core import Calls, Tensor, Tree
 from keras_es.core.trees import zero_non_finite
 from keras_es.graph.tape import Tape
 from keras_es.rules.base import LayerRule
+from keras_es.rules.cells import CellRule
 from keras_es.rules.pooling import Followers
-from keras_es.rules.uses import WeightUses
+from keras_es.rules.uses import Use, WeightUses
 from keras_es.sampling.candidates import Direction
 from keras_es.sampling.scales import Extent
 
@@ -98,10 +99,7 @@ class LayerInfo(NamedTuple):
     def _record_uses(self, uses: WeightUses) -> "RepeatedRecord":
         x = ops.concatenate([use.x for use in uses.recorded], 1)
         z = ops.concatenate([use.z for use in uses.recorded], 1)
-        notes = None
-        if uses.recorded[0].effects is not None:
-            notes = zero_non_finite(ops.concatenate([use.effects for use in uses.recorded], 1))
-        return RepeatedRecord(self, x, z, notes, uses_per_step=len(uses.recorded))
+        return RepeatedRecord(self, x, z, uses.recorded)
 
 
 class PerturbedCall(NamedTuple):
@@ -126,8 +124,6 @@ class LayerRecord:
         z: The pre-activation: (examples, units) in a Dense layer, a feature map in a convolution.
         pooled: `z` after the followers' max-pooling. Without such a pooling, it is `z` itself.
         has_statistics: Whether the layer is a BatchNorm that took this batch's mean and variance.
-        notes: For a recurrent cell, how far its gates and its old states change its states, as
-            (examples, uses, states, (gates + states) * units); else None.
     """
 
     def __init__(
@@ -136,7 +132,6 @@ class LayerRecord:
         x: Tensor,
         z: Tensor,
         moments: Sequence[Tensor] = (),
-        notes: Tensor | None = None,
     ) -> None:
         self.info = info
         self.rule = info.rule.with_statistics(moments)
@@ -145,7 +140,6 @@ class LayerRecord:
         self.z = z
         self.pooled = info.followers.pooled(z)
         self.has_statistics = bool(moments)
-        self.notes = notes
         # The kernel is read here, while the clean pass's scope is open. A BatchNorm may have none.
         self._kernel = self.rule.variables[0].value if self.rule.variables else ops.ones(())
 
@@ -153,6 +147,11 @@ class LayerRecord:
     def target(self) -> Tensor:
         """The clean value of the tensor that `make_calls` adds a movement to: `z` or `pooled`."""
         return self.z if self.info.on_weights else self.pooled
+
+    @property
+    def notes(self) -> Tensor | None:
+        """For a recurrent cell, the effects that `CellRule.pool_gate_gradients` takes, or None."""
+        return None
 
     def make_calls(
         self,
@@ -254,14 +253,18 @@ class RepeatedRecord(LayerRecord):
     """The record of a layer that is called many times. Its tensors are (examples, uses, ...).
 
     Attributes:
-        uses_per_step: How many uses a time step makes, if the layer is in an RNN that runs once.
+        uses: The parts of `x` and `z`. In an RNN, each has all time steps of one of a step's uses.
     """
 
-    def __init__(
-        self, info: LayerInfo, x: Tensor, z: Tensor, notes: Tensor | None, uses_per_step: int
-    ) -> None:
-        super().__init__(info, x, z, notes=notes)
-        self.uses_per_step = uses_per_step
+    def __init__(self, info: LayerInfo, x: Tensor, z: Tensor, uses: list[Use]) -> None:
+        super().__init__(info, x, z)
+        self.uses = uses
+
+    @property
+    def notes(self) -> Tensor | None:
+        if isinstance(self.rule, CellRule):
+            return self.rule.measure_gate_effects(self.uses)
+        return None
 
     def make_calls(
         self,

@@ -18,7 +18,10 @@ class Use(NamedTuple):
 
     x: Tensor  # the input
     z: Tensor  # the pre-activation
-    effects: Tensor | None = None  # of a recurrent cell: see `CellRule._measure_effects`
+    # Only in a recurrent cell's last use of a time step: its states before that step, and a column
+    # that is 1, or 0 where a mask skips the step.
+    states: tuple[Tensor, ...] = ()
+    is_active: Tensor | None = None
 
 
 class WeightUses:
@@ -67,9 +70,8 @@ class WeightUses:
         self.next_index += self.stride
         return z
 
-    def add_effects(self, effects_by_use: list[Tensor]) -> None:
-        """Gives each of the latest uses its `effects`, from a tensor of (examples, ...)."""
-        first = len(self.recorded) - len(effects_by_use)
-        for index, effects in enumerate(effects_by_use, first):
-            use = self.recorded[index]
-            self.recorded[index] = use._replace(effects=ops.expand_dims(effects, 1))
+    def end_time_step(self, old_states: list[Tensor]) -> None:
+        """Adds a recurrent cell's states, each of (examples, units), to its latest use."""
+        use = self.recorded[-1]
+        states = tuple(ops.expand_dims(state, 1) for state in old_states)
+        self.recorded[-1] = use._replace(states=states, is_active=ops.ones_like(use.z[..., :1]))

@@ -16,6 +16,7 @@ import keras
 from keras import ops
 
 from keras_es.core import Tensor, Tree
+from keras_es.core.trees import zero_non_finite
 from keras_es.graph.records import RepeatedRecord
 from keras_es.rules.cells import CellRule
 
@@ -27,66 +28,74 @@ class Carry:
 
     def __init__(self, record: RepeatedRecord) -> None:
         rule = cast(CellRule, record.rule)
-        self._gates = len(rule.written_states)
-        self._uses_per_step = record.uses_per_step
-        self._goes_backwards = cast(Tree, record.info.loop).go_backwards
-        self._gate_effects = []  # on each state, shaped like `z`
-        self._state_effects = []  # `A`: on each state, of each state, as (time, examples, units)
-        for effects in ops.unstack(ops.cast(record.notes, keras.config.floatx()), axis=2):
-            self._gate_effects.append(effects[..., : rule.units])
-            of_states = ops.swapaxes(self._split_steps(effects[..., rule.units :])[:, 0], 0, 1)
-            self._state_effects.append(ops.split(of_states, record.notes.shape[2], -1))
+        self._goes_backwards = cast(keras.layers.RNN, record.info.loop).go_backwards
+        # Of each use and each gate, on each state, as (examples, time, units).
+        self._gate_effects = keras.tree.map_structure(_to_float, rule.probe_gates(record.uses))
+        # `A`: of each old state, on each new one, as (time, examples, units).
+        self._state_effects = keras.tree.map_structure(
+            lambda effect: _swap_time(_to_float(effect)), rule.probe_states(record.uses)
+        )
 
     def forward(self, gate_movement: Tensor) -> Tensor:
         """From a movement shaped like `z` to that of the outputs, as (examples, time, units)."""
-        gate_movement = ops.cast(gate_movement, keras.config.floatx())
-        pushes = []
-        for effects in self._gate_effects:
-            by_use = sum(ops.split(effects * gate_movement, self._gates, -1))
-            pushes.append(ops.swapaxes(ops.sum(self._split_steps(by_use), 1), 0, 1))
+        movements = []
+        effects = []
+        by_use = ops.split(_to_float(gate_movement), len(self._gate_effects), 1)
+        for movement, by_gate in zip(by_use, self._gate_effects, strict=True):
+            movements.extend(ops.split(movement, len(by_gate), -1))
+            effects.extend(by_gate)
+        pushes = [_swap_time(push) for push in _multiply(_transpose(effects), movements)]
 
         def advance(states: _States, step: Tree) -> tuple[_States, _States]:
             state_effects, step_pushes = step
-            states = _add(_pass_on(state_effects, states), step_pushes)
+            kept = _add(states, _multiply(state_effects, states))
+            states = _add(kept, step_pushes)
             return states, states
 
         first = [ops.zeros_like(push[0]) for push in pushes]
-        steps = (self._state_effects, pushes)
+        steps = (_transpose(self._state_effects), pushes)
         _, states = ops.scan(advance, first, steps, reverse=self._goes_backwards)
-        return ops.swapaxes(states[0], 0, 1)
+        return _swap_time(states[0])
 
     def backward(self, output_gradient: Tensor) -> Tensor:
         """From a gradient at the outputs, as (examples, time, units), to the gradient of `z`."""
-        output_gradient = ops.swapaxes(output_gradient, 0, 1)
-        transposed = [list(column) for column in zip(*self._state_effects, strict=True)]
 
         def retreat(later: _States, step: Tree) -> tuple[_States, _States]:
             state_effects, at_output = step
             gradients = [later[0] + at_output, *later[1:]]
-            return _pass_on(state_effects, gradients), gradients
+            return _add(gradients, _multiply(state_effects, gradients)), gradients
 
-        last = [ops.zeros_like(output_gradient[0]) for _ in transposed]
-        steps = (transposed, output_gradient)
+        last = [ops.zeros_like(output_gradient[:, 0]) for _ in self._state_effects]
+        steps = (self._state_effects, _swap_time(output_gradient))
         _, gradients = ops.scan(retreat, last, steps, reverse=not self._goes_backwards)
-        total = 0.0
-        for effects, gradient in zip(self._gate_effects, gradients, strict=True):
-            repeats = (1, self._uses_per_step, self._gates)
-            total += effects * ops.tile(ops.swapaxes(gradient, 0, 1), repeats)
-        return total
-
-    def _split_steps(self, values: Tensor) -> Tensor:
-        """From (examples, uses, any) to (examples, a time step's uses, time, any)."""
-        examples, uses, width = ops.shape(values)
-        return ops.reshape(values, (examples, self._uses_per_step, uses // self._uses_per_step, width))
+        gradients = [_swap_time(gradient) for gradient in gradients]
+        by_use = []
+        for by_gate in self._gate_effects:
+            by_use.append(ops.concatenate(_multiply(by_gate, gradients), -1))
+        return zero_non_finite(ops.concatenate(by_use, 1))
 
 
-def _pass_on(effects: list[_States], states: _States) -> _States:
-    """`states + effects @ states`, for each unit."""
-    changes = []
-    for row in effects:
-        changes.append(sum(effect * state for effect, state in zip(row, states, strict=True)))
-    return _add(states, changes)
+def _multiply(matrix: list[list[Tensor]], vector: list[Tensor]) -> list[Tensor]:
+    """`matrix @ vector`, for each unit apart."""
+    results = []
+    for row in matrix:
+        products = [entry * value for entry, value in zip(row, vector, strict=True)]
+        results.append(sum(products[1:], products[0]))
+    return results
+
+
+def _transpose(matrix: list[list[Tensor]]) -> list[list[Tensor]]:
+    return [list(column) for column in zip(*matrix, strict=True)]
 
 
 def _add(first: _States, second: _States) -> _States:
     return [one + other for one, other in zip(first, second, strict=True)]
+
+
+def _swap_time(values: Tensor) -> Tensor:
+    """From (examples, time, units) to (time, examples, units), or back."""
+    return ops.swapaxes(values, 0, 1)
+
+
+def _to_float(values: Tensor) -> Tensor:
+    return ops.cast(values, keras.config.floatx())

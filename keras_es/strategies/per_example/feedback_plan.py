@@ -300,8 +300,7 @@ def merge_heads(record: LayerRecord, z: Tensor) -> Tensor:
 def units_under_grid(record: LayerRecord) -> Tensor:
     """A tensor in the shape of what a layer's grid pools. For a cell, that is its outputs."""
     if isinstance(record.rule, CellRule):
-        steps = ops.shape(record.z)[1] // cast(RepeatedRecord, record).uses_per_step
-        return record.z[:, :steps, : record.info.layer.units]
+        return cast(RepeatedRecord, record).uses[-1].states[0]
     return merge_heads(record, record.pooled)
 
 
