@@ -22,16 +22,22 @@ def one_window_each(x: Tensor, slides: list[Slide]) -> Tensor:
 
     Along each axis the windows are evenly spread, and dealt to the examples in a fixed shuffle.
     """
+    if not slides:
+        return x
     examples = x.shape[0]
     rng = np.random.default_rng(0)
     # The indices of each example's window, with the axes visited so far flattened into one.
-    indices = ops.arange(examples, dtype="int")[:, None]
+    indices: Tensor = np.arange(examples)[:, None]
     for length, slide in zip(ops.shape(x)[1:-1], slides, strict=True):
         # The example of rank r takes the middle of the r-th of `examples` equal stretches.
-        ranks = ops.array(rng.permutation(examples)[:, None], "int")
-        positions = (2 * ranks + 1) * ops.cast(slide.positions, "int") // (2 * examples)
-        starts = indices * ops.cast(length, "int") + positions * slide.stride
-        indices = starts[..., None] + ops.array(slide.offsets, "int")
-        indices = ops.reshape(indices, (examples, -1))
+        ranks = rng.permutation(examples)[:, None]
+        positions = (2 * ranks + 1) * _as_index(slide.positions) // (2 * examples)
+        starts = indices * _as_index(length) + positions * slide.stride
+        indices = ops.reshape(starts[..., None] + np.array(slide.offsets), (examples, -1))
     entries = ops.reshape(x, (-1, x.shape[-1]))
     return ops.reshape(ops.take(entries, indices, axis=0), (examples, -1))
+
+
+def _as_index(size: int | Tensor) -> int | Tensor:
+    """A size that the trace knows stays a number, so that NumPy finds the indices only once."""
+    return size if isinstance(size, int) else ops.cast(size, "int")

@@ -21,14 +21,16 @@ from keras_es.sources.passes import Problem
 # How many numbers one chunk may hold. On a CPU, a chunk that outgrows the cache only gets slower.
 _CPU_CHUNK = 2**21
 _ACCELERATOR_CHUNK = 2**27
+_AFFORDABLE_CHUNKS = 2
 
 # On a CPU, XLA compiles a step for three times as long as graph mode takes to start. Beyond this
 # many variables, as in a transformer of five blocks, that comes to most of a minute.
 _MOST_XLA_VARIABLES = 100
 # A run of this many steps, or one whose candidates hold this many numbers in all, loses about as
 # much time in graph mode as XLA takes to compile a small network.
-_STEPS_FOR_XLA = 1000
+_STEPS_FOR_XLA = 2000
 _NUMBERS_FOR_XLA = 2**33
+_LOOP_SLOWDOWN = 4  # graph mode loses that time so many times sooner in a network with an RNN
 
 # Beyond this many weights, memory counts for more than the time that it takes to save it.
 _LARGE = 2**23
@@ -93,7 +95,10 @@ def count_steps_for_xla(compiled: Compiled, footprint: Footprint, spec: NoiseSpe
         return 0
     directions = spec.directions if spec else 1
     numbers_per_step = footprint.per_direction * directions
-    return min(_STEPS_FOR_XLA, _NUMBERS_FOR_XLA // numbers_per_step)
+    steps = _STEPS_FOR_XLA
+    if any(isinstance(layer, keras.layers.RNN) for layer in compat.layers_of(compiled.network)):
+        steps //= _LOOP_SLOWDOWN
+    return min(steps, _NUMBERS_FOR_XLA // numbers_per_step)
 
 
 def may_fuse(source: Source, layout: Layout) -> bool:
@@ -148,6 +153,17 @@ def choose_population_size(network: keras.Model) -> int:
     if _convolves_slowly(network):
         return _POPULATION_OF_CONVOLUTIONS
     return _POPULATION
+
+
+def fits_one_chunk(footprint: Footprint, spec: NoiseSpec) -> bool:
+    """Whether a CPU runs all of these candidates side by side."""
+    return footprint.per_direction * spec.directions <= _CPU_CHUNK
+
+
+def count_affordable_directions(footprint: Footprint) -> int:
+    """How many directions take a CPU about as long as the rest of a step; a power of two."""
+    directions = max(_AFFORDABLE_CHUNKS * _CPU_CHUNK // footprint.per_direction, 1)
+    return 1 << (directions.bit_length() - 1)
 
 
 def choose_chunk_size(

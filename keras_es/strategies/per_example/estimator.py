@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import keras
 from keras import ops
 
-from keras_es.backends import backend
 from keras_es.core import Key, Restore, State, Tensor, Tree
 from keras_es.graph.records import LayerRecord, Reach
-from keras_es.rules.cells import CellRule
 from keras_es.sampling.adaptation import judge_harm
 from keras_es.sampling.candidates import Candidates, Chunk, Direction, NoiseSpec
 from keras_es.sources import Source, planning
@@ -23,15 +21,14 @@ from keras_es.strategies.per_example.method import GradientMethod, StepResult
 from keras_es.strategies.per_example.noise_sizes import DEFAULT_SIGMA, choose_sigmas
 from keras_es.strategies.per_example.pairs import CandidateScores, ScoredChunk, run_pair
 from keras_es.strategies.per_example.per_batch import PerBatch
+from keras_es.strategies.per_example.population import choose_population
 from keras_es.strategies.per_example.projection import Projection
 from keras_es.strategies.per_example.projection_plan import make_unbiased_plan, plan_projections
-from keras_es.strategies.per_example.sequences import SpanProjection
 from keras_es.strategies.unit_gradients import NO_RULE, UnitGradientEstimator, add_probe_results
 
 if TYPE_CHECKING:
     from keras_es.strategies.per_example.strategy import PerExampleES
 
-_POPULATION_WITH_FEEDBACK = 32  # on a CPU
 _MOST_PROBED_UNITS = 32  # a wider last layer is projected, unless feedback needs its probes
 
 
@@ -63,10 +60,13 @@ class PerExampleEstimator(UnitGradientEstimator):
         self._projections = plan_projections(analysis, self.source.tokens)
         self._unbiased_projections = make_unbiased_plan(self._projections, analysis)
 
-        if population_size is None:
-            population_size = self._keep_population(self._choose_population())
         rank = strategy.noise_rank and int(strategy.noise_rank)
-        self.population = NoiseSpec(population_size, True, strategy.distribution, rank)
+        usual_size = planning.choose_population_size(self.source.pure.network)
+        usual = NoiseSpec(usual_size, True, strategy.distribution, rank)
+        if population_size is None:
+            chosen = choose_population(self.source, usual, self._projections, self._choose_feedback)
+            population_size = self._keep_population(chosen)
+        self.population = usual._replace(size=population_size)
 
         choice = self._choose_feedback(self.population.directions)
         vars(self).pop("_feedback_planner", None)  # it holds every layer's output on this batch
@@ -259,30 +259,6 @@ class PerExampleEstimator(UnitGradientEstimator):
         """Notes an automatic population among the saved choices. Returns one walker's part."""
         self.source.choices = self.source.choices._replace(population_size=size)
         return self.source.request.walker_population(size)
-
-    def _choose_population(self) -> int:
-        """Where feedback serves the whole network, a CPU's time is better spent on more steps."""
-        source = self.source
-        network = source.pure.network
-        usual = planning.choose_population_size(network)
-        rules = [info.rule for info in source.analysis.layers]
-        served_weights = sum(len(rule.indices) for rule in rules if not isinstance(rule, CellRule))
-        if served_weights != len(source.pure.weights):
-            return usual
-        if source.has_joint_penalty or backend.on_accelerator():
-            return usual
-
-        # The matrix of a layer on a sequence has only that layer's own noise to learn from.
-        has_sequences = SpanProjection in self._projections.methods.values()
-        if planning.runs_singly(network) and not has_sequences:
-            choice = self._choose_feedback(pairs=1)
-            smaller = 2
-        else:
-            choice = self._choose_feedback(pairs=usual // 2)
-            smaller = min(usual, _POPULATION_WITH_FEEDBACK)
-        if choice.plan and not choice.misled:
-            return smaller
-        return usual
 
     def _choose_feedback(self, pairs: int) -> FeedbackChoice:
         problem = self.source.problem

@@ -11,7 +11,9 @@ feedback matrix `M`, with `o = m M` as nearly as can be. In each step:
    layer's rule multiplies it by the layer's inputs.
 
 No automatic differentiation takes part: activations are probed, and pooling and normalisation pass
-the gradient by their known form. OPZO (Xiao et al. 2024, arXiv 2407.12516) has the same idea.
+the gradient by their known form. A recurrent cell's block ends in its output at each time step, and
+`carry.py` leads from its gates to there. OPZO (Xiao et al. 2024, arXiv 2407.12516) has such
+matrices too.
 """
 
 from typing import NamedTuple, cast
@@ -48,8 +50,6 @@ GROUP_SIZE = 32  # the examples of a pair that are fitted together
 # The fraction of a fitted change that is applied, if a step has one group. It grows with the root
 # of the number of groups, up to 1.
 _RATE = 0.28
-_SUB = 1
-_JOINT = 1
 _DAMPING = 0.01  # a direction that holds this share of a group's movement is fitted by half
 _PROBE_SIZE = 0.1  # of an activation's probes, over the standard deviation of its input
 
@@ -94,7 +94,7 @@ class Feedback(GradientMethod):
         outputs = []
         for record in self._last_layers.records:
             movement = pair.plus[record] - pair.minus[record]
-            if _SUB: movement -= 2 * self._measure_own_noise(record, pair)  # no block has caused that part
+            movement -= 2 * self._measure_own_noise(record, pair)  # no block has caused that
             outputs.append(self._pool(record, movement))
         return Movements(blocks, ops.concatenate(outputs, -1))
 
@@ -248,7 +248,7 @@ def _choose_fits(blocks: list[list[LayerRecord]]) -> list[list[int]]:
     fits = []
     isolated = []
     for index, block in enumerate(blocks):
-        if learns_from_all_noise(block[-1]) or not _JOINT:
+        if learns_from_all_noise(block[-1]):
             fits.append([index])
         else:
             isolated.append(index)

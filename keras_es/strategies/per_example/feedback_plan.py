@@ -31,7 +31,7 @@ from keras_es.strategies.per_example.projection_plan import ProjectionPlan
 # A pair of candidates resolves about this many of the directions in which noise can move a score.
 _RESOLVED_PER_PAIR = 4
 _FEW_DIRECTIONS = 32  # a network whose layers all have so few needs no feedback
-_LEAST_SHARE = 0.01  # a smaller share for the step's own scores is not worth its sums
+_LEAST_SHARE = 0.05  # a smaller share for the step's own scores is not worth its sums
 _MOST_UNITS = 1024  # on either side of a feedback matrix
 
 _Block = tuple[LayerRecord, ...]  # a layer, and the normalisation after it if there is one
@@ -77,6 +77,7 @@ class FeedbackPlanner:
         self._projections = projections
         self._infos = {info.layer: info for info in projections.recorded}
         self._choices: dict[int, FeedbackChoice] = {}
+        self._agreements: dict[tuple[keras.Layer, ...], Agreement] = {}  # by the RNNs that they cut
 
         self._held_norms = []  # the BatchNorms, whose statistics the candidates hold
         records = []
@@ -231,18 +232,21 @@ class FeedbackPlanner:
 
     def _find_misled(self, blocks: list[_Block]) -> dict[keras.Layer, str]:
         """The layers of the blocks whose effect differs between examples, each with the reason."""
-        ends = tuple(self._last_grids)
-        agreement = Agreement(self._analysis, ends)
         misled: dict[keras.Layer, str] = {}
         for block in blocks:
             info = block[-1].info
             if isinstance(info.rule, CellRule):  # it acts through its RNN's output
-                obstacle = Agreement(self._analysis, ends, [info.loop]).obstacle(info.loop)
+                obstacle = self._measure_agreement(info.loop).obstacle(info.loop)
             else:
-                obstacle = agreement.obstacle(info.layer)
+                obstacle = self._measure_agreement().obstacle(info.layer)
             if obstacle:
                 misled |= {record.info.layer: obstacle for record in block}
         return misled
+
+    def _measure_agreement(self, *rnns: keras.Layer) -> Agreement:
+        if rnns not in self._agreements:
+            self._agreements[rnns] = Agreement(self._analysis, tuple(self._last_grids), rnns)
+        return self._agreements[rnns]
 
     def _make_plan(
         self,
