@@ -11,6 +11,7 @@ from keras_es.core import Key, Restore, State, Tensor, Tree
 from keras_es.graph.records import LayerRecord, Reach
 from keras_es.sampling.adaptation import judge_harm
 from keras_es.sampling.candidates import Candidates, Chunk, Direction, NoiseSpec
+from keras_es.sampling.shaping import are_flat
 from keras_es.sources import Source, planning
 from keras_es.sources.passes import BatchPass, ExampleScores
 from keras_es.strategies.base import Estimate, Estimator
@@ -111,7 +112,8 @@ class PerExampleEstimator(UnitGradientEstimator):
         sigmas = self._choose_sigmas(clean, sigma)
         candidates = Candidates(clean.state.weights, sigmas, key, self.population, self.layout)
         is_silent = self._is_silent(examples, sigma)
-        methods = self._build_methods(examples, candidates, sigma, is_silent)
+        last_layers = self._build_last_layers(examples, key, sigma, is_silent)
+        methods = self._build_methods(clean, candidates, last_layers)
         watched = [record for method in methods for record in method.watched]
 
         # 3. Run the pairs, a chunk at a time, and let each method sum what it needs of them.
@@ -145,22 +147,19 @@ class PerExampleEstimator(UnitGradientEstimator):
             layer_inputs=result.layer_inputs(),
             harm=result.harm,
         )
+        if self._feedback:  # its few candidates often tie by chance where the score jumps
+            is_flat = ops.logical_and(are_flat(estimate.scores), last_layers.is_flat())
+            estimate = estimate._replace(is_flat=is_flat)
         return add_probe_results(estimate, examples)
 
     def _build_methods(
-        self,
-        examples: ExampleScores,
-        candidates: Candidates,
-        sigma: Tensor,
-        is_silent: Tensor | None,
+        self, clean: BatchPass, candidates: Candidates, last_layers: LastLayers
     ) -> list[GradientMethod]:
         """Deals the weights out. What no earlier method takes is credited per batch."""
-        clean = examples.clean_pass
         records = {record.info.layer: record for record in clean.records}
         # For each weight, by index: the part of its gradient that no method has taken yet.
         remaining = dict(enumerate(self._score_shares(clean)))
 
-        last_layers = self._build_last_layers(examples, candidates.key, sigma, is_silent)
         methods: list[GradientMethod] = [last_layers]
         for record in last_layers.served:
             remaining |= dict.fromkeys(record.indices, 0.0)

@@ -72,6 +72,11 @@ class LastLayers(GradientMethod):
                 record, record.weight_gradients(self.unit_gradients[record]), is_precise=True
             )
 
+    def is_flat(self) -> Tensor:
+        """After `finish`: whether no probe has changed a score."""
+        are_zero = [ops.all(gradient == 0) for gradient in self.unit_gradients.values()]
+        return ops.all(ops.stack(are_zero))
+
     def _probe(self, record: LayerRecord, score_has_jumps: Tensor) -> Tensor:
         """Moves the layer's units alone. A compiled step then drops all layers before it."""
         clean = self._examples.clean_pass
