@@ -20,7 +20,7 @@ from benchmarks.breadth import architectures, hard_layers, hard_scores
 from benchmarks.breadth.job import Job
 
 HIGHER, LOWER = 1, -1  # is better
-METHODS = {"default": "auto", "OpenES": "open_es", "rival": None}
+METHODS = {"default": "auto", "OpenES": "open_es", "hybrid": "hybrid", "rival": None}
 RIVAL_RATES = (1 / 3, 1, 3)  # times the job's. The best on the validation data is reported.
 FILES = {"energy": "energy.npz", "sp500": "sp500.csv.gz"}  # by the name of a job's argument
 
@@ -92,7 +92,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("data", type=Path, help="the folder, as docs/results.md describes it")
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default, all")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["default", "OpenES", "rival"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--validation", action="store_true", help="print those scores instead")
     parser.add_argument("--keep", type=Path, help="a folder of results that are not measured again")
