@@ -17,7 +17,7 @@ from keras_es.core import Tensor, Tree, compat
 from keras_es.core.compat import Scope, overriding
 from keras_es.rules.uses import Use, WeightUses
 
-_ANY_LENGTH = 2**31 - 1  # for an unknown `input_length`, which only limits the loop's turns
+ANY_LENGTH = 2**31 - 1  # for an unknown `input_length`, which only limits the loop's turns
 
 
 @contextlib.contextmanager
@@ -72,7 +72,7 @@ def _inner_loop(
         states=initial_state,
         go_backwards=rnn.go_backwards,
         mask=keras.tree.flatten(mask)[0],
-        input_length=sequences.shape[1] or _ANY_LENGTH,
+        input_length=sequences.shape[1] or ANY_LENGTH,
     )
     table = None
     if any(uses.is_recording for uses in uses_by_layer):

@@ -41,6 +41,10 @@ def on_images(*body, outputs=2):
     return keras.Sequential([keras.Input((4, 4, 3)), *body, *ending])
 
 
+def on_rows(*body, features=3):
+    return keras.Sequential([keras.Input((8, features)), *body, layers.Dense(2)])
+
+
 def conv(**options):
     return layers.Conv2D(4, 3, padding="same", **options)
 
@@ -71,6 +75,13 @@ def two_outputs():
 def embedding():
     body = [layers.Embedding(20, 8), layers.GlobalAveragePooling1D(), layers.Dense(2)]
     return keras.Sequential([keras.Input((12,), dtype="int32"), *body])
+
+
+def two_branches():
+    """Each learns from its own noise alone, so their matrices are fitted together."""
+    inputs = keras.Input((4, 6))
+    x = layers.Dense(12, "tanh")(inputs) + layers.Dense(12)(inputs)
+    return keras.Model(inputs, layers.Dense(2)(layers.Flatten()(x)))
 
 
 def test_a_change_of_a_matrix_is_a_ridge_regression_on_the_sound_rows():
@@ -113,6 +124,8 @@ ONE_BLOCK = {
     "separable": lambda: on_images(layers.SeparableConv2D(4, 3, depth_multiplier=2)),
     "own activation": lambda: on_images(OwnCode()),
     "embedding": embedding,
+    "recurrent": lambda: on_rows(layers.LSTM(6, recurrent_initializer="zeros")),
+    "two branches": two_branches,
     "two outputs": two_outputs,
     "many outputs": lambda: on_images(conv(strides=2, activation="tanh"), outputs=80),
     "an image": lambda: on_images(conv(strides=2), layers.Conv2D(2, 1), outputs=None),
@@ -207,9 +220,13 @@ def test_a_run_resumes_exactly_and_a_file_without_matrices_starts_them_empty(tmp
         (convolutional, {}, 2),
         (convolutional, {"optimizer": "sgd"}, 2),
         (embedding, {}, 128),
-        (lambda: on_images(layers.Flatten(), layers.Dense(300, "relu")), {}, 32),
+        (lambda: on_images(layers.Flatten(), layers.Dense(300, "relu")), {}, 10),
+        (lambda: on_rows(layers.Flatten(), layers.Dense(40, "relu"), features=100), {}, 4),
+        (lambda: on_rows(layers.LSTM(40)), {}, 10),
+        (lambda: on_rows(layers.SimpleRNN(128)), {}, 128),
+        (lambda: on_rows(layers.LSTM(130)), {}, 128),  # its 8 outputs are too many for a matrix
         (lambda: on_images(conv(), layers.PReLU()), {}, 32),
-        (lambda: on_images(layers.Flatten(), layers.Dense(256)), {"swarm": Swarm()}, 16),
+        (lambda: on_images(layers.Flatten(), layers.Dense(40)), {"swarm": Swarm()}, 16),
         (
             lambda: on_images(),
             {"swarm": Swarm(), "strategy": PerExampleES(population_size=128)},
@@ -229,9 +246,32 @@ def test_a_larger_population_leaves_less_to_the_matrix():
         model = compiled(network, PerExampleES(population_size=size))
         return summary_of(prepare(model, *data_for(network)))
 
-    assert "by a feedback matrix, and for 2% by the step's own scores" in summary(2)
+    assert "by a feedback matrix, since" in summary(2)
+    assert "by a feedback matrix, and for 8% by the step's own scores" in summary(8)
     assert "by a feedback matrix, and for 33% by the step's own scores" in summary(32)
     assert "by a feedback matrix" not in summary(128)
+
+
+def test_recurrent_towers_of_a_product_get_no_matrix():
+    inputs = keras.Input((8, 3))
+    product = layers.LSTM(16)(inputs) * layers.GRU(16)(inputs)
+    network = keras.Model(inputs, layers.Dense(2)(product))
+    model = compiled(network, PerExampleES(population_size=4))
+    summary = summary_of(prepare(model, *data_for(network)))
+    assert "by a feedback matrix" not in summary
+    assert summary.count("changes sign from one example to another") == 2
+
+
+def test_sigma_does_not_grow_when_few_candidates_tie_by_chance():
+    def is_right(y, p):
+        return ops.cast(y[:, 0] * p[:, 0] > 0, "float32")
+
+    network = on_rows(layers.Flatten(), layers.Dense(40, "relu"))
+    model = compiled(network, PerExampleES(population_size=2), fitness=is_right, optimizer=Noting())
+    x, y = data_for(network)
+    logs = [model.train_on_batch(x, y, return_dict=True) for _ in range(20)]
+    assert any(log["population_std"] == 0 for log in logs)
+    assert max(log["sigma"] for log in logs) < 0.31
 
 
 def test_a_layer_that_goes_round_the_last_gets_no_matrix():
@@ -274,6 +314,18 @@ def test_matrices_learn_from_batches_of_any_shape(make_body, sides):
     model.fit(batches, steps_per_epoch=3, shuffle=False, verbose=0)
     assert matrices_of(model)[0].any()
     assert np.mean(body[0].kernel.numpy() != before) > 0.9
+
+
+def test_a_cells_matrix_learns_from_sequences_of_any_length():
+    body = [layers.GRU(12, recurrent_initializer="zeros"), layers.Dense(2)]
+    network = keras.Sequential([keras.Input((None, 3)), *body])
+    model = compiled(network, PerExampleES(population_size=4), optimizer=Noting())
+    rng = np.random.default_rng(0)
+    shapes = [(32, length, 3) for length in [5, 3] * 60]
+    batches = ((rng.normal(size=shape).astype("float32"), np.ones((32, 2))) for shape in shapes)
+    model.fit(batches, steps_per_epoch=120, shuffle=False, verbose=0)
+    wanted = np.vstack([body[1].kernel.numpy(), np.zeros((4 * 12, 2))])  # the last step is first
+    assert cosine(matrices_of(model)[0], wanted) > 0.9
 
 
 def test_a_convolution_is_decorrelated_by_patches_of_every_example():

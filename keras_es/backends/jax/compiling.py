@@ -9,9 +9,12 @@ from typing import Any
 import jax
 import keras
 
-from keras_es.backends.jax.functions import read
+from keras_es.backends.jax.functions import on_accelerator, read
 from keras_es.core import Tensor, Tree, compat
 from keras_es.core.compat import StepFunction
+
+# A step has hundreds of small loops. On a CPU, XLA's older emitters compile them a third sooner.
+_QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
 
 
 def jit_without_donation(
@@ -62,7 +65,7 @@ def jit_without_copies(
         return jax.tree.map(lambda leaf: marker_by_id.get(id(leaf), leaf), result)
 
     step_with_markers.__name__ = getattr(step, "__name__", "step")  # for JAX's logs and profiles
-    compiled = jax.jit(step_with_markers, **options)
+    compiled = jax.jit(step_with_markers, **options, **_choose_compiler_options())
 
     def run_step(state: Tree, data: Tree) -> Tree:
         state_leaves = jax.tree.leaves(state)
@@ -74,6 +77,22 @@ def jit_without_copies(
         return structure.unflatten(leaves)
 
     return run_step
+
+
+def _choose_compiler_options() -> dict[str, Any]:
+    """Further arguments of `jax.jit` for a step."""
+    if on_accelerator() or not _knows_quick_options():
+        return {}
+    return {"compiler_options": _QUICK_OPTIONS}
+
+
+@functools.cache
+def _knows_quick_options() -> bool:
+    """XLA refuses an option that its release does not have."""
+    with contextlib.suppress(Exception):
+        jax.jit(lambda: 0, compiler_options=_QUICK_OPTIONS).lower().compile()
+        return True
+    return False
 
 
 @contextlib.contextmanager

@@ -10,31 +10,35 @@ The matrix then starts from the movement of the cell's output at each time step,
 what passes between units. E-prop (Bellec et al. 2020) divides the work in the same way.
 """
 
+from collections.abc import Callable, Sequence
 from typing import TypeAlias, cast
 
 import keras
 from keras import ops
 
-from keras_es.core import Tensor, Tree
+from keras_es.core import Tensor, Tree, compat
 from keras_es.core.trees import zero_non_finite
 from keras_es.graph.records import RepeatedRecord
 from keras_es.rules.cells import CellRule
+from keras_es.rules.rnn_loop import ANY_LENGTH
 
 _States: TypeAlias = list[Tensor]  # one tensor for each of the cell's states; the output is first
 
 
 class Carry:
-    """For a cell whose RNN is called once. `backward` is the transpose of `forward`."""
+    """For a cell whose RNN is called once. `backward` is the transpose of `forward`.
+
+    The outputs are listed from the RNN's last step to its first, so that a row of a feedback matrix
+    means the same in sequences of any length.
+    """
 
     def __init__(self, record: RepeatedRecord) -> None:
         rule = cast(CellRule, record.rule)
         self._goes_backwards = cast(keras.layers.RNN, record.info.loop).go_backwards
-        # Of each use and each gate, on each state, as (examples, time, units).
+        # Each effect is (examples, time, units). They are of each use and each gate on each state,
+        # and of each old state on each new one, which is `A`.
         self._gate_effects = keras.tree.map_structure(_to_float, rule.probe_gates(record.uses))
-        # `A`: of each old state, on each new one, as (time, examples, units).
-        self._state_effects = keras.tree.map_structure(
-            lambda effect: _swap_time(_to_float(effect)), rule.probe_states(record.uses)
-        )
+        self._state_effects = keras.tree.map_structure(_to_float, rule.probe_states(record.uses))
 
     def forward(self, gate_movement: Tensor) -> Tensor:
         """From a movement shaped like `z` to that of the outputs, as (examples, time, units)."""
@@ -44,35 +48,46 @@ class Carry:
         for movement, by_gate in zip(by_use, self._gate_effects, strict=True):
             movements.extend(ops.split(movement, len(by_gate), -1))
             effects.extend(by_gate)
-        pushes = [_swap_time(push) for push in _multiply(_transpose(effects), movements)]
+        pushes = _multiply(_transpose(effects), movements)
 
-        def advance(states: _States, step: Tree) -> tuple[_States, _States]:
+        def advance(step: Tree, states: _States) -> tuple[Tensor, _States]:
             state_effects, step_pushes = step
             kept = _add(states, _multiply(state_effects, states))
             states = _add(kept, step_pushes)
-            return states, states
+            return states[0], states
 
-        first = [ops.zeros_like(push[0]) for push in pushes]
         steps = (_transpose(self._state_effects), pushes)
-        _, states = ops.scan(advance, first, steps, reverse=self._goes_backwards)
-        return _swap_time(states[0])
+        return self._run(advance, steps, self._goes_backwards)[:, ::-1]
 
     def backward(self, output_gradient: Tensor) -> Tensor:
         """From a gradient at the outputs, as (examples, time, units), to the gradient of `z`."""
 
-        def retreat(later: _States, step: Tree) -> tuple[_States, _States]:
+        def retreat(step: Tree, later: Sequence[Tensor]) -> tuple[Tensor, _States]:
             state_effects, at_output = step
             gradients = [later[0] + at_output, *later[1:]]
-            return _add(gradients, _multiply(state_effects, gradients)), gradients
+            earlier = _add(gradients, _multiply(state_effects, gradients))
+            return ops.concatenate(gradients, -1), earlier
 
-        last = [ops.zeros_like(output_gradient[:, 0]) for _ in self._state_effects]
-        steps = (self._state_effects, _swap_time(output_gradient))
-        _, gradients = ops.scan(retreat, last, steps, reverse=not self._goes_backwards)
-        gradients = [_swap_time(gradient) for gradient in gradients]
+        steps = (self._state_effects, self._to_order_of_inputs(output_gradient))
+        joined = self._to_order_of_inputs(self._run(retreat, steps, not self._goes_backwards))
+        gradients = ops.split(joined, len(self._state_effects), -1)
         by_use = []
         for by_gate in self._gate_effects:
             by_use.append(ops.concatenate(_multiply(by_gate, gradients), -1))
         return zero_non_finite(ops.concatenate(by_use, 1))
+
+    def _run(self, step: Callable[..., Tree], sequences: Tree, go_backwards: bool) -> Tensor:
+        """The outputs of a loop over time that starts from zeros, in the order of its turns."""
+        effects = self._state_effects[0]
+        zeros = [ops.zeros_like(effect[:, 0]) for effect in effects]
+        length = effects[0].shape[1] or ANY_LENGTH
+        _, outputs, _ = compat.run_rnn(
+            step, sequences, zeros, go_backwards=go_backwards, input_length=length
+        )
+        return outputs
+
+    def _to_order_of_inputs(self, last_step_first: Tensor) -> Tensor:
+        return last_step_first if self._goes_backwards else last_step_first[:, ::-1]
 
 
 def _multiply(matrix: list[list[Tensor]], vector: list[Tensor]) -> list[Tensor]:
@@ -90,11 +105,6 @@ def _transpose(matrix: list[list[Tensor]]) -> list[list[Tensor]]:
 
 def _add(first: _States, second: _States) -> _States:
     return [one + other for one, other in zip(first, second, strict=True)]
-
-
-def _swap_time(values: Tensor) -> Tensor:
-    """From (examples, time, units) to (time, examples, units), or back."""
-    return ops.swapaxes(values, 0, 1)
 
 
 def _to_float(values: Tensor) -> Tensor:

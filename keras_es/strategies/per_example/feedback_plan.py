@@ -3,6 +3,7 @@
 A layer gets one if the step's pairs are too few to resolve it, and it acts alike on all examples.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
@@ -77,7 +78,6 @@ class FeedbackPlanner:
         self._projections = projections
         self._infos = {info.layer: info for info in projections.recorded}
         self._choices: dict[int, FeedbackChoice] = {}
-        self._agreements: dict[tuple[keras.Layer, ...], Agreement] = {}  # by the RNNs that they cut
 
         self._held_norms = []  # the BatchNorms, whose statistics the candidates hold
         records = []
@@ -236,17 +236,21 @@ class FeedbackPlanner:
         for block in blocks:
             info = block[-1].info
             if isinstance(info.rule, CellRule):  # it acts through its RNN's output
-                obstacle = self._measure_agreement(info.loop).obstacle(info.loop)
+                obstacle = self._agreement_of_rnns.obstacle(info.loop)
             else:
-                obstacle = self._measure_agreement().obstacle(info.layer)
+                obstacle = self._agreement.obstacle(info.layer)
             if obstacle:
                 misled |= {record.info.layer: obstacle for record in block}
         return misled
 
-    def _measure_agreement(self, *rnns: keras.Layer) -> Agreement:
-        if rnns not in self._agreements:
-            self._agreements[rnns] = Agreement(self._analysis, tuple(self._last_grids), rnns)
-        return self._agreements[rnns]
+    @functools.cached_property
+    def _agreement(self) -> Agreement:
+        return Agreement(self._analysis, tuple(self._last_grids))
+
+    @functools.cached_property
+    def _agreement_of_rnns(self) -> Agreement:
+        rnns = [r.info.loop for r in self._dimensions if isinstance(r.rule, CellRule)]
+        return Agreement(self._analysis, tuple(self._last_grids), list(dict.fromkeys(rnns)))
 
     def _make_plan(
         self,
