@@ -220,9 +220,9 @@ def test_a_run_resumes_exactly_and_a_file_without_matrices_starts_them_empty(tmp
         (convolutional, {}, 2),
         (convolutional, {"optimizer": "sgd"}, 2),
         (embedding, {}, 128),
-        (lambda: on_images(layers.Flatten(), layers.Dense(300, "relu")), {}, 10),
+        (lambda: on_images(layers.Flatten(), layers.Dense(300, "relu")), {}, 16),
         (lambda: on_rows(layers.Flatten(), layers.Dense(40, "relu"), features=100), {}, 4),
-        (lambda: on_rows(layers.LSTM(40)), {}, 10),
+        (lambda: on_rows(layers.LSTM(40)), {}, 16),
         (lambda: on_rows(layers.SimpleRNN(128)), {}, 128),
         (lambda: on_rows(layers.LSTM(130)), {}, 128),  # its 8 outputs are too many for a matrix
         (lambda: on_images(conv(), layers.PReLU()), {}, 32),

@@ -31,7 +31,7 @@ from keras_es.strategies.per_example.projection_plan import ProjectionPlan
 
 # A pair of candidates resolves about this many of the directions in which noise can move a score.
 _RESOLVED_PER_PAIR = 4
-_FEW_DIRECTIONS = 32  # a network whose layers all have so few needs no feedback
+_FEW_DIRECTIONS = 16  # a network whose layers all have so few needs no feedback
 _LEAST_SHARE = 0.05  # a smaller share for the step's own scores is not worth its sums
 _MOST_UNITS = 1024  # on either side of a feedback matrix
 

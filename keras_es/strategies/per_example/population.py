@@ -8,6 +8,7 @@ from keras_es.graph.records import LayerInfo
 from keras_es.rules.cells import CellRule
 from keras_es.rules.normalization import NormalizationRule
 from keras_es.sampling.candidates import NoiseSpec
+from keras_es.sampling.probing import next_power_of_two
 from keras_es.sources import planning
 from keras_es.sources.data import DataSource
 from keras_es.strategies.per_example.feedback_plan import FeedbackChoice, FeedbackPlan
@@ -67,7 +68,8 @@ def choose_population(
 
 def _count_pairs_for_matrices(plan: FeedbackPlan, batch_size: int) -> int:
     rows = _ROWS_PER_UNIT * max(grid.units for grid in plan.grids.values())
-    return min(max(math.ceil(rows / batch_size), _LEAST_PAIRS), _MOST_PAIRS)
+    pairs = next_power_of_two(math.ceil(rows / batch_size))  # which divides evenly into chunks
+    return min(max(pairs, _LEAST_PAIRS), _MOST_PAIRS)
 
 
 def _has_cell(infos: list[LayerInfo]) -> bool:

@@ -30,7 +30,7 @@ class PerExampleES(BaseStrategy):
     moved one at a time. Every other weight gets `1 / (P sigma_layer) * sum_p mean_i(d_pi) * E_p`.
     For a score of the whole batch, each example's share is first found by probes of the last units.
 
-    If a hidden layer has over 64 and over 4P directions to search, as a convolution or a wide Dense
+    If a hidden layer has over 16 and over 4P directions to search, as a convolution or a wide Dense
     layer has, one step's pairs cannot resolve it. The hidden layers then learn partly or mostly
     from feedback matrices: regressions, kept over many steps, of the last layer's movement on their
     own. Such a matrix is a mean over examples and so has a bias, which a larger population lessens.
@@ -46,7 +46,7 @@ class PerExampleES(BaseStrategy):
     Args:
         population_size: The number of candidates in a step; even. Defaults to `None`: the first
             batch decides, and `model.strategy` then shows the number. It is 128 for a small
-            network, and as low as 2 where candidates are slow or feedback matrices serve. A
+            network. On a CPU it is 2 to 16 where feedback matrices serve all hidden layers. A
             `Swarm` divides that number among its walkers.
         sigma: How far the noise moves a unit's pre-activation: a number, or a Keras
             `LearningRateSchedule` over steps. A layer's weights get a share of this, divided by
