@@ -94,7 +94,9 @@ def estimate_jacobian(
         # the range that its input has, unless they have had to grow.
         margin = size - first_size
         steps = size * ops.concatenate([signs, -signs])
-        outputs = _run_all(run, ops.clip(centre + steps, lowest - margin, highest + margin), probing)
+        outputs = _run_all(
+            run, ops.clip(centre + steps, lowest - margin, highest + margin), probing
+        )
         plus, minus = ops.split(outputs, 2)
         responses = zero_non_finite((plus - minus) / 2)
         return 2 * size, ops.reshape(responses, ops.shape(no_responses))
@@ -171,7 +173,7 @@ def _run_all(run: Callable[[Tensor], Tensor], inputs: Tensor, probing: Probing) 
 
 
 def _sum_by_block(values: Tensor, blocks: Blocks) -> Tensor:
-    """Sums (pairs, *output's shape) within each block, to a shape that broadcasts to the input's."""
+    """Sums (pairs, *output's shape) within each block, so that it broadcasts to the input."""
     kept = [1 + axis for axis in blocks.output_axes if axis is not None]
     summed = [axis for axis in range(1, ops.ndim(values)) if axis not in kept]
     if summed:

@@ -172,7 +172,11 @@ def spiking():
     return stack(layers.RepeatVector(3), layers.RNN(Spiking()), layers.Dense(3))
 
 
-@pytest.mark.parametrize("make_network", [operations, lookup, spiking])
+def bins():
+    return stack(layers.Dense(6), layers.Discretization([0.0], dtype="float32"), layers.Dense(3))
+
+
+@pytest.mark.parametrize("make_network", [operations, lookup, spiking, bins])
 def test_the_layer_before_a_hard_part_learns(make_network):
     x, y = class_data(128)
     network = make_network()
@@ -239,18 +243,17 @@ def test_mixed_precision_keeps_a_tiny_gradient(policy):
 def test_a_swarm_with_sparsity_lora_and_frozen_layers_resumes_exactly(tmp_path):
     x, y = class_data(64)
     choose = layers.Activation(keras_es.smoothed(ops.round))
-    body = [layers.Dense(8), layers.Dropout(0.1), keras_es.layers.NumPy(np.argsort, None, name="n")]
-    network = stack(layers.Dense(8, ops.sign), layers.Dense(8, lora_rank=2), choose, *body)
-    network.add(layers.Dense(3))
+    body = [layers.Dense(8, winner, lora_rank=2), layers.Dropout(0.1), layers.Dense(3)]
+    network = stack(layers.Dense(8), choose, *body)
     network.layers[0].bias.trainable = False
     frozen = numbers(network.non_trainable_weights)
     swarm = keras_es.Swarm(walkers=2, clone_every=2)
-    options = {"swarm": swarm, "sparsity": keras_es.Sparsity(0.2), "fitness": "accuracy"}
-    model = compiled(network, "hybrid", loss=None, **options)
+    options = {"swarm": swarm, "sparsity": keras_es.Sparsity(0.2)}
+    model = compiled(network, "hybrid", loss=LOGITS, **options)
     start = flat(numbers(network.trainable_weights))
     fit_steps(model, 3, x, y)
     model.save(tmp_path / "model.keras")
-    loaded = keras.saving.load_model(tmp_path / "model.keras", custom_objects={"n": np.argsort})
+    loaded = keras.saving.load_model(tmp_path / "model.keras", custom_objects={"winner": winner})
     for each in (model, loaded):
         fit_steps(each, 3, x, y)
     assert_identical(loaded.network.get_weights(), network.get_weights())
@@ -280,11 +283,11 @@ def test_a_weight_that_nothing_reaches_is_named_before_the_first_step():
 
 
 def test_what_cannot_work_is_refused_with_the_way_out():
-    with pytest.raises(ValueError, match="simulator. Use `strategy='auto'`"):
+    with pytest.raises(ValueError, match=r"simulator\. Use `strategy='auto'`"):
         keras_es.ESModel(small_network(), "hybrid", fitness=BlackBox(lambda policy: 0.0))
     recurrent = stack(layers.RepeatVector(2), layers.SimpleRNN(3))
     model = compiled(recurrent, "hybrid", fitness=Minimize("mae"), loss=None)
-    with pytest.raises(ValueError, match="no known range. Use `strategy='auto'`"):
+    with pytest.raises(ValueError, match=r"no known range\. Use `strategy='auto'`"):
         prepare(model, *regression_data())
     for name in ("width", "pairs"):
         with pytest.raises(ValueError, match=f"`{name}`"):

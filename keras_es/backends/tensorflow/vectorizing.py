@@ -39,6 +39,7 @@ def without_logged_errors() -> Iterator[None]:
 def using_our_converters(on_accelerator: bool) -> compat.Context:
     """Within the block, `tf.vectorized_map` uses the converters of this module."""
     converters = {
+        "Bitcast": _convert_bitcast,
         "Conv2D": _convert_convolution,
         "DepthwiseConv2dNative": _convert_convolution,
         "PyFuncStateless": _convert_host_call,
@@ -46,6 +47,13 @@ def using_our_converters(on_accelerator: bool) -> compat.Context:
     if on_accelerator:  # a CPU has no grouped convolution in three dimensions
         converters["Conv3D"] = _convert_convolution
     return compat.converting_tf_operations(converters)
+
+
+def _convert_bitcast(
+    op: tf.Operation, inputs: list[Tensor], is_stacked: list[bool], candidate_count: int | Tensor
+) -> Tensor:
+    """TensorFlow has no converter for this, and `exact_matmul` needs one for a swarm's walkers."""
+    return tf.bitcast(inputs[0], op.get_attr("type"))
 
 
 def _convert_convolution(
