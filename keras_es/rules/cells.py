@@ -130,7 +130,7 @@ class CellRule(MatrixRule, abc.ABC):
         def move_gate(use: int, gate: int, size: float) -> list[Tensor]:
             moved = [list(gates) for gates in products]
             moved[use][gate] = products[use][gate] + size
-            return self._combine(moved, step[-1].states)
+            return self._combine(moved, list(step[-1].states))
 
         effects = []
         for use, gates in enumerate(products):
