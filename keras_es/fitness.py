@@ -1,12 +1,14 @@
-"""Wrappers for what `ESModel(fitness=...)` maximises. They only hold what they are given."""
+"""Wrappers for the `fitness` and the limits of an `ESModel`. They only hold what they are given."""
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from keras_es.core import checks
 
-__all__ = ["BlackBox", "Gym", "Minimize", "NumPy", "Rollout"]
+__all__ = ["AtLeast", "AtMost", "BlackBox", "Gym", "Minimize", "NumPy", "Rollout"]
 
 BEHAVIORS = ("final_state", "reward_to_go")
 MOST_WORKERS = {"processes": 1024, "ray": 100_000}  # by the engine
@@ -100,6 +102,71 @@ class Minimize:
     """
 
     fitness: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Limit:
+    """The settings of a limit on a score. `AtLeast` describes each."""
+
+    score: Any
+    bound: float
+    _: dataclasses.KW_ONLY
+    name: str | None = None
+
+    sign: ClassVar[float]  # 1 where higher values of the score are allowed, and -1 where lower are
+
+    def __post_init__(self) -> None:
+        is_number = isinstance(self.bound, numbers.Real) and not isinstance(self.bound, bool)
+        if not (is_number and math.isfinite(self.bound)):
+            raise ValueError(
+                "`bound` must be a finite number, and comes after the score, as in "
+                f"`{type(self).__name__}('precision', 0.9)`. Received: bound={self.bound!r}"
+            )
+        if self.name is not None and not (isinstance(self.name, str) and self.name.isidentifier()):
+            raise ValueError(
+                "`name` must be a word of letters, digits and underscores, or None. "
+                f"Received: name={self.name!r}"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class AtLeast(Limit):
+    """A limit for `ESModel(subject_to=[...])`: on the training set, a score must reach a bound.
+
+    Its Lagrange multiplier is learnt, so there is no penalty to tune. If training cannot meet the
+    limit, `fit` ends with a warning that gives the value that it reached.
+
+    ```python
+    limit = keras_es.fitness.AtLeast("precision", 0.9)
+    model = keras_es.ESModel(network, fitness="recall", subject_to=[limit])
+    ```
+
+    Args:
+        score: Anything that `fitness=` takes on data: a Keras metric or its name, a function
+            `(y_true, y_pred)` in `keras.ops`, or a `NumPy`.
+        bound: The lowest value that is allowed.
+        name: The score's key in the logs, where its multiplier is `NAME_multiplier`. Defaults to
+            `None`: the name of the metric or the function.
+    """
+
+    sign = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class AtMost(Limit):
+    """A limit like `AtLeast`, for a score that must not exceed a bound.
+
+    ```python
+    model = keras_es.ESModel(network, subject_to=[keras_es.fitness.AtMost("mae", 0.5)])
+    ```
+
+    Args:
+        score: As in `AtLeast`; or a Keras loss, an error metric, or its name.
+        bound: The highest value that is allowed.
+        name: As in `AtLeast`. Defaults to `None`.
+    """
+
+    sign = -1.0
 
 
 @dataclasses.dataclass(frozen=True)

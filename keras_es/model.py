@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,7 @@ from keras_es.backends import Trainer, backend, descent
 from keras_es.backends.host import raising_original_errors
 from keras_es.core import Batch, Logs, Tensor, Tree, checks, compat, trees
 from keras_es.core.compat import call_network, file_utils, overriding, print_msg
+from keras_es.fitness import Limit
 from keras_es.layers import hosts_of
 from keras_es.objectives import LossObjective
 from keras_es.saving import exporting, upgrade
@@ -28,9 +29,10 @@ from keras_es.sources.simulator import blank_batch, evaluate_arguments, fit_argu
 from keras_es.sparsity import Sparsity
 from keras_es.step import labels
 from keras_es.step.changes import refresh_untraced_code, traced_code
+from keras_es.step.limit_checks import LimitChecker
 from keras_es.step.logs import list_callbacks, with_progress_bar, without_training_logs
 from keras_es.step.run import Run, unless_lost
-from keras_es.step.validation import GatheringTestFunction, TrainingData, scores_batch_by_batch
+from keras_es.step.validation import GatheringTestFunction, TrainingData, choose_gathering
 from keras_es.step.variables import Extras, Progress
 from keras_es.strategies.base import BaseStrategy
 from keras_es.strategies.choice import identify_strategy
@@ -62,6 +64,8 @@ class ESModel(Trainer):
         fitness: A score to maximise in place of the loss: a `keras.ops` function
             `(y_true, y_pred)`, a Keras metric or its name, or a wrapper from `keras_es.fitness`.
             Defaults to `None`, which minimises the compiled loss.
+        subject_to: Limits on further scores that the trained network is to meet on the training
+            data: a list of `fitness.AtLeast` and `fitness.AtMost`. Defaults to `None`.
         swarm: A `Swarm`, to train several networks that clone each other. Defaults to `None`.
         novelty: A `Novelty`, to reward new behaviour in a simulator. Defaults to `None`.
         sparsity: A `Sparsity`, to keep a fraction of the weights at zero. Defaults to `None`.
@@ -88,6 +92,7 @@ class ESModel(Trainer):
         strategy: BaseStrategy | str = "auto",
         *,
         fitness: Any = None,
+        subject_to: Sequence[Limit] | None = None,
         swarm: Swarm | None = None,
         novelty: Novelty | None = None,
         sparsity: Sparsity | None = None,
@@ -116,7 +121,7 @@ class ESModel(Trainer):
         progress = Progress(self.add_weight, seed)
         extras = Extras(compat.own_buffers(self))
         self._run = Run(network, identify_strategy(strategy), request, progress, extras)
-        self._run.configure(fitness=fitness, swarm=swarm)
+        self._run.configure(fitness=fitness, swarm=swarm, subject_to=subject_to)
 
     def train_step(self, *args: Tree) -> Tree:
         """One step. Keras passes the batch, and on JAX the variables' values before it."""
@@ -148,6 +153,15 @@ class ESModel(Trainer):
         self._replace_setting("fitness", fitness)
 
     @property
+    def subject_to(self) -> tuple[Limit, ...]:
+        """The limits. Setting others, between two calls of `fit`, starts their multipliers at 0."""
+        return unless_lost(self._run.given["subject_to"]) or ()
+
+    @subject_to.setter
+    def subject_to(self, limits: Sequence[Limit] | None) -> None:
+        self._replace_setting("subject_to", limits)
+
+    @property
     def swarm(self) -> Swarm | None:
         """The swarm's settings, or None. Setting another starts its walkers from the network."""
         return self._run.request.swarm
@@ -157,7 +171,7 @@ class ESModel(Trainer):
         self._replace_setting("swarm", swarm)
 
     def _replace_setting(self, name: str, value: Any) -> None:
-        """Set the "fitness" or the "swarm"."""
+        """Set the "fitness", the "swarm" or "subject_to"."""
         if self._run.data is not None:
             raise ValueError(
                 f"`{name}` cannot be replaced during `fit`. Set it between two "
@@ -171,7 +185,7 @@ class ESModel(Trainer):
             compat.set_jit_compile(self, compat.supports_xla(self) and self._prefers_xla())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "fitness":  # Keras would take a metric for a new part of the model
+        if name in ("fitness", "subject_to"):  # Keras would track a metric or a list
             object.__setattr__(self, name, value)
             return
         if name == "jit_compile":
@@ -230,8 +244,13 @@ class ESModel(Trainer):
             given = fit_arguments(given)
         with self._calling_user_code(), replacing_backups(list_callbacks(given)), self._session():
             data = TrainingData(given)
+            if self.subject_to:
+                data.keep()
             with overriding(self._run, data=data):
-                return super().fit(**data.arguments)
+                history = super().fit(**data.arguments)
+                if self.subject_to and self._is_prepared():
+                    LimitChecker(self._run, self.evaluate).finish_fit()
+                return history
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`. A simulator takes no data: `steps` counts fresh episodes."""
@@ -360,13 +379,15 @@ class ESModel(Trainer):
         return super().compute_loss(x, y, y_pred, sample_weight, training)
 
     def compute_metrics(self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None) -> Logs:
+        request = self._run.request
+        gathered = self._gathering.names if self._gathering else []
+        for score in (request.scorer, *request.limits):
+            if score is not None and score.name not in gathered:
+                score.update_state(y, y_pred, sample_weight)
+        logs = super().compute_metrics(x, y, y_pred, sample_weight)
         if self._gathering:
-            logs = super().compute_metrics(x, y, y_pred, sample_weight)
             return logs | self._gathering.log_arguments(y, y_pred, sample_weight)
-        scorer = self._run.request.scorer
-        if scorer is not None:
-            scorer.update_state(y, y_pred, sample_weight)
-        return super().compute_metrics(x, y, y_pred, sample_weight)
+        return logs
 
     def get_metrics_result(self) -> Logs:
         return without_training_logs(super().get_metrics_result())
@@ -392,25 +413,23 @@ class ESModel(Trainer):
             yield
 
     def _choose_gathering(self) -> GatheringTestFunction | None:
-        """The test function that gathers predictions, if the fitness needs one."""
+        """The test function that gathers predictions, if the fitness or a limit needs one."""
         if isinstance(self.test_function, GatheringTestFunction):
             return self.test_function
-        scorer: Any = self._run.request.scorer
-        if self.test_function is not None or scorer is None:
+        if self.test_function is not None:
             return None
         step = self._run.step
         check = None if step is None else getattr(step.source, "check", None)
-        if scores_batch_by_batch(scorer, check):
-            return None
-        return GatheringTestFunction(scorer)
+        return choose_gathering(self._run.request, check)
 
     def _finish_gathering(self, logs: Logs) -> Logs:
-        """Score any gathered predictions, and return the logs with that fitness."""
+        """Score any gathered predictions, and return the logs with those scores."""
         if not self._gathering:
             return logs
         with self._undistributed():
             self._gathering.finish()
-        return logs | {"fitness": self.get_metrics_result()["fitness"]}
+        results = self.get_metrics_result()
+        return logs | {name: results[name] for name in self._gathering.names}
 
     @contextmanager
     def _calling_user_code(self) -> Iterator[None]:
@@ -602,17 +621,21 @@ class ESModel(Trainer):
 
     @property
     def _has_unbuilt_fitness(self) -> bool:
-        scorer = self._run.request.scorer
-        return scorer is not None and not scorer.built
+        request = self._run.request
+        return any(not scorer.built for scorer in request.scorers if scorer is not request.reward)
 
     def _finish_logs(self, logs: Logs) -> Logs:
-        if "evaluations" in logs:  # they are those of training
+        is_training = "evaluations" in logs
+        if is_training:
             self._run.publish()
-        logs = self._finish_gathering(logs)
-        return logs | self._run.count_solves()
+        logs = self._finish_gathering(logs) | self._run.count_solves()
+        if is_training and self.subject_to and self._run.data:
+            logs |= LimitChecker(self._run, self.evaluate).finish_epoch()
+        return logs
 
     def _listed_logs(self, logs: Logs) -> Logs:
-        return without_training_logs(logs)
+        multipliers = [limit.multiplier_name for limit in self._run.request.limits]
+        return without_training_logs({name: logs[name] for name in logs if name not in multipliers})
 
     def _prefers_xla(self) -> bool:
         return planning.prefers_xla(self.network, self._run.request)
@@ -629,6 +652,7 @@ class ESModel(Trainer):
             self._run.check_not_lost("fitness")
         if is_training:
             self._run.check_not_lost("swarm")
+            self._run.check_not_lost("subject_to")
 
     # Steps that the methods above share.
 

@@ -33,6 +33,7 @@ class Outputs(NamedTuple):
     units: list[Tensor]  # of each end, as (examples, ...)
     predict: Callable[[list[Tensor]], Tree]  # runs what follows the ends, from other units
     scope: Callable[[], keras.StatelessScope]  # for one such run, and its score
+    multipliers: Tensor = None  # (limits,), in a run with limits
 
 
 class Probed(NamedTuple):
@@ -41,6 +42,7 @@ class Probed(NamedTuple):
     linearization: Linearization
     harm: Harm
     noise: Tensor  # (): the root mean square of the change in the predictions
+    gradient_sizes: Tensor = None  # in a run with limits: the objective's, then each limit's
 
 
 class Probes(abc.ABC):

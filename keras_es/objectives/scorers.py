@@ -10,7 +10,7 @@ from keras import metrics, ops
 
 from keras_es.core import Batch, Tensor, Tree, compat
 from keras_es.core.compat import MetricsList, is_binary_or_sparse_categorical
-from keras_es.fitness import Minimize, NumPy, Simulator
+from keras_es.fitness import Limit, Minimize, NumPy, Simulator
 from keras_es.objectives.base import NotPerExample, Objective
 from keras_es.objectives.base_scorer import Scorer
 from keras_es.objectives.failures import Outcomes
@@ -67,6 +67,11 @@ class FitnessObjective(Objective):
 
 def resolve(fitness: Any, sign: float = 1.0, name: str = "fitness") -> Scorer:
     """Makes the scorer of anything that `fitness=` takes. Errors call that argument `name`."""
+    if isinstance(fitness, Limit):
+        raise TypeError(
+            f"A limit cannot be a `{name}`. Pass it to `ESModel` as `subject_to=[...]`. "
+            f"Received: {name}={fitness!r}"
+        )
     if isinstance(fitness, Minimize):
         return resolve(fitness.fitness, -sign, name)
     if isinstance(fitness, Simulator):
@@ -76,13 +81,13 @@ def resolve(fitness: Any, sign: float = 1.0, name: str = "fitness") -> Scorer:
         return scorer
     if isinstance(fitness, NumPy):
         return HostScorer(fitness, sign)
-    score = _look_up(fitness) if isinstance(fitness, str) else fitness
+    score = look_up(fitness, name)
     if not callable(score) or isinstance(score, type):
         raise TypeError(
             f"`{name}` must be a function `(y_true, y_pred)`, an instance of a Keras metric or its "
             f"name, or a wrapper from `keras_es.fitness`. Received: {name}={fitness!r}"
         )
-    if sign > 0 and _is_error(score):
+    if sign > 0 and measures_error(score):
         raise ValueError(
             f"A {name} is maximised, but this measures an error. Wrap it in "
             "`keras_es.fitness.Minimize`, or pass it to `compile` as the loss. "
@@ -106,8 +111,10 @@ def _wrap_callable(score: Callable[..., Any], sign: float) -> Scorer:
     return scorer
 
 
-def _look_up(name: str) -> Any:
-    """Finds Keras's metric or loss of this name."""
+def look_up(name: Any, argument: str) -> Any:
+    """Finds Keras's metric or loss of this name. What is no string is returned as it is."""
+    if not isinstance(name, str):
+        return name
     if name.lower() in ("accuracy", "acc"):
         return _accuracy
     for module in (keras.metrics, keras.losses):
@@ -115,12 +122,12 @@ def _look_up(name: str) -> Any:
             with contextlib.suppress(ValueError):
                 return module.get(spelling)
     raise ValueError(
-        "Unknown `fitness`. Use the name of a Keras metric, such as 'accuracy', 'auc' or "
-        f"'f1_score', or pass a function. Received: fitness={name!r}"
+        f"Unknown `{argument}`. Use the name of a Keras metric, such as 'accuracy', 'auc' or "
+        f"'f1_score', or pass a function. Received: {argument}={name!r}"
     )
 
 
-def _is_error(score: Any) -> bool:
+def measures_error(score: Any) -> bool:
     """Whether lower values of this loss, metric or function are known to be better."""
     error_counts = metrics.FalsePositives | metrics.FalseNegatives
     return compat.measures_error(score) or isinstance(score, keras.Loss | error_counts)

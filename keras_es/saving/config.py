@@ -11,7 +11,7 @@ from keras.saving import deserialize_keras_object, serialize_keras_object
 from keras_es.backends import backend
 from keras_es.core import checks, compat
 from keras_es.core.checks import Settings, argument_names
-from keras_es.fitness import BlackBox, Gym, Minimize, NumPy, OnWorkers, Rollout
+from keras_es.fitness import AtLeast, AtMost, BlackBox, Gym, Limit, Minimize, NumPy, OnWorkers, Rollout
 from keras_es.graph.config import alterations, apply_alterations, network_config
 from keras_es.saving.damage import damage_error, reading_entry, require_entries
 from keras_es.saving.upgrade import FORMAT_VERSION, upgrade_compile_config, upgrade_config
@@ -25,7 +25,10 @@ _KERAS_ARGUMENTS = ("strategy", "novelty", "sparsity")  # as Keras serialises an
 _CODE_ARGUMENTS = ("fitness", "swarm")  # by `to_config`, since they may hold the user's code
 
 # The dataclasses that `to_config` saves field by field.
-_DATACLASSES = {kind.__name__: kind for kind in (Minimize, NumPy, BlackBox, Gym, Rollout, Swarm)}
+_DATACLASSES = {
+    kind.__name__: kind
+    for kind in (Minimize, NumPy, BlackBox, Gym, Rollout, Swarm, AtLeast, AtMost)
+}
 
 _SAVED_CHOICES = ("per_example", "chunk_size", "jit_compile", "population_size")
 
@@ -33,7 +36,7 @@ _SAVED_CHOICES = ("per_example", "chunk_size", "jit_compile", "population_size")
 def model_config(name: str, run: Run) -> dict[str, Any]:
     """The config of the `ESModel` with this name and this run."""
     strategy = "auto" if run.given_strategy is None else run.given_strategy
-    return {
+    config = {
         "format_version": FORMAT_VERSION,
         "name": name,
         "network": network_config(run.network),
@@ -46,6 +49,12 @@ def model_config(name: str, run: Run) -> dict[str, Any]:
         "seed": run.progress.given_seed,
         "memory_budget": run.request.memory_budget,
     }
+    limits = run.given["subject_to"]
+    if limits is LOST:
+        config["subject_to"] = [to_config(LOST)]
+    elif limits:
+        config["subject_to"] = [to_config(limit) for limit in limits]
+    return config
 
 
 def read_model_config(config: dict[str, Any], custom_objects: Any) -> dict[str, Any]:
@@ -59,7 +68,16 @@ def read_model_config(config: dict[str, Any], custom_objects: Any) -> dict[str, 
         arguments[name] = _read_settings(config[name], name, custom_objects)
     for name in _CODE_ARGUMENTS:
         arguments[name] = from_config(config[name], name)
+    arguments["subject_to"] = _read_limits(config.get("subject_to", []))
     return arguments
+
+
+def _read_limits(configs: Any) -> Any:
+    """The limits; or `LOST` if any of them is, since their state belongs to all in their order."""
+    if not isinstance(configs, list):
+        raise damage_error("`subject_to` is not a list")
+    limits: list[Limit] = [from_config(config, "subject_to") for config in configs]
+    return LOST if any(limit is LOST for limit in limits) else limits
 
 
 def _read_network(config: dict[str, Any], custom_objects: Any) -> keras.Model:
@@ -82,7 +100,7 @@ def _read_settings(serialized: Any, entry: str, custom_objects: Any) -> Any:
 
 
 def to_config(thing: Any) -> dict[str, Any]:
-    """The config of a fitness, a swarm, or one of their fields.
+    """The config of a fitness, a limit, a swarm, or one of their fields.
 
     Values, and what Keras can find by name, are saved. Code never is.
     """

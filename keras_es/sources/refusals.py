@@ -38,6 +38,8 @@ def check_request(request: Request, of_strategy: Iterator[str]) -> None:
 
 def _find_conflicts(request: Request) -> Iterator[str]:
     swarm = request.swarm
+    if request.limits:
+        yield from _find_conflicts_with_limits(request)
     if request.novelty and not request.simulates:
         yield (
             "`Novelty` has no behaviour to read on data. Use it with `fitness.Gym` or "
@@ -57,6 +59,24 @@ def _find_conflicts(request: Request) -> Iterator[str]:
         yield (
             "On a simulator, walkers meet different inputs, so their predictions cannot be "
             f"compared. Use 'auto', 'weights' or a function. Received: distance={swarm.distance!r}"
+        )
+
+
+def _find_conflicts_with_limits(request: Request) -> Iterator[str]:
+    if any(scorer.simulator for scorer in request.scorers):
+        yield (
+            "`subject_to` scores predictions on data, so neither the fitness nor a limit can be a "
+            "`Gym`, a `BlackBox` or a `Rollout`. Subtract a penalty from the simulator's reward."
+        )
+    if request.swarm:
+        yield (
+            "`subject_to` cannot go with a `Swarm`, whose walkers would each need multipliers of "
+            "their own and are compared without any. Leave one of them out."
+        )
+    if request.sparsity:
+        yield (
+            "`subject_to` cannot go with `Sparsity`: the network gets a mean of the latest "
+            "weights, which would not be sparse. Leave one of them out."
         )
 
 

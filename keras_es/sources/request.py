@@ -6,6 +6,7 @@ from typing import NamedTuple
 from keras_es.fitness import Rollout
 from keras_es.objectives.base_scorer import Scorer
 from keras_es.objectives.host_scorer import HostScorer
+from keras_es.objectives.limits import LimitScorer
 from keras_es.simulation.novelty import Novelty
 from keras_es.sparsity import Sparsity
 from keras_es.swarm import Swarm
@@ -20,6 +21,13 @@ class Request(NamedTuple):
     novelty: Novelty | None = None
     sparsity: Sparsity | None = None
     memory_budget: int | None = None
+    limits: tuple[LimitScorer, ...] = ()
+
+    @property
+    def scorers(self) -> list[Scorer]:
+        """Those of the fitness, the swarm's reward and the limits, as far as there are any."""
+        scorers = [self.scorer, self.reward, *(limit.scorer for limit in self.limits)]
+        return [scorer for scorer in scorers if scorer is not None]
 
     @property
     def simulates(self) -> bool:
@@ -33,8 +41,8 @@ class Request(NamedTuple):
 
     @property
     def solvers(self) -> list[HostScorer]:
-        """The fitness and the swarm's reward, as far as they are a `fitness.NumPy`."""
-        return [scorer for scorer in (self.scorer, self.reward) if isinstance(scorer, HostScorer)]
+        """The scorers that are a `fitness.NumPy`."""
+        return [scorer for scorer in self.scorers if isinstance(scorer, HostScorer)]
 
     @property
     def calls_host(self) -> bool:

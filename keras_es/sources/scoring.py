@@ -87,7 +87,7 @@ class ScoringPlanner(NamedTuple):
             probes = ExampleProbes(scorer, self.side_by_side)
         else:
             probes = UnitProbes(objective, self.batch, outputs, self.side_by_side)
-        return _make_probed_scoring(probes, ends, outputs.units)
+        return make_probed_scoring(probes, ends, _list_shapes(outputs.units))
 
     def _plan_for_batch(self, objective: Objective) -> Scoring:
         """A score of the whole batch is probed; or this raises `NotPerExample`."""
@@ -103,7 +103,7 @@ class ScoringPlanner(NamedTuple):
             raise NotPerExample(f"the score is of the whole batch, and {reason}") from None
         outputs = self._make_outputs(finder, ends)
         probes = BatchProbes(objective, self.batch, outputs, self.side_by_side)
-        return _make_probed_scoring(probes, ends, outputs.units)
+        return make_probed_scoring(probes, ends, _list_shapes(outputs.units))
 
     def _make_outputs(self, finder: EndFinder, ends: Ends) -> Outputs:
         def predict(units: list[Tensor]) -> Tree:
@@ -121,8 +121,11 @@ class ScoringPlanner(NamedTuple):
         return any(id(weight) in read_ids for weight in self.pure.weights)
 
 
-def _make_probed_scoring(probes: Probes, ends: Ends, units_by_end: list[Tensor]) -> Scoring:
+def make_probed_scoring(probes: Probes, ends: Ends, shapes: tuple[tuple[int, ...], ...]) -> Scoring:
     names = " and ".join(layer.name for layer in reversed(ends.layers))
     remark = f"{probes.remark} of {names}, whose units move by sigma times their spread."
-    shapes = tuple(tuple(units.shape) for units in units_by_end)
     return Scoring(probes, ends, shapes, remark)
+
+
+def _list_shapes(units_by_end: list[Tensor]) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(units.shape) for units in units_by_end)

@@ -9,11 +9,14 @@ from keras_es.workers.solvers import refresh_solvers
 
 
 def traced_code(run: Run) -> list[object]:
-    """The fitness, and the swarm's reward and distance, except those that run in NumPy."""
+    """The fitness, the limits, and the swarm's reward and distance, except those that run in NumPy."""
     request = run.request
     code = []
     if request.scorer and request.scorer not in request.solvers:
         code.append(run.given["fitness"])
+    for limit in request.limits:
+        if limit.scorer not in request.solvers:
+            code.append(limit.settings.score)
     if request.swarm:
         code.append(request.swarm.distance)
         if request.reward not in request.solvers:

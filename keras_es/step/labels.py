@@ -12,7 +12,7 @@ from keras_es.sources import Request
 
 def keep_whole(data: Tree, request: Request, has_loss_or_metrics: bool) -> Tree:
     """A batch of NumPy arrays, in a form whose labels survive the way to the backend."""
-    scorers = [scorer for scorer in (request.scorer, request.reward) if scorer is not None]
+    scorers = request.scorers
     has_labels = isinstance(data, tuple | list) and len(data) >= 2
     if not scorers or not has_labels:
         return data
@@ -32,7 +32,7 @@ def keep_whole(data: Tree, request: Request, has_loss_or_metrics: bool) -> Tree:
 
 def check_first_batch(batch: Batch, request: Request) -> None:
     """Refuse wide labels for a function in `keras.ops`, which gets int32 as `ops.argmax` gives."""
-    scorers = (request.scorer, request.reward)
+    scorers = request.scorers
     if not any(isinstance(scorer, FunctionScorer) and not scorer.host for scorer in scorers):
         return
     for tensor in keras.tree.flatten(batch.y):

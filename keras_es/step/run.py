@@ -16,15 +16,20 @@ from keras_es.backends import backend
 from keras_es.backends.host import Host
 from keras_es.core import Batch, Logs, Report, State, StepInfo, Tensor, Tree, checks
 from keras_es.core.compat import overriding
+from keras_es.fitness import Limit
 from keras_es.layers import hosts_of
 from keras_es.objectives.function_scorer import FunctionScorer
+from keras_es.objectives.lagrangian import LIMITS_ENTRY
+from keras_es.objectives.limits import check_limits, resolve_limits
 from keras_es.objectives.scorers import FitnessLog, resolve
 from keras_es.sampling.adaptation import sigma_factor
 from keras_es.simulation.simulation import Simulation
 from keras_es.sources import Choices, Compiled, Request, refusals
 from keras_es.sources.data import DataSource
 from keras_es.sources.simulator import SimulatorSource
-from keras_es.step.logs import Alarm, MeanLog, PopulationLog
+from keras_es.step.averaging import AVERAGE_ENTRY
+from keras_es.step.logs import TRAINING_LOGS, Alarm, MeanLog, PopulationLog
+from keras_es.step.multipliers import check_strategy_takes_limits
 from keras_es.step.summary import summary_lines
 from keras_es.step.update import Step
 from keras_es.step.validation import TrainingData
@@ -35,7 +40,7 @@ from keras_es.swarm import Swarm
 from keras_es.swarm.copying import MEAN_LOGS
 from keras_es.workers.solvers import use_solver_workers
 
-# Stands for a fitness or a swarm with code that the file could not hold, or this process lacks.
+# Stands for an argument with code that the file could not hold, or that this process lacks.
 LOST = object()
 
 
@@ -51,8 +56,8 @@ class Run:
 
     Attributes:
         given_strategy: The user's, or None for "auto".
-        given: The "fitness" and the "swarm" as the user gave them, or `LOST`.
-        request: The model's arguments, with the fitness and the swarm's reward as scorers.
+        given: The "fitness", the "swarm" and "subject_to" as the user gave them, or `LOST`.
+        request: The model's arguments, with each score as a scorer.
         choices: The automatic choices so far.
         step: The one in use. It is None until `prepare` has seen a batch.
         data: What `fit` is training on, and None outside `fit`.
@@ -68,7 +73,7 @@ class Run:
     ) -> None:
         self.network = network
         self.given_strategy = strategy
-        self.given: dict[str, Any] = {"fitness": None, "swarm": None}
+        self.given: dict[str, Any] = {"fitness": None, "swarm": None, "subject_to": None}
         self.request = request
         self.progress = progress
         self.extras = extras
@@ -101,13 +106,18 @@ class Run:
     @property
     def logs(self) -> list[keras.Metric]:
         """The metrics that the run adds to the model's."""
-        logs = (self._fitness_log, self._population_log, self._swarm_log)
+        logs = (self._fitness_log, *self.request.limits, self._population_log, self._swarm_log)
         return [log for log in logs if log is not None]
 
     @property
     def hosts(self) -> list[Host]:
-        """What calls NumPy for the fitness, for the swarm's reward and for the network's layers."""
+        """What calls NumPy for the scorers and for the network's layers."""
         return [solver.host for solver in self.request.solvers] + hosts_of(self.network)
+
+    @property
+    def extras_variables(self) -> dict[str, Tree]:
+        """The variables that hold the prepared step's extras, in the form of a state's."""
+        return self._step_variables.extras
 
     @property
     def _simulations(self) -> Sequence[Simulation]:
@@ -119,16 +129,23 @@ class Run:
     # Setting up.
 
     def configure(self, **changes: Any) -> None:
-        """Set the `fitness`, the `swarm` or both. What is refused changes nothing."""
+        """Set any of `fitness`, `swarm` and `subject_to`. What is refused changes nothing."""
         given = {**self.given, **changes}
-        request = self._make_request(unless_lost(given["fitness"]), unless_lost(given["swarm"]))
-        if given["fitness"] is not LOST and given["swarm"] is not LOST:
+        if given["subject_to"] is not LOST:
+            given["subject_to"] = check_limits(given["subject_to"])
+        request = self._make_request(**{name: unless_lost(given[name]) for name in given})
+        if all(value is not LOST for value in given.values()):
             strategy = choose_strategy(self.given_strategy, request, Choices())
             refusals.check_request(request, strategy._conflicts(request))
+            check_strategy_takes_limits(strategy, request)
         if self.step and not request.simulates:
             self.step.check_fitness(request.scorer)
 
-        if all(self.given[name] is LOST for name in changes):
+        gets_back_what_it_lost = all(self.given[name] is LOST for name in changes)
+        if "subject_to" in changes and not (gets_back_what_it_lost and request.limits):
+            self.extras.drop(LIMITS_ENTRY)
+            self.extras.drop(AVERAGE_ENTRY)
+        if gets_back_what_it_lost:
             # A loaded model that gets back what it lost goes on exactly as it would have.
             self.discard_step(self.choices)
         else:
@@ -142,22 +159,26 @@ class Run:
         self._fitness_log = None if request.scorer is None else FitnessLog(request.scorer)
         self._swarm_log = None if request.swarm is None else MeanLog(MEAN_LOGS)
 
-    def _make_request(self, fitness: Any, swarm: Swarm | None) -> Request:
+    def _make_request(
+        self, fitness: Any, swarm: Swarm | None, subject_to: Sequence[Limit] | None
+    ) -> Request:
         checks.instance("swarm", swarm, Swarm)
         scorer = None if fitness is None else resolve(fitness)
         reward = None
         if swarm is not None and swarm.reward is not None:
             reward = resolve(swarm.reward, name="reward")
-        request = self.request._replace(scorer=scorer, swarm=swarm, reward=reward)
+        limits = resolve_limits(subject_to or (), taken=("loss", "fitness", *TRAINING_LOGS))
+        request = self.request._replace(scorer=scorer, swarm=swarm, reward=reward, limits=limits)
         for solver in request.solvers:
             solver.read_key = self.progress.row_key
         return request
 
     def check_not_lost(self, name: str) -> None:
-        """Refuse to go on without the "fitness" or the "swarm" that the model was saved with."""
+        """Refuse to go on without an argument, such as "fitness", that the model was saved with."""
         if self.given[name] is LOST:
+            noun = "limit" if name == "subject_to" else name
             raise ValueError(
-                f"This model was trained with a {name} that its file could not hold, such as one "
+                f"This model was trained with a {noun} that its file could not hold, such as one "
                 f"with a lambda or a cluster's address. Set `model.{name} = ...` to go on, or to "
                 "None to do without."
             )
@@ -255,6 +276,8 @@ class Run:
         if self._swarm_log is not None:
             self._swarm_log.update_state(report.means)
             logs |= self._swarm_log.result()
+        for index, limit in enumerate(self.request.limits):
+            logs[limit.multiplier_name] = state.extras[LIMITS_ENTRY]["multipliers"][index]
         return logs | latest
 
     def publish(self) -> None:
@@ -324,10 +347,13 @@ class Run:
         self._pending_sigma_changes.clear()
 
     def restart_adaptation(self) -> None:
-        """Another objective may need quite another sigma, so it is found again as at the start."""
-        steps = self.extras.variables.get("adaptation.steps")
-        if steps is not None:
-            steps.assign(0.0)
+        """Another objective may need quite another sigma, so it is found again as at the start.
+
+        So are the running means by which limits are weighed against it.
+        """
+        for name in ("adaptation.steps", f"{AVERAGE_ENTRY}.steps"):
+            if name in self.extras.variables:
+                self.extras.variables[name].assign(0.0)
 
     # Outside training.
 
@@ -373,7 +399,7 @@ class Run:
 
 
 def unless_lost(given: Any) -> Any:
-    """A fitness or a swarm as it was given, and None in place of `LOST`."""
+    """An argument as it was given, and None in place of `LOST`."""
     return None if given is LOST else given
 
 

@@ -17,6 +17,8 @@ def summary_lines(settings: BaseStrategy, request: Request, step: Step | None) -
     for feature in (request.swarm, request.novelty, request.sparsity):
         if feature is not None:
             lines.append(f"With: {feature}")
+    for limit in request.limits:
+        lines.append(f"Subject to: {limit.describe()}")
     if step is None:
         lines.append("The first batch confirms it, and settles how each layer is perturbed.")
         return lines

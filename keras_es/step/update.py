@@ -6,8 +6,9 @@ import numpy as np
 from keras import ops
 
 from keras_es.backends import backend, descent
-from keras_es.core import Batch, Report, Restore, State, StepInfo, Tensor
+from keras_es.core import Batch, Report, Restore, State, StepInfo, Tensor, Tree
 from keras_es.objectives.base_scorer import Scorer
+from keras_es.objectives.lagrangian import LIMITS_ENTRY
 from keras_es.preconditioning import Preconditioner
 from keras_es.sampling import scales
 from keras_es.sampling.adaptation import init_adaptation, limit_harm, update_adaptation
@@ -16,10 +17,13 @@ from keras_es.sampling.shaping import are_flat
 from keras_es.simulation.normalization import fold_gradients
 from keras_es.sources import Choices, Compiled, Request, Source, refusals
 from keras_es.sources.data import DataSource
+from keras_es.sources.limited import LimitedSource
 from keras_es.sources.rollout import RolloutSource
 from keras_es.sources.simulator import HostSource
 from keras_es.sparsity import Cut, restore_dense, show_weights
+from keras_es.step import averaging
 from keras_es.step.guard import apply_if_finite
+from keras_es.step.multipliers import init_multipliers, shrink_gradients, update_multipliers
 from keras_es.step.sigma_control import control_step
 from keras_es.step.swarm_choice import build_swarm
 from keras_es.strategies.base import BaseStrategy, Estimate, Estimator, Walk
@@ -31,7 +35,8 @@ class Step:
     """Making one settles all that `compile` has left open, eagerly and on a real batch.
 
     Between steps, the variables hold the network as its user should see it: sparse, and taking raw
-    observations. Within a step, the weights are dense, and take normalised observations.
+    observations. Within a step, the weights are dense, and take normalised observations. Under limits,
+    the variables hold a running mean of the weights that steps move.
 
     Attributes:
         source: Where the scores come from.
@@ -71,6 +76,7 @@ class Step:
                 self._optimizer, self.variables
             )
 
+        self._limits = request.limits
         self._cut = None
         if request.sparsity:
             self._cut = Cut(request.sparsity, pure.weights)
@@ -87,6 +93,8 @@ class Step:
 
     def run(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
         """The model's step: `update` of its one network or of every walker, and sigma's change."""
+        if self._limits:
+            state = averaging.restore_trained(state)
         state = self._to_training_form(state)
         sigma_rule = self.strategy.sigma_rule
         adaptation = state.extras.get("adaptation")
@@ -105,7 +113,10 @@ class Step:
             )
         if self._normalization:
             self._normalization.check_precision(state, info.step)
-        return self._to_user_form(state, state.weights), report
+        state = self._to_user_form(state, state.weights)
+        if self._limits:
+            state = averaging.show_average(state, self.source.pure)
+        return state, report
 
     def update(self, state: State, batch: Batch, info: StepInfo) -> tuple[State, Report]:
         """The step of one network."""
@@ -125,6 +136,10 @@ class Step:
         state = clean.state
         gradients = estimate.gradients
         extras = dict(estimate.extras)
+        if self._limits:
+            extras[LIMITS_ENTRY] = self._learn_multipliers(clean, estimate, batch, info)
+            if isinstance(estimator, UnitGradientEstimator):  # the others shape their scores
+                gradients = shrink_gradients(state.extras[LIMITS_ENTRY], gradients)
 
         # 2. The control of sigma, which says how the later stages make up for its changes.
         control = control_step(estimator, estimate, info)
@@ -150,6 +165,15 @@ class Step:
         )
         report = _make_report(clean, estimate, guarded.is_finite)
         return guarded.state, report._replace(latest={**report.latest, **self.source.count(clean)})
+
+    def _learn_multipliers(
+        self, clean: Pass, estimate: Estimate, batch: Batch, info: StepInfo
+    ) -> Tree:
+        assert isinstance(self.source, LimitedSource)
+        state = clean.state
+        slacks = self.source.measure_slacks(state, batch, clean.result.behavior, info.key)
+        rate = averaging.averaging_rate(state)
+        return update_multipliers(state.extras[LIMITS_ENTRY], slacks, estimate.gradient_sizes, rate)
 
     def _normalize_quantized(self, gradients: list[Tensor]) -> list[Tensor]:
         """Scales the gradients of weights that act in steps to a root mean square of 1.
@@ -183,6 +207,10 @@ class Step:
             if self._cut:
                 sparsity = restore("sparsity", {"dense": weights, "shown": weights})
                 state = state.with_extras(sparsity=sparsity)
+            if self._limits:
+                limits = restore(LIMITS_ENTRY, init_multipliers(len(self._limits)))
+                average = restore(averaging.AVERAGE_ENTRY, averaging.init_average(weights))
+                state = state.with_extras(limits=limits, average=average)
             return state
 
         state = backend.read(self.variables)
@@ -262,7 +290,8 @@ def _build_source(
         return HostSource(compiled, request, choices, batch)
     if request.simulates:
         return RolloutSource(compiled, request, choices, batch)
-    source = DataSource(compiled, request, choices, batch)
+    make_source = LimitedSource if request.limits else DataSource
+    source = make_source(compiled, request, choices, batch)
     if given_strategy is None and choices.per_example is not False:
         per_example = source.should_credit_examples(choices.per_example)
         source.choices = source.choices._replace(per_example=per_example)

@@ -22,6 +22,7 @@ from keras_es.objectives import NotPerExample
 from keras_es.objectives.check import ObjectiveCheck
 from keras_es.objectives.function_scorer import BroadcastError, FunctionScorer, Scorer
 from keras_es.objectives.scorers import FitnessObjective
+from keras_es.sources import Request
 
 _ARGUMENTS_KEY = "_fitness_arguments"  # in a test step's logs
 _MOST_KEPT_BATCHES = 100
@@ -53,24 +54,42 @@ class _FitnessArguments(NamedTuple):
     masks: list[Tensor | None]  # one for each output; they would not leave a step by themselves
 
 
-class GatheringTestFunction:
-    """Keras's test function, for a step that logs the fitness's arguments in place of its value.
+class LoggedScore(NamedTuple):
+    """The fitness or the score of a limit, as the logs have it."""
 
-    The batches are joined and scored at the end. But a fitness that turns out to be a mean over
-    examples is scored as they come.
+    name: str
+    scorer: Any  # a `FunctionScorer`, wherever predictions are gathered for it
+    sign: float = 1.0  # the scorer's result, times this, is what the logs show
+
+
+def choose_gathering(
+    request: Request, check: ObjectiveCheck | None
+) -> "GatheringTestFunction | None":
+    """The test function that gathers predictions, if the fitness or a limit needs one."""
+    scores = [LoggedScore(each.name, each.scorer, each.settings.sign) for each in request.limits]
+    if request.scorer is not None:
+        scores.append(LoggedScore("fitness", request.scorer))
+    gathered = [score for score in scores if not scores_batch_by_batch(score.scorer, check)]
+    return GatheringTestFunction(gathered) if gathered else None
+
+
+class GatheringTestFunction:
+    """Keras's test function, for a step that logs some scores' arguments in place of their values.
+
+    Attributes:
+        names: The keys of those scores in the logs.
     """
 
     function: Callable[..., Any]  # Keras's own, which this one calls
 
-    def __init__(self, scorer: FunctionScorer) -> None:
-        self._scorer = scorer
+    def __init__(self, scores: list[LoggedScore]) -> None:
+        self._scores = scores
+        self.names = [score.name for score in scores]
         self.reset(one_batch=False)
 
     def reset(self, one_batch: bool) -> None:
         """Start an evaluation, of one batch or of a whole set."""
-        self._is_one_batch = one_batch
-        self._waiting: list[_FitnessArguments] = []
-        self._tally = self._scorer.tally.restart()
+        self._gatherers = [_Gatherer(score, one_batch) for score in self._scores]
 
     def log_arguments(self, y_true: Tree, y_pred: Tree, sample_weight: Tree) -> dict[str, Tree]:
         """What the compiled step adds to its logs: the fields of `_FitnessArguments`."""
@@ -81,15 +100,43 @@ class GatheringTestFunction:
         result = self.function(*args)
         logs = result[0] if isinstance(result, tuple) else result  # JAX adds its state
         batch = _FitnessArguments(*logs.pop(_ARGUMENTS_KEY))
+        for name, gatherer in zip(self.names, self._gatherers, strict=True):
+            value = gatherer.add(batch)
+            if value is None:
+                del logs[name]
+            else:
+                logs[name] = value
+        return result
+
+    def finish(self) -> None:
+        """Score what has been gathered, and leave the outcomes in the scorers."""
+        for gatherer in self._gatherers:
+            gatherer.finish()
+
+
+class _Gatherer:
+    """Joins the batches of one evaluation, and scores them at the end.
+
+    But a score that turns out to be a mean over examples is taken as they come.
+    """
+
+    def __init__(self, score: LoggedScore, is_one_batch: bool) -> None:
+        self._name = score.name
+        self._scorer: FunctionScorer = score.scorer
+        self._sign = score.sign
+        self._is_one_batch = is_one_batch
+        self._waiting: list[_FitnessArguments] = []
+        self._tally = self._scorer.tally.restart()
+
+    def add(self, batch: _FitnessArguments) -> float | None:
+        """Returns the score so far, or None if that must wait for the whole set."""
         can_score = self._is_one_batch or self._scores_batch_by_batch(batch)
         self._waiting.append(batch)
-        if can_score:
-            while self._waiting:  # also the earlier batches, which could not tell
-                self._score(self._waiting.pop(0))
-            logs["fitness"] = float(self._tally.mean)
-        else:
-            del logs["fitness"]
-        return result
+        if not can_score:
+            return None
+        while self._waiting:  # also the earlier batches, which could not tell
+            self._score(self._waiting.pop(0))
+        return self._sign * float(self._tally.mean)
 
     def finish(self) -> None:
         """Score what has been gathered, and leave the outcome in the scorer."""
@@ -102,8 +149,8 @@ class GatheringTestFunction:
         if len(batches) > 1:
             warnings.warn(
                 "The fitness scores a whole batch, but the batches differ in more than their "
-                "number of rows and cannot be joined. So `fitness` is their mean, which depends "
-                "on the batch size. Pad all batches to one shape.",
+                f"number of rows and cannot be joined. So `{self._name}` is their mean, which "
+                "depends on the batch size. Pad all batches to one shape.",
                 stacklevel=2,
             )
         self._scorer.hold(self._tally)

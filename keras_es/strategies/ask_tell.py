@@ -19,6 +19,8 @@ from keras_es.sampling.shaping import are_flat
 from keras_es.simulation.novelty import NoveltyBonus
 from keras_es.sources import Source, refusals
 from keras_es.sources.data import DataSource
+from keras_es.sources.limited import LimitedSource
+from keras_es.sources.passes import BatchPass
 from keras_es.sources.simulator import SimulatorSource
 from keras_es.strategies import correlated_noise
 from keras_es.strategies.ask_tell_checks import (
@@ -190,18 +192,22 @@ class _AskTellEstimator(Estimator):
 
         asked = self._call_ask(extras["strategy"], weights)
         candidates = self._make_candidates(weights, sigma, key, asked)
+        scored = candidates
         boundary = None
         if self._has_boundary:
             boundary = Boundary(self.source.pure, weights, extras["overshoot"])
             repair = boundary.repair(candidates.scales, sigma)
-            repaired = Candidates(
+            scored = Candidates(
                 weights, candidates.sigmas, key, asked.spec, self.layout, repair.noise
             )
-            scores = clean.scores(repaired)
+        scores = clean.scores(scored)
+        gradient_sizes = None
+        if isinstance(self.source, LimitedSource):
+            assert isinstance(clean, BatchPass)
+            scores, gradient_sizes = self.source.add_limit_scores(clean, scored, scores)
+        told_scores = scores.compared
+        if boundary is not None:
             told_scores = repair.penalize(scores.compared)
-        else:
-            scores = clean.scores(candidates)
-            told_scores = scores.compared
 
         bonus = None
         if self._novelty is not None:
@@ -229,6 +235,7 @@ class _AskTellEstimator(Estimator):
             extras=new_extras,
             harm=harm,
             is_flat=are_flat(scores.compared),
+            gradient_sizes=gradient_sizes,
         )
 
     def gradient_scale(self, factor: Tensor) -> Tensor | None:

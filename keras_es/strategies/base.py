@@ -119,6 +119,8 @@ class Estimate(NamedTuple):
         harm: What the noise did to the scores, by which sigma is adapted.
         is_flat: Whether the noise changed no score, if the `scores` are too rounded to tell.
         logs: Further values for the logs.
+        gradient_sizes: In a run with limits, how large the objective's gradient is and then each
+            limit's, by any one measure.
     """
 
     gradients: list[Tensor]
@@ -130,6 +132,7 @@ class Estimate(NamedTuple):
     harm: Harm = Harm()
     is_flat: Tensor | None = None
     logs: Mapping[str, Tensor] = NOTHING
+    gradient_sizes: Tensor | None = None
 
 
 class Outcome(NamedTuple):

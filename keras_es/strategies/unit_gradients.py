@@ -117,6 +117,7 @@ def add_probe_results(estimate: Estimate, examples: ExampleScores) -> Estimate:
         harm=examples.probed.harm._replace(excess=excess),
         is_flat=are_flat(estimate.scores),
         logs={"probe_noise": examples.probed.noise},
+        gradient_sizes=examples.probed.gradient_sizes,
     )
 
 

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_es.core import Batch, Calls, Tensor, Tree
 from keras_es.graph.records import Reach
+from keras_es.objectives.lagrangian import read_multipliers
 from keras_es.objectives.linear import LinearObjective
 from keras_es.objectives.probes import Outputs, Probed
 from keras_es.objectives.scorers import FitnessObjective
@@ -41,6 +42,7 @@ class ExampleScores:
         with clean.scope():
             if probes:
                 outputs = Outputs(clean.predictions, clean.scored, clean.predict_from, clean.scope)
+                outputs = outputs._replace(multipliers=read_multipliers(clean.state))
                 self.probed = probes.run(clean.batch, outputs, clean.key, sigma)
                 self.objective = LinearObjective()
                 self.batch = Batch(clean.batch.x, self.probed.linearization)

@@ -9,15 +9,19 @@ from keras import ops
 
 from keras_es.backends import backend
 from keras_es.core import Batch, Clean, Key, Restore, State, Tensor
-from keras_es.objectives import Objective, separable_gradient
+from keras_es.core.compat import Scope
+from keras_es.objectives import NotPerExample, Objective, separable_gradient
 from keras_es.objectives.base_scorer import Scorer
+from keras_es.objectives.lagrangian import Derivative, read_multipliers
 from keras_es.objectives.probes import Outputs, Probed
 from keras_es.preconditioning import ROWS, LayerInputs
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import SigmaRule
 from keras_es.smoothing.function import NoiseStreams
 from keras_es.sources import Source
+from keras_es.sources.limited import LimitedSource
 from keras_es.sources.passes import BatchPass
+from keras_es.sources.scoring import Scoring
 from keras_es.strategies.base import NOISE_STREAM, PASS_STREAM, Estimate, Estimator, Outcome
 from keras_es.strategies.hybrid import loss_scaling
 from keras_es.strategies.hybrid.finder import HardPartFinder
@@ -54,6 +58,8 @@ class HybridEstimator(UnitGradientEstimator):
         self._problem = source.problem
         self.remarks = ["The loss has a derivative."]
         scoring = plan_probes(source)
+        if isinstance(source, LimitedSource):
+            scoring = _add_limit_probes(source, scoring)
         if scoring:
             self._problem = source.problem._replace(ends=scoring.ends, probes=scoring.probes)
             self.remarks = [str(scoring.remark)]
@@ -154,6 +160,7 @@ class HybridEstimator(UnitGradientEstimator):
         constant.state = state
         units = [ops.stop_gradient(end) for end in clean.scored]
         outputs = Outputs(clean.predictions, units, constant.predict_from, constant.scope)
+        outputs = outputs._replace(multipliers=read_multipliers(state))
         with constant.scope():
             return probes.run(clean.batch, outputs, clean.key, sigma)
 
@@ -171,7 +178,24 @@ class HybridEstimator(UnitGradientEstimator):
             harm=probed.harm,
             is_flat=ops.all(ops.stack([*are_zero, probed.harm.excess == 0])),
             logs={"probe_noise": probed.noise},
+            gradient_sizes=probed.gradient_sizes,
         )
+
+
+def _add_limit_probes(source: LimitedSource, scoring: Scoring | None) -> Scoring:
+    """`scoring` is the objective's, or None for a loss that has a derivative."""
+    objective = source.problem.objective
+    try:
+        if scoring and scoring.probes:
+            return source.add_limit_probes(scoring.probes)
+        with Scope():  # it raises where the penalties cannot be told apart
+            objective.total_without_penalties(source.batch, source.predictions)
+        return source.add_limit_probes(Derivative(objective))
+    except NotPerExample as reason:
+        raise ValueError(
+            "`Hybrid` weighs the limits against the objective at the last layer's units, and "
+            f"cannot here, since {reason}. Use `strategy='auto'`, which takes any limit."
+        ) from None
 
 
 def _linearize_loss(clean: BatchPass, probed: Probed) -> Tensor:
