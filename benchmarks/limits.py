@@ -13,7 +13,6 @@ the limit on the training set to within 0.01, in every seed.
 """
 
 import argparse
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -100,11 +99,12 @@ def tune_thresholds(task: Task, y: np.ndarray, probabilities: np.ndarray) -> np.
     else:
         pairs = [np.array([level, level]) for level in np.linspace(0.002, 0.998, 499)]
 
-    def rank(pair: np.ndarray) -> tuple[float, float]:
-        decisions = (probabilities > pair[groups, None]).astype("float32")
-        return -max(float(task.violation(y, decisions)), 0.0), float(task.objective(y, decisions))
+    def score(pair: Any) -> tuple[Any, Any]:
+        decisions = ops.cast(probabilities > ops.take(pair, groups)[:, None], "float32")
+        return ops.relu(task.violation(y, decisions)), task.objective(y, decisions)
 
-    return max(pairs, key=rank)
+    violations, objectives = ops.vectorized_map(score, ops.array(pairs, "float32"))
+    return pairs[np.lexsort([-np.asarray(objectives), np.asarray(violations)])[0]]
 
 
 def compare(task: Task, seed: int, args: argparse.Namespace) -> dict[str, list[float]]:
@@ -125,7 +125,8 @@ def compare(task: Task, seed: int, args: argparse.Namespace) -> dict[str, list[f
         return train(lambda network: keras_es.ESModel(network, args.strategy, **options), loss)
 
     def penalize(factor: float) -> Score:
-        return lambda y, p: task.objective(y, p) - factor * ops.relu(task.violation(y, p))
+        variable = keras.Variable(factor, trainable=False)  # so that all compile alike
+        return lambda y, p: task.objective(y, p) - variable * ops.relu(task.violation(y, p))
 
     predictions = {
         "limit, with the objective as fitness": train_es(
@@ -175,13 +176,12 @@ def main() -> None:
     parser.add_argument("--penalties", type=float, nargs="*", default=PENALTIES)
     parser.add_argument("--validation", action="store_true", help="leave the test rows unseen")
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", "All candidates")  # a large penalty may leave nothing to learn
     for name in args.tasks:
         if name == "nines":
             task = Task(load_nines(args.mnist), recall, AtLeast(precision, 0.95), epochs=12)
         else:
             task = Task(load_affairs(), accuracy, AtMost(gap, 0.03), epochs=30)
-        print(name)
+        print(name, flush=True)
         report(task, [compare(task, seed, args) for seed in range(args.seeds)])
 
 

@@ -21,10 +21,12 @@ _Weights: TypeAlias = list[np.ndarray]
 
 
 class _Trial(NamedTuple):
-    """Weights that meet all limits."""
+    """How some weights do on the training set."""
 
     weights: _Weights
-    objective: float  # on the training set, higher being better
+    logs: Logs
+    objective: float  # higher being better
+    meets_all: bool  # of the limits
 
 
 class LimitChecker:
@@ -49,54 +51,54 @@ class LimitChecker:
         return {limit.name: logs[limit.name] for limit in self._limits}
 
     def finish_fit(self) -> None:
-        """Moves weights that miss a limit as little as it takes to meet all; or else warns.
+        """Moves the network's weights to where the limits just hold; or warns that they do not.
 
-        It looks along three lines from the mean: to the latest weights that met the limits, to the
-        last step's, and away from those. The next step still goes on from the last step's.
+        It looks along lines from the mean: to the last step's weights, away from those, and to the
+        latest that met the limits. The next step still goes on from the last step's.
         """
-        logs = self._score_training_set()
-        if self._meets_all(logs):
-            return
-        start = _read(self._variables)
+        mean = self._score_network()
+        if mean.meets_all and not self._control["integral"].numpy().any():
+            return  # no limit holds the objective back
         trained = _read(self._average["trained"])
-        anchors = [_read(self._average["feasible"]), trained, _interpolate(start, trained, -1.0)]
-        final = start
+        anchors = [trained, _interpolate(mean.weights, trained, -1.0)]
+        if not mean.meets_all:
+            anchors.append(_read(self._average["feasible"]))
+        best = mean
         try:
-            trials = [trial for anchor in anchors if (trial := self._bisect(start, anchor))]
-            if trials:
-                final = max(trials, key=lambda trial: trial.objective).weights
+            trials = [mean, *(self._find_edge(mean, anchor) for anchor in anchors)]
+            meeting = [trial for trial in trials if trial.meets_all]
+            best = max(meeting, key=lambda trial: trial.objective, default=mean)
         finally:
-            _assign(self._variables, final)
-        if trials:
-            _assign(self._average["shown"], final)
-        else:
-            self._warn(logs)
+            _assign(self._variables, best.weights)
+        if best is not mean:
+            _assign(self._average["shown"], best.weights)
+        self._warn_of_misses(best.logs)
 
-    def _bisect(self, start: _Weights, anchor: _Weights) -> _Trial | None:
-        """A point on the line where the limits begin to hold. None if they fail at `anchor`."""
-        nearest = self._try_weights(anchor)
-        if nearest is None:
-            return None
-        missing_share = 0.0
-        meeting_share = 1.0
+    def _find_edge(self, start: _Trial, anchor: _Weights) -> _Trial:
+        """Bisects the line for a point where the limits just hold; `start` if it crosses none."""
+        end = self._try_weights(anchor)
+        if end.meets_all == start.meets_all:
+            return start
+        inside, outside = (start, end) if start.meets_all else (end, start)
         for _ in range(_BISECTIONS):
-            share = (missing_share + meeting_share) / 2
-            trial = self._try_weights(_interpolate(start, anchor, share))
-            if trial is None:
-                missing_share = share
+            middle = self._try_weights(_interpolate(inside.weights, outside.weights, 0.5))
+            if middle.meets_all:
+                inside = middle
             else:
-                meeting_share = share
-                nearest = trial
-        return nearest
+                outside = middle
+        return inside
 
-    def _try_weights(self, weights: _Weights) -> _Trial | None:
+    def _try_weights(self, weights: _Weights) -> _Trial:
         tensors = [ops.convert_to_tensor(weight) for weight in weights]
         _assign(self._variables, self._run.prepared_step.source.pure.constrain(tensors))
+        return self._score_network()
+
+    def _score_network(self) -> _Trial:
         logs = self._score_training_set()
         objective = logs["fitness"] if self._run.request.scorer else -logs["loss"]
-        if math.isnan(objective) or not self._meets_all(logs):
-            return None
-        return _Trial(_read(self._variables), objective)
+        if math.isnan(objective):
+            objective = -math.inf
+        return _Trial(_read(self._variables), logs, objective, self._meets_all(logs))
 
     def _score_training_set(self) -> Logs:
         assert self._run.data
@@ -110,7 +112,7 @@ class LimitChecker:
     def _meets_all(self, logs: Logs) -> bool:
         return all(limit.is_met(logs[limit.name]) for limit in self._limits)
 
-    def _warn(self, logs: Logs) -> None:
+    def _warn_of_misses(self, logs: Logs) -> None:
         for limit in self._limits:
             if not limit.is_met(logs[limit.name], _TOLERANCE):
                 warnings.warn(
