@@ -7,6 +7,8 @@ import keras
 
 from keras_es.core import Tensor, Tree
 from keras_es.fitness import AtLeast, AtMost, Limit, Minimize, NumPy
+from keras_es.objectives.metric_scorer import MetricScorer
+from keras_es.objectives.pooling import PooledScorer, is_ratio_of_counts
 from keras_es.objectives.scorers import FitnessObjective, look_up, measures_error, resolve
 
 
@@ -28,7 +30,10 @@ class LimitScorer(keras.metrics.Metric):
                 "`AtLeast` would keep an error high. Use `keras_es.fitness.AtMost`. "
                 f"Received: score={score!r}"
             )
-        self.scorer = resolve(score, settings.sign, "score")
+        scorer = resolve(score, settings.sign, "score")
+        if isinstance(scorer, MetricScorer) and is_ratio_of_counts(scorer.metric):
+            scorer = PooledScorer(scorer.metric, scorer.sign)
+        self.scorer = scorer
         self.objective = FitnessObjective(self.scorer)
 
     @property

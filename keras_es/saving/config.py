@@ -11,7 +11,17 @@ from keras.saving import deserialize_keras_object, serialize_keras_object
 from keras_es.backends import backend
 from keras_es.core import checks, compat
 from keras_es.core.checks import Settings, argument_names
-from keras_es.fitness import AtLeast, AtMost, BlackBox, Gym, Limit, Minimize, NumPy, OnWorkers, Rollout
+from keras_es.fitness import (
+    AtLeast,
+    AtMost,
+    BlackBox,
+    Gym,
+    Limit,
+    Minimize,
+    NumPy,
+    OnWorkers,
+    Rollout,
+)
 from keras_es.graph.config import alterations, apply_alterations, network_config
 from keras_es.saving.damage import damage_error, reading_entry, require_entries
 from keras_es.saving.upgrade import FORMAT_VERSION, upgrade_compile_config, upgrade_config

@@ -1,17 +1,20 @@
 """Scores from minibatches, in a run with limits."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from keras import ops
 
 from keras_es.core import Batch, Key, State, Tensor, Tree
+from keras_es.core.compat import overriding
 from keras_es.core.trees import zero_non_finite
 from keras_es.graph.ends import NoEnds
 from keras_es.objectives import NotPerExample, Objective
 from keras_es.objectives.base_scorer import Scorer
 from keras_es.objectives.failures import score_alone
 from keras_es.objectives.lagrangian import LagrangianProbes, read_multipliers
+from keras_es.objectives.pooling import PooledScorer
 from keras_es.objectives.probes import Probes
 from keras_es.sampling.candidates import Candidates, NoiseSpec, Scores
 from keras_es.sources import Choices, Compiled, Request, no_metrics
@@ -37,6 +40,7 @@ class LimitedSource(DataSource):
         self, compiled: Compiled, request: Request, choices: Choices, batch: Batch
     ) -> None:
         self._limits = request.limits
+        self._pooled = [scorer for scorer in request.scorers if isinstance(scorer, PooledScorer)]
         super().__init__(compiled, request, choices, batch)
         for limit in self._limits:
             with limit.naming_errors():
@@ -86,6 +90,22 @@ class LimitedSource(DataSource):
             multiplier = multipliers[index]
             compared = compared + ops.where(multiplier > 0, multiplier * limit_scores, 0.0)
         return LagrangianScores(scores._replace(compared=compared), ops.stack(sizes))
+
+    def first_counts(self) -> Tree:
+        """What the limits on ratios have counted before the first step."""
+        return [scorer.first_counts() for scorer in self._pooled]
+
+    def next_counts(self, counts: Tree, batch: Batch, predictions: Tree) -> Tree:
+        pairs = zip(self._pooled, counts, strict=True)
+        return [scorer.next_counts(earlier, batch, predictions) for scorer, earlier in pairs]
+
+    @contextlib.contextmanager
+    def pooling(self, counts: Tree) -> Iterator[None]:
+        """Within this block, the limits on ratios score a batch together with these counts."""
+        with contextlib.ExitStack() as stack:
+            for scorer, earlier in zip(self._pooled, counts, strict=True):
+                stack.enter_context(overriding(scorer, earlier_counts=earlier))
+            yield
 
     def measure_slacks(self, state: State, batch: Batch, predictions: Tree, key: Key) -> Tensor:
         """How far the predictions are within each limit on this batch, as (limits,)."""

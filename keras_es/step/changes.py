@@ -9,7 +9,7 @@ from keras_es.workers.solvers import refresh_solvers
 
 
 def traced_code(run: Run) -> list[object]:
-    """The fitness, the limits, and the swarm's reward and distance, except those that run in NumPy."""
+    """The fitness, the limits, and the swarm's reward and distance, unless they run in NumPy."""
     request = run.request
     code = []
     if request.scorer and request.scorer not in request.solvers:

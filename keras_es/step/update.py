@@ -35,8 +35,8 @@ class Step:
     """Making one settles all that `compile` has left open, eagerly and on a real batch.
 
     Between steps, the variables hold the network as its user should see it: sparse, and taking raw
-    observations. Within a step, the weights are dense, and take normalised observations. Under limits,
-    the variables hold a running mean of the weights that steps move.
+    observations. Within a step, the weights are dense, and take normalised observations. Under
+    limits, the variables hold a running mean of the weights that steps move.
 
     Attributes:
         source: Where the scores come from.
@@ -132,7 +132,8 @@ class Step:
         self, estimator: Estimator, state: State, batch: Batch, info: StepInfo
     ) -> tuple[State, Report]:
         # 1. The estimate, from a pass without noise and from the candidates around it.
-        clean, estimate = estimator.run(state, batch, info.key, info.sigma)
+        with self._pooling(state):
+            clean, estimate = estimator.run(state, batch, info.key, info.sigma)
         state = clean.state
         gradients = estimate.gradients
         extras = dict(estimate.extras)
@@ -166,14 +167,23 @@ class Step:
         report = _make_report(clean, estimate, guarded.is_finite)
         return guarded.state, report._replace(latest={**report.latest, **self.source.count(clean)})
 
+    def _pooling(self, state: State) -> contextlib.AbstractContextManager[None]:
+        if isinstance(self.source, LimitedSource):
+            return self.source.pooling(state.extras[LIMITS_ENTRY]["counts"])
+        return contextlib.nullcontext()
+
     def _learn_multipliers(
         self, clean: Pass, estimate: Estimate, batch: Batch, info: StepInfo
     ) -> Tree:
         assert isinstance(self.source, LimitedSource)
         state = clean.state
-        slacks = self.source.measure_slacks(state, batch, clean.result.behavior, info.key)
+        predictions = clean.result.behavior
+        with self._pooling(state):
+            slacks = self.source.measure_slacks(state, batch, predictions, info.key)
         rate = averaging.averaging_rate(state)
-        return update_multipliers(state.extras[LIMITS_ENTRY], slacks, estimate.gradient_sizes, rate)
+        entry = state.extras[LIMITS_ENTRY]
+        entry = update_multipliers(entry, slacks, estimate.gradient_sizes, rate)
+        return entry | {"counts": self.source.next_counts(entry["counts"], batch, predictions)}
 
     def _normalize_quantized(self, gradients: list[Tensor]) -> list[Tensor]:
         """Scales the gradients of weights that act in steps to a root mean square of 1.
@@ -207,8 +217,9 @@ class Step:
             if self._cut:
                 sparsity = restore("sparsity", {"dense": weights, "shown": weights})
                 state = state.with_extras(sparsity=sparsity)
-            if self._limits:
-                limits = restore(LIMITS_ENTRY, init_multipliers(len(self._limits)))
+            if isinstance(self.source, LimitedSource):
+                limits = init_multipliers(len(self._limits))
+                limits = restore(LIMITS_ENTRY, limits | {"counts": self.source.first_counts()})
                 average = restore(averaging.AVERAGE_ENTRY, averaging.init_average(weights))
                 state = state.with_extras(limits=limits, average=average)
             return state
