@@ -36,7 +36,7 @@ class LimitChecker:
         self._run = run
         self._evaluate = evaluate
         self._limits = run.request.limits
-        self._variables = run.prepared_step.variables.weights
+        self._network_weights = run.prepared_step.variables.weights
         self._control = run.extras_variables[LIMITS_ENTRY]
         self._average = run.extras_variables[AVERAGE_ENTRY]
 
@@ -47,7 +47,7 @@ class LimitChecker:
         offset = slacks - self._control["mean_slack"].numpy()
         self._control["offset"].assign(np.where(np.isfinite(offset), offset, 0.0))
         if self._meets_all(logs):
-            _assign(self._average["feasible"], _read(self._variables))
+            _assign(self._average["feasible"], _read(self._network_weights))
         return {limit.name: logs[limit.name] for limit in self._limits}
 
     def finish_fit(self) -> None:
@@ -69,7 +69,7 @@ class LimitChecker:
             meeting = [trial for trial in trials if trial.meets_all]
             best = max(meeting, key=lambda trial: trial.objective, default=mean)
         finally:
-            _assign(self._variables, best.weights)
+            _assign(self._network_weights, best.weights)
         if best is not mean:
             _assign(self._average["shown"], best.weights)
         self._warn_of_misses(best.logs)
@@ -90,7 +90,7 @@ class LimitChecker:
 
     def _try_weights(self, weights: _Weights) -> _Trial:
         tensors = [ops.convert_to_tensor(weight) for weight in weights]
-        _assign(self._variables, self._run.prepared_step.source.pure.constrain(tensors))
+        _assign(self._network_weights, self._run.prepared_step.source.pure.constrain(tensors))
         return self._score_network()
 
     def _score_network(self) -> _Trial:
@@ -98,7 +98,7 @@ class LimitChecker:
         objective = logs["fitness"] if self._run.request.scorer else -logs["loss"]
         if math.isnan(objective):
             objective = -math.inf
-        return _Trial(_read(self._variables), logs, objective, self._meets_all(logs))
+        return _Trial(_read(self._network_weights), logs, objective, self._meets_all(logs))
 
     def _score_training_set(self) -> Logs:
         assert self._run.data

@@ -121,7 +121,7 @@ class _Gatherer:
     """
 
     def __init__(self, score: LoggedScore, is_one_batch: bool) -> None:
-        self._name = score.name
+        self._key = score.name
         self._scorer: FunctionScorer = score.scorer
         self._sign = score.sign
         self._is_one_batch = is_one_batch
@@ -149,7 +149,7 @@ class _Gatherer:
         if len(batches) > 1:
             warnings.warn(
                 "The fitness scores a whole batch, but the batches differ in more than their "
-                f"number of rows and cannot be joined. So `{self._name}` is their mean, which "
+                f"number of rows and cannot be joined. So `{self._key}` is their mean, which "
                 "depends on the batch size. Pad all batches to one shape.",
                 stacklevel=2,
             )
