@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 import keras
 import numpy as np
 
-from keras_es.core import State, Tensor, Tree
+from keras_es.backends.paths import Paths
+from keras_es.core import State, Tensor, Tree, compat
 
 
 class GraphOperation(NamedTuple):
@@ -105,6 +106,14 @@ class Backend(Protocol):
         self, function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]
     ) -> Graph:
         """Trace `function(arguments)` without running it."""
+
+    def trace_paths(
+        self, function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tensor]
+    ) -> list[Paths]:
+        """Trace `function(arguments)`, and tell how the arguments reach each result."""
+
+    def eagerly(self) -> compat.Context:
+        """Within the block, operations run at once, even while a function is being traced."""
 
     def current_trace(self) -> object:
         """Return a token that is equal throughout one trace, and another in each of its loops."""

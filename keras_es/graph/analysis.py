@@ -120,7 +120,7 @@ class Analysis:
     def runs_outside_loops(self, layer: keras.Layer) -> bool:
         """Whether the layer's inputs all had values, which they lack in a traced loop."""
         inputs = keras.tree.flatten([call.x for call in self.tape.calls_of[layer]])
-        return all(_is_concrete(x) for x in inputs if ops.is_tensor(x))
+        return all(is_concrete(x) for x in inputs if ops.is_tensor(x))
 
     # Who reads a layer's output.
 
@@ -317,7 +317,7 @@ class Analysis:
         calls = self.tape.calls_of[rule.layer]
         if len(calls) != 1 or self._rnns_around[rule.layer] or isinstance(rule, CellRule):
             return False
-        return self._is_sole_reader(rule) and _is_concrete(calls[0].x)
+        return self._is_sole_reader(rule) and is_concrete(calls[0].x)
 
     def _describe_as_repeated(self, rule: LayerRule) -> LayerInfo | None:
         """None, unless the layer's calls are all outside loops, or all in one RNN's stock loop."""
@@ -326,7 +326,7 @@ class Analysis:
             return None
         calls = self.tape.calls_of[rule.layer]
         rnns = self._rnns_around[rule.layer]
-        if not rnns and all(_is_concrete(call.x) for call in calls):
+        if not rnns and all(is_concrete(call.x) for call in calls):
             return LayerInfo(rule, is_repeated=True)
         if len(rnns) == 1:
             (rnn,) = rnns
@@ -368,7 +368,7 @@ def _never_falls(activate: Callable[[Tensor], Tensor]) -> bool:
     return bool(np.all(np.diff(outputs, axis=0) > -1e-6))
 
 
-def _is_concrete(x: Tensor) -> bool:
+def is_concrete(x: Tensor) -> bool:
     """Whether the tensor has a value, and is not just a node of a trace."""
     # Neither backend lets a value out of a traced loop, and each says so in its own way.
     with contextlib.suppress(TypeError, NotImplementedError, ValueError):

@@ -125,7 +125,7 @@ class Tape:
         *args: Tree,
         **kwargs: Tree,
     ) -> Tree:
-        seeds = _read_seeds(operation)
+        seeds = read_seeds(operation)
         values = compat.get_stateless_scope().state_mapping
         values_before = dict(values)
         start = self._tick()
@@ -171,7 +171,7 @@ class Tape:
         return self.clock
 
 
-def _read_seeds(operation: keras.Operation) -> dict[int, Tensor]:
+def read_seeds(operation: keras.Operation) -> dict[int, Tensor]:
     """The current state of each of the operation's random generators, by the state's `id`."""
     states = [variable for variable in getattr(operation, "variables", ()) if is_seed(variable)]
     return {id(state): ops.convert_to_tensor(state.value) for state in states}

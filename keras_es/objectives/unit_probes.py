@@ -20,12 +20,10 @@ from keras_es.objectives.probes import (
 )
 from keras_es.sampling import noise
 from keras_es.sampling.adaptation import SigmaRule, harm_sums, judge_harm
-from keras_es.sampling.probing import orthogonal_signs, probe
+from keras_es.sampling.probing import MOST_PROBES, draw_size_factors, lay_out_probes, probe
 
-_MOST_PROBES = 64
 _MOST_SIZES = 16
 _MOST_NUMBERS = 2**22  # in the probes that are scored side by side
-_MEDIAN_SIZE_FACTOR = 2.5
 
 
 class UnitProbes(Probes):
@@ -45,8 +43,8 @@ class UnitProbes(Probes):
         unit_count = sum(_count_units(units) for units in outputs.units)
         self._sizes = 1
         if self._has_steps:
-            self._sizes = max(min(_MOST_PROBES // unit_count, _MOST_SIZES), 1)
-        self.pairs = min(self._sizes * unit_count, _MOST_PROBES)
+            self._sizes = max(min(MOST_PROBES // unit_count, _MOST_SIZES), 1)
+        self.pairs = min(self._sizes * unit_count, MOST_PROBES)
         numbers = 2 * self.pairs * int(batch.size) * unit_count
         is_vectorized = side_by_side and numbers <= _MOST_NUMBERS
         self._map = backend.vectorized_map if is_vectorized else backend.map_rows
@@ -61,9 +59,8 @@ class UnitProbes(Probes):
         if self._has_steps:
             size_key = noise.fold_in(key, FAR_STREAM)
             steps *= draw_size_factors(size_key, examples, self._sizes, steps.dtype)[..., None]
-        directions, signs = lay_out_probes(
-            noise.fold_in(key, NEAR_STREAM), examples, self._sizes * unit_count, steps.dtype
-        )
+        shape = (examples, self._sizes * unit_count)
+        directions, signs = lay_out_probes(noise.fold_in(key, NEAR_STREAM), shape, steps.dtype)
         steps *= ops.reshape(signs, (-1, self._sizes, unit_count))
 
         def move(direction: Tensor) -> list[Tensor]:
@@ -120,18 +117,3 @@ def _split(joined: Tensor, like: list[Tensor]) -> list[Tensor]:
         pieces.append(ops.reshape(joined[:, start:end], ops.shape(units)))
         start = end
     return pieces
-
-
-def draw_size_factors(key: Key, examples: Tensor, count: int, dtype: str) -> Tensor:
-    offsets = noise.uniform_each(noise.fold_in(key, ops.arange(examples, dtype="int")))
-    below = ops.arange(count, dtype="float32") + offsets[:, None]
-    above = ops.arange(count - 1, -1, -1, dtype="float32") + (1 - offsets[:, None])
-    return _MEDIAN_SIZE_FACTOR * ops.sqrt(ops.cast(below / above, dtype))
-
-
-def lay_out_probes(key: Key, examples: Tensor, units: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
-    if isinstance(units, int) and units <= _MOST_PROBES:
-        return ops.eye(units, dtype=dtype), ops.ones((1, units), dtype)
-    directions = orthogonal_signs(_MOST_PROBES, ops.arange(units, dtype="int"), dtype)
-    rows = noise.draw_row_signs(key, examples, units)
-    return directions, ops.cast(rows, dtype)

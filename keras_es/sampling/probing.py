@@ -1,13 +1,20 @@
 """Mirrored differences of scores, and the one way to probe units for each example's gradient."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from keras import ops
 from scipy.linalg import hadamard
 
-from keras_es.core import Tensor
+from keras_es.core import Key, Tensor
+from keras_es.sampling import noise
 from keras_es.sampling.failures import demote, find_successes
+
+MOST_PROBES = 64  # of one example's units
+# The median factor on a probe's size where the score jumps. Trained on accuracy for 500 steps, a
+# network with 32 hidden units gets 93% of digits right with such factors, and 66 to 88% without.
+_MEDIAN_SIZE_FACTOR = 2.5
 
 
 def mirrored_differences(
@@ -54,6 +61,36 @@ def orthogonal_signs(count: int, indices: Tensor, dtype: str) -> Tensor:
 def next_power_of_two(count: int) -> int:
     """The least power of two that is at least `count`. So many probes are exactly orthogonal."""
     return 1 << (count - 1).bit_length()
+
+
+class UnitProbeLayout(NamedTuple):
+    directions: Tensor  # (probes, units of an example)
+    signs: Tensor  # by which each example, and each position, multiplies them
+
+
+def lay_out_probes(key: Key, shape: Sequence[Tensor], dtype: str) -> UnitProbeLayout:
+    """For units of (examples, ...): a probe for each, if they are few, and else orthogonal ones."""
+    width = shape[-1]
+    if len(shape) == 2 and width <= MOST_PROBES:
+        return UnitProbeLayout(ops.eye(width, dtype=dtype), ops.ones((1, width), dtype))
+    units = ops.arange(math.prod(shape[1:]), dtype="int")
+    directions = orthogonal_signs(MOST_PROBES, units, dtype)
+    # Units that share a pattern of signs disturb each other. Random signs average that out.
+    signs = noise.draw_row_signs(key, math.prod(shape[:-1]), width)
+    return UnitProbeLayout(directions, ops.reshape(ops.cast(signs, dtype), shape))
+
+
+def draw_size_factors(key: Key, examples: Tensor, count: int, dtype: str) -> Tensor:
+    """Factors on each example's probes, as (examples, count), for a score that jumps.
+
+    Such a score, like accuracy, tells nothing of an example that is further from a jump than the
+    probes reach, and a whole class could be given up. So the factors have a long tail. An example's
+    factors come from `count` equally likely ranges, one from each.
+    """
+    offsets = noise.uniform_each(noise.fold_in(key, ops.arange(examples, dtype="int")))[:, None]
+    ranges = ops.arange(count, dtype="float32")
+    odds = (ranges + offsets) / ((count - 1 - ranges) + (1 - offsets))  # never a division by 0
+    return _MEDIAN_SIZE_FACTOR * ops.sqrt(ops.cast(odds, dtype))
 
 
 class ProbeResult(NamedTuple):

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_es.backends import derivatives
+from keras_es.backends import backend
 from keras_es.core import Key, Tensor, Tree, checks
 from keras_es.core.compat import Scope
 from keras_es.core.trees import zero_non_finite
@@ -231,7 +231,7 @@ class _Link:
         def read(variable: keras.Variable) -> Tensor:
             return made_up_variables.setdefault(id(variable), make_up(variable))
 
-        with derivatives.eagerly(), Scope(read), self._explaining_failure():
+        with backend.eagerly(), Scope(read), self._explaining_failure():
             arguments = keras.tree.map_structure(make_up, self._arguments)
             inputs = list_floats(arguments)
             like = inputs[self._input_index]

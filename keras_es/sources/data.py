@@ -47,7 +47,7 @@ class DataSource(Source):
         super().__init__(compiled, request, choices)
         pure = self.pure
         full_batch_size = int(batch.size)
-        if not request.scorer:  # a fitness may need a whole batch
+        if not (request.scorer or request.limits):  # their scores may need a whole batch
             batch = planning.choose_batch_to_analyse(compiled, pure, batch)
         self.batch = batch
         self.analysis = Analysis(pure, batch)

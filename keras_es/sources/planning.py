@@ -49,17 +49,24 @@ def is_large(network: keras.Model) -> bool:
 
 def choose_batch_to_analyse(compiled: Compiled, pure: PureNetwork, batch: Batch) -> Batch:
     """The analysis keeps every layer's output, so a large network gets only a few examples."""
-    leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
-    has_rows = all(trees.is_dense(leaf) and leaf.shape[:1] == (batch.size,) for leaf in leaves)
-    if not (is_large(pure.network) and has_rows):
+    if not is_large(pure.network):
         return batch
+    small_batch = try_few_examples(compiled, pure, batch)
+    return batch if small_batch is None else small_batch
+
+
+def try_few_examples(compiled: Compiled, pure: PureNetwork, batch: Batch) -> Batch | None:
+    """A few of the batch's examples; None if it has no rows, or the model does not take so few."""
+    leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
+    if not all(trees.is_dense(leaf) and leaf.shape[:1] == (batch.size,) for leaf in leaves):
+        return None
     examples = min(int(batch.size), _ANALYSED_EXAMPLES)
     small_batch = trees.take(batch, ops.arange(examples, dtype="int32"))
     # A layer or the loss may take only one size of batch. Any other error comes again on the whole.
     with contextlib.suppress(Exception), Scope():
         compiled.update_metrics(small_batch, pure.run(small_batch.x, {}))
         return small_batch
-    return batch
+    return None
 
 
 def prefers_xla(network: keras.Model, request: Request) -> bool:

@@ -1,14 +1,11 @@
 """Chooses the `WalkerLayout` of a swarm on data, by shapes and by trials on the first batch."""
 
-import contextlib
 import functools
 
-import keras
 from keras import ops
 
 from keras_es.backends import backend, descent
 from keras_es.core import State, Tensor, trees
-from keras_es.core.compat import Scope
 from keras_es.core.compat.stateless_optimizers import updating_in_scope
 from keras_es.objectives import NotPerExample
 from keras_es.objectives.batch_probes import BatchProbes
@@ -17,8 +14,6 @@ from keras_es.sources import planning
 from keras_es.sources.data import DataSource
 from keras_es.strategies.base import BuiltStrategy, Estimator
 from keras_es.swarm.layout import WalkerLayout
-
-_TRIAL_EXAMPLES = 3
 
 
 def plan_walkers(walkers: int, strategy: BuiltStrategy, blends: bool) -> WalkerLayout:
@@ -47,9 +42,11 @@ def _choose_batch_parts(walkers: int, strategy: BuiltStrategy, source: DataSourc
         parts = walkers * strategy.population.size // default_population
     else:  # the population is each walker's own
         parts = 1
-    if parts > 1 and _scores_examples_apart(source) and _takes_smaller_batches(source):
-        return parts
-    return 1
+    if parts <= 1 or not _scores_examples_apart(source):
+        return 1
+    if planning.try_few_examples(source.compiled, source.pure, source.batch) is None:
+        return 1
+    return parts
 
 
 def _scores_examples_apart(source: DataSource) -> bool:
@@ -59,19 +56,6 @@ def _scores_examples_apart(source: DataSource) -> bool:
     except NotPerExample:
         return False
     return not isinstance(scoring.probes, BatchProbes)
-
-
-def _takes_smaller_batches(source: DataSource) -> bool:
-    """Whether the batch is a stack of examples, and the network and the loss take a few of them."""
-    batch = source.batch
-    leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
-    if not all(trees.is_dense(leaf) and leaf.shape[:1] == (batch.size,) for leaf in leaves):
-        return False
-    few = trees.take(batch, ops.arange(min(batch.size, _TRIAL_EXAMPLES), dtype="int32"))
-    with contextlib.suppress(Exception), Scope():
-        source.compiled.update_metrics(few, source.pure.run(few.x, {}))
-        return True
-    return False
 
 
 def _choose_group_size(walkers: int, strategy: BuiltStrategy, source: DataSource) -> int:

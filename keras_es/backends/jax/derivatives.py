@@ -1,4 +1,4 @@
-"""The functions of `interface.Backend` that look for derivatives, on JAX."""
+"""`trace_paths` of `interface.Backend`, on JAX."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,17 +7,13 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from keras_es.backends.paths import Edge, Paths, edge_of_body, follow_paths
-from keras_es.core import Tensor, compat
+from keras_es.core import Tensor
 
 _CALLBACKS = frozenset({"pure_callback", "io_callback"})
 # These have a derivative of zero, or none.
 _FLAT = frozenset({"sign", "round", "floor", "ceil", *_CALLBACKS})
 # These have a derivative that someone wrote, whatever their bodies do.
 _CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
-
-
-def eagerly() -> compat.Context:
-    return jax.core.eval_context()
 
 
 def trace_paths(

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from keras_es.backends.interface import Graph, GraphOperation
+from keras_es.backends.jax import derivatives
 from keras_es.core import State, Tensor, Tree, compat
 
 # Without XLA, JAX runs one operation at a time.
@@ -131,6 +132,13 @@ def trace(function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tens
 
 def _list_ids(values: Iterable[object]) -> list[int]:
     return [id(value) for value in values]
+
+
+trace_paths = derivatives.trace_paths
+
+
+def eagerly() -> compat.Context:
+    return jax.core.eval_context()
 
 
 def current_trace() -> object:

@@ -1,4 +1,4 @@
-"""The functions of `interface.Backend` that look for derivatives, on TensorFlow."""
+"""`trace_paths` of `interface.Backend`, on TensorFlow."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,7 +7,6 @@ import tensorflow as tf
 from keras_es.backends.paths import Edge, Paths, edge_of_body, follow_paths
 from keras_es.backends.tensorflow.tracing import make_tf_function
 from keras_es.core import Tensor, compat
-from keras_es.core.compat.tensorflow_graphs import has_tf_gradient, tf_bodies_of
 
 # The results of these do not depend on the values of their inputs, or are not meant to.
 _STOPPING = frozenset({"StopGradient", "Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
@@ -15,10 +14,6 @@ _STOPPING = frozenset({"StopGradient", "Shape", "ShapeN", "Size", "Rank", "Zeros
 _FLAT = frozenset({"Sign", "Round", "Rint", "Floor", "Ceil", "FloorDiv"})
 # `tf.py_function` has a derivative only as far as the Python code keeps to tensors.
 _PYTHON_CALL = "EagerPyFunc"
-
-
-def eagerly() -> compat.Context:
-    return tf.init_scope()
 
 
 def trace_paths(
@@ -45,12 +40,12 @@ def _list_edges(operation: tf.Operation) -> Iterator[Edge]:
         inputs = [x for x, passed_on in pairs if not passed_on.consumers()]
     reads = [x.name for x in inputs]
 
-    bodies = tf_bodies_of(operation)
+    bodies = compat.tf_bodies_of(operation)
     inner_paths = []
     for body in bodies:
         inner_paths += _follow_graph(body, body.inputs)
     takes_floats = any(x.dtype.is_floating for x in inputs)
-    is_flat = takes_floats and (operation.type in _FLAT or not has_tf_gradient(operation))
+    is_flat = takes_floats and (operation.type in _FLAT or not compat.has_tf_gradient(operation))
 
     for result in operation.outputs:
         is_discrete = result.dtype.is_integer or result.dtype.is_bool

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_es.backends.interface import Graph, GraphOperation
+from keras_es.backends.tensorflow import derivatives
 from keras_es.backends.tensorflow.tracing import ConcreteFunction, make_tf_function
 from keras_es.backends.tensorflow.vectorizing import (
     HOST_CALL_NAME,
@@ -205,6 +206,13 @@ def trace(function: Callable[[list[Tensor]], list[Tensor]], arguments: list[Tens
     inputs = [x.op.name for x in graph.inputs[: len(arguments)]]  # captured tensors follow these
     outputs = [x.op.name for x in graph.outputs]
     return Graph(inputs, operations, outputs)
+
+
+trace_paths = derivatives.trace_paths
+
+
+def eagerly() -> compat.Context:
+    return tf.init_scope()
 
 
 def current_trace() -> object:

@@ -65,7 +65,9 @@ from keras_es.core.compat.saving import (
 from keras_es.core.compat.tensorflow_patches import (
     call_tf_function,
     converting_tf_operations,
+    has_tf_gradient,
     sharing_tf_constants,
+    tf_bodies_of,
     without_tf_strategy,
 )
 from keras_es.core.compat.trainer import (
@@ -132,6 +134,7 @@ __all__ = [
     "get_stateless_scope",
     "has_compiled_metrics",
     "has_stepped",
+    "has_tf_gradient",
     "is_binary_or_sparse_categorical",
     "is_quantized",
     "is_seed",
@@ -167,6 +170,7 @@ __all__ = [
     "supports_xla",
     "take_tf_strategy",
     "taking_tf_optionals",
+    "tf_bodies_of",
     "train_validation_split",
     "unquantized",
     "updated_weights",

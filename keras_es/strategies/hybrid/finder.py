@@ -13,11 +13,11 @@ import numpy as np
 from keras import ops
 
 from keras_es import layers
-from keras_es.backends import backend, derivatives
+from keras_es.backends import backend
 from keras_es.backends.paths import Paths, join_paths
 from keras_es.core import Batch, Tensor, Tree, compat, trees
 from keras_es.core.compat import Scope
-from keras_es.graph.analysis import _is_concrete as is_concrete
+from keras_es.graph.analysis import is_concrete
 from keras_es.graph.network import PureNetwork
 from keras_es.graph.tape import Call, Tape
 from keras_es.graph.trials import Trials, draw_weights
@@ -116,7 +116,7 @@ class HardPartFinder:
             return tensors
 
         weights, buffers = backend.read((self._pure.weights, self._pure.buffers))
-        paths = iter(derivatives.trace_paths(list_tensors, weights))
+        paths = iter(backend.trace_paths(list_tensors, weights))
         looped = {call.operation for call in traced_calls if call.is_looped}
         for call in traced_calls:
             # No value can leave a loop, so all within one is taken to depend on the weights.
@@ -188,7 +188,7 @@ class HardPartFinder:
                     integers.append(tensor)
             return floats + integers
 
-        paths = derivatives.trace_paths(list_sinks, list_floats(recorded.values))
+        paths = backend.trace_paths(list_sinks, list_floats(recorded.values))
         moved = self._list_moved_sources(recorded)
         taking_choices = set()
         for operation, to_integers in zip(takers, paths[len(sinks) :], strict=True):

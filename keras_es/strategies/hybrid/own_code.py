@@ -25,7 +25,7 @@ from keras import ops
 
 from keras_es.core import Tensor, Tree, compat
 from keras_es.core.compat import Scope, overriding
-from keras_es.graph.tape import _read_seeds as read_seeds
+from keras_es.graph.tape import read_seeds
 from keras_es.smoothing.floats import list_floats, replace_floats
 from keras_es.smoothing.function import NoiseStreams
 from keras_es.smoothing.jacobian import Probing, add_probed_gradient

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import keras
 
-from keras_es.backends import backend, derivatives
+from keras_es.backends import backend
 from keras_es.backends.paths import Paths, join_paths
 from keras_es.core import Batch, Tensor, Tree
 from keras_es.objectives import NotPerExample
@@ -35,7 +35,7 @@ def trace_reach(problem: Problem, batch: Batch, hard_parts: HardParts) -> Reach:
                 return [*units, *scope.losses]
             return [_score(problem, batch, predictions), *scope.losses]
 
-    paths = join_paths(derivatives.trace_paths(list_targets, weights))
+    paths = join_paths(backend.trace_paths(list_targets, weights))
     return Reach(paths, streams.served)
 
 

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_es.backends import backend, derivatives
+from keras_es.backends import backend
 from keras_es.core import Tensor, Tree
 from keras_es.graph.ends import NoEnds
 from keras_es.graph.trials import Trials
@@ -52,7 +52,7 @@ def _has_derivative(source: DataSource, objective: Objective) -> bool:
             predictions = keras.tree.pack_sequence_as(source.predictions, leaves)
             return ops.cast(objective.total(source.batch, predictions), "float32")
 
-    (paths,) = derivatives.trace_paths(lambda leaves: [score(leaves)], leaves)
+    (paths,) = backend.trace_paths(lambda leaves: [score(leaves)], leaves)
     if not all(is_float_tensor(leaves[index]) for index in paths.connected):
         return False  # it scores a choice that the network has made
     if not paths.stepped:

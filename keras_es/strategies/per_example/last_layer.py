@@ -6,9 +6,7 @@ result is still far less noisy than a hidden layer's. `Feedback` carries it to t
 """
 
 import functools
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from keras import ops
 
@@ -17,22 +15,13 @@ from keras_es.core import Key, Tensor, Tree
 from keras_es.graph.network import merge_calls
 from keras_es.graph.records import LayerRecord, Reach
 from keras_es.sampling import noise, scales
-from keras_es.sampling.probing import orthogonal_signs, probe
+from keras_es.sampling.probing import draw_size_factors, lay_out_probes, probe
 from keras_es.sources.passes import ExampleScores
 from keras_es.strategies.per_example.method import GradientMethod, StepResult
 
-_MOST_PROBES = 64  # of one layer
-# The median factor on a probe's size where the score jumps. Trained on accuracy for 500 steps, a
-# network with 32 hidden units gets 93% of digits right with such factors, and 66 to 88% without.
-_MEDIAN_SIZE_FACTOR = 2.5
 # Streams of the step's key. The lower numbers belong to the pairs.
 _PROBE_STREAM = 2**31 - 1
 _SIZE_STREAM = 2**31 - 2
-
-
-class _Probes(NamedTuple):
-    directions: Tensor  # (probes, units of an example)
-    signs: Tensor  # by which each example, and each position, multiplies them
 
 
 class LastLayers(GradientMethod):
@@ -85,8 +74,10 @@ class LastLayers(GradientMethod):
         )
         size = self._sigma * ops.cast(scales.of_units(record.measure_extent()), self._sigma.dtype)
         shape = ops.shape(record.z)
-        size *= ops.where(score_has_jumps, self._draw_size_factors(shape, size.dtype), 1.0)
-        directions, signs = self._lay_out_probes(record, size.dtype)
+        factors = draw_size_factors(noise.fold_in(self._key, _SIZE_STREAM), shape[0], 1, size.dtype)
+        size *= ops.where(score_has_jumps, ops.reshape(factors, (-1,) + (1,) * len(shape[1:])), 1.0)
+        probe_key = noise.fold_in(self._key, _PROBE_STREAM)
+        directions, signs = lay_out_probes(probe_key, shape, size.dtype)
 
         def score_examples(direction: Tensor) -> Tensor:
             movement = size * ops.reshape(direction, shape[1:]) * signs
@@ -97,27 +88,3 @@ class LastLayers(GradientMethod):
         probed = probe(score_all, directions, self._examples.clean_scores, self._is_silent)
         score_gradients = ops.reshape(probed.gradients, shape) * signs / size
         return score_gradients / -ops.cast(shape[0], score_gradients.dtype)
-
-    def _draw_size_factors(self, shape: Sequence[Tensor], dtype: str) -> Tensor:
-        """A factor on each example's probes, as (examples, 1, ...), for a score that jumps.
-
-        Such a score, like accuracy, tells nothing of an example that is further from a jump than
-        the probes reach, and a whole class could be given up. So the factors have a long tail.
-        """
-        key = noise.fold_in(self._key, _SIZE_STREAM)
-        uniform = noise.uniform_each(noise.fold_in(key, ops.arange(shape[0], dtype="int")))
-        odds = ops.cast(uniform / (1 - uniform), dtype)
-        return ops.expand_dims(_MEDIAN_SIZE_FACTOR * ops.sqrt(odds), tuple(range(1, len(shape))))
-
-    def _lay_out_probes(self, record: LayerRecord, dtype: str) -> _Probes:
-        """One probe for each unit, if they are few. Otherwise orthogonal probes of all units."""
-        shape = ops.shape(record.z)
-        width = record.z.shape[-1]
-        if len(shape) == 2 and width <= _MOST_PROBES:
-            return _Probes(ops.eye(width, dtype=dtype), ops.ones((1,), dtype))
-        units = ops.arange(math.prod(shape[1:]), dtype="int")
-        directions = orthogonal_signs(_MOST_PROBES, units, dtype)
-        # Units that share a pattern of signs disturb each other. Random signs average that out.
-        key = noise.fold_in(self._key, _PROBE_STREAM)
-        signs = noise.draw_row_signs(key, math.prod(shape[:-1]), width)
-        return _Probes(directions, ops.reshape(ops.cast(signs, dtype), shape))
