@@ -30,6 +30,7 @@ SLOW = (
     "simulation/test_layers.py",
     "simulation/test_normalization.py",
     "simulation/test_workers.py",
+    "strategies/test_hybrid.py::test_the_layer_before",
     "strategies/test_layerwise.py",
     "strategies/test_local_heads.py",
     "strategies/test_feedback.py",
@@ -64,6 +65,9 @@ LONGEST_FIRST = (
     "objectives/test_fitness.py",
     "test_model.py",
     "test_layers.py",
+    "simulation/test_rollout.py",
+    "test_limits.py",
+    "strategies/test_hybrid.py",
 )
 
 # The next three lists give the marker `once`, which `make test-jax` leaves out. Where several name
@@ -85,6 +89,8 @@ NOT_ON_JAX = (
     # These do run a step, but ask how well a method learns, which is the same mathematics on both
     # backends. On JAX, other tests of the same file or strategy run that step.
     "examples/test_others.py::test_feature_selection",
+    "examples/test_paths.py",
+    "test_limits.py::test_precision_holds",
     "examples/test_others.py::test_gym_policy_records_a_gif",
     "examples/test_others.py::test_gym_policy_stops_at_its_goal",
     "objectives/test_shares.py::test_a_huge_offset",
@@ -192,6 +198,11 @@ ONE_CASE_ON_JAX = (
     "strategies/test_feedback.py",
     "test_docs.py",
     "test_frozen.py",
+    "test_limits.py",
+    "simulation/test_rollout.py",
+    "strategies/test_cma_es.py",
+    "strategies/test_hybrid.py::test_a_probed_score",
+    "strategies/test_hybrid.py::test_mixed_precision",
     "test_interrupts.py",
     "test_stateful.py",
 )

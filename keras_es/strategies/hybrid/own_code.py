@@ -62,7 +62,9 @@ class Values(NamedTuple):
 
 class Sink(NamedTuple):
     call: int  # the number of inner calls that have ended before it
-    index: int  # among the floating-point tensors of the next call's arguments, or of the results
+    position: (
+        int  # among the floating-point tensors of the next call's arguments, or of the results
+    )
 
 
 class HardPart(NamedTuple):
@@ -138,7 +140,7 @@ class OwnCode:
         def function(x: Tensor) -> Tensor:
             sources = [*constants[:source], x, *constants[source + 1 :]]
             reached = self.replay(replace_floats(values, sources), seeds, sink.call)
-            return list_floats(reached[sink.call])[sink.index]
+            return list_floats(reached[sink.call])[sink.position]
 
         return function
 
@@ -193,7 +195,8 @@ class HardCode(NamedTuple):
             values.results.append(call(*inner_args, **inner_kwargs))
             return self._stop_flat_sources(values.results[-1], first_source)
 
-        results = self.code.run(*self._stop_flat_sources(values.arguments, 0), run_inner)
+        args, kwargs = self._stop_flat_sources(values.arguments, 0)
+        results = self.code.run(args, kwargs, run_inner)
         if len(values.results) != self.inner_calls:
             raise ValueError(
                 f"`Hybrid` found hard parts in {self.code.operation.name!r} when it called other "
@@ -214,9 +217,11 @@ class HardCode(NamedTuple):
         for part in parts:
             function = self.code.link(values, seeds, part.source, part.sink)
             source = sources[part.source]
-            sink = sinks[part.sink.index]
+            sink = sinks[part.sink.position]
             key = streams.next_key()
-            sinks[part.sink.index] = add_probed_gradient(function, source, sink, part.probing, key)
+            sinks[part.sink.position] = add_probed_gradient(
+                function, source, sink, part.probing, key
+            )
         return replace_floats(tree, sinks)
 
     def _stop_flat_sources(self, tree: Tree, first_source: int) -> Tree:
