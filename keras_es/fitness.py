@@ -1,4 +1,4 @@
-"""Wrappers for the `fitness` and the limits of an `ESModel`. They only hold what they are given."""
+"""Simulators, scores in NumPy and limits, for the `fitness` and `subject_to` of an `ESModel`."""
 
 import dataclasses
 import math
@@ -40,11 +40,13 @@ class OnWorkers:
 class NumPy(OnWorkers):
     """A fitness written in plain Python, such as a solver's plan or a scikit-learn score.
 
-    If it gives a value for each example, `PerExampleES` and `Layerwise` perturb the network's
-    last units to find each example's gradient. So a step solves each example `probes + 1` times,
-    whatever the population, and all of those rows go to the function in one call. Under the other
-    strategies, the function scores every candidate. So it does for a network with fewer weights
-    than an example has outputs, whose default population is then `probes`.
+    If it gives a value for each example, `PerExampleES`, `Hybrid` and `Layerwise` find each
+    example's gradient by moving the network's last units. A step then scores each example
+    `probes + 1` times, whatever the population, and the function gets all those rows in one call.
+
+    Under a strategy such as `OpenES`, the function scores every candidate instead. It also does so
+    under the default, with a population of `probes`, if the network has fewer weights than one
+    example has outputs.
 
     ```python
     def profit(prices, predicted):

@@ -45,7 +45,7 @@ def _network_property(name: str) -> property:
 
 @keras.saving.register_keras_serializable("keras_es")
 class ESModel(Trainer):
-    """Trains a Keras model in place, from forward passes alone.
+    """Trains a Keras model in place, by default from forward passes alone.
 
     Compile it and fit it as you would the network itself:
 
@@ -58,9 +58,12 @@ class ESModel(Trainer):
 
     Args:
         network: Any `keras.Model`.
-        strategy: An object from `keras_es.strategies`, one of your own, or a name such as
-            `"layerwise"`. Defaults to `"auto"`: `PerExampleES` wherever examples can be credited
-            apart, else `OpenES`.
+        strategy: An object from `keras_es.strategies`, one of your own, or a name. Defaults to
+            `"auto"`, which takes no derivative: it is `PerExampleES` wherever each example can
+            have a score of its own, and else `OpenES`. If only a part of the network or only the
+            score lacks a derivative, try `"hybrid"` first. The other names are `"per_example_es"`,
+            `"open_es"`, `"layerwise"`, `"local_heads"`, `"pgpe"`, `"snes"`, `"sep_cma"`,
+            `"cma_es"`, `"ars"`, `"random_walk"` and `"noisy_backprop"`.
         fitness: A score to maximise in place of the loss: a `keras.ops` function
             `(y_true, y_pred)`, a Keras metric or its name, or a wrapper from `keras_es.fitness`.
             Defaults to `None`, which minimises the compiled loss.
@@ -71,8 +74,9 @@ class ESModel(Trainer):
         sparsity: A `Sparsity`, to keep a fraction of the weights at zero. Defaults to `None`.
         seed: The integer that all noise comes from. Defaults to `None`, which follows
             `keras.utils.set_random_seed`.
-        memory_budget: The bytes that a step on data may hold on one device. Chunks are sized to
-            fit, and a run that cannot is refused before its first step. Defaults to `None`.
+        memory_budget: The bytes that a step on data may hold on one device. Fewer candidates are
+            scored at once to stay within it, and a run that still does not fit is refused before
+            its first step. Defaults to `None`.
         name: The model's name.
     """
 
@@ -216,7 +220,11 @@ class ESModel(Trainer):
         return call_network(self.network, inputs, training)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """As `keras.Model.compile`. `jit_compile="auto"` uses XLA if that repays its wait."""
+        """As `keras.Model.compile`.
+
+        On TensorFlow, `jit_compile="auto"` leaves XLA out where it would be slower, as in a run
+        that is too short to repay the time for compiling.
+        """
         given = inspect.signature(super().compile).bind(*args, **kwargs).arguments
         if not self.strategy._uses_optimizer:
             given["optimizer"] = "sgd"  # Keras's trainer needs one, and this one has no slots

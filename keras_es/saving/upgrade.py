@@ -3,11 +3,11 @@
 Keras hands a model's file over in three parts, and each goes from its format through every later
 one. An entry that is None afterwards is one that the old file cannot tell.
 
-Format 1: of 765b2cd, and with more entries of 4fd658f. A policy's network takes normalised
-    observations, and their statistics stand beside it.
-Format 2: of 69cb5a3. The statistics are folded into the network. A default sigma or population is
-    saved as its number and a flag.
-Format 3: such a default is None. Chains have no format 3.
+Format 1: of version 0.1.0 at 765b2cd, and with more entries at 4fd658f. A policy's network takes
+    normalised observations, and their statistics stand beside it.
+Format 2: of version 0.1.0 at 69cb5a3. The statistics are folded into the network. A default sigma
+    or population is saved as its number and a flag.
+Format 3: of version 0.2.0. Such a default is None. Chains have no format 3.
 """
 
 import dataclasses

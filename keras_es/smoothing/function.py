@@ -90,11 +90,11 @@ def smoothed(
     Args:
         fn: A function in `keras.ops`. Each floating-point tensor among its arguments gets a
             gradient, and any tensor that it needs must be among them.
-        width: How far a probe moves an argument, over that argument's standard deviation. A
-            variable, such as a kernel, is moved four times as far. Probes that change next to
-            nothing grow until they do. Defaults to `0.5`.
-        pairs: The most mirrored pairs of probes. One serves a function that acts on each unit
-            alone. Defaults to `8`.
+        width: How far a probe moves an argument, relative to that argument's standard deviation.
+            A variable, such as a kernel, is moved further, and probes that hardly change the result
+            are widened until they do. Defaults to `0.5`.
+        pairs: The most mirrored pairs of probes. A function that acts on each unit alone needs
+            only one. Defaults to `8`.
 
     Returns:
         A function with the arguments and the results of `fn`. It can be saved as a layer's

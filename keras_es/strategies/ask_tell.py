@@ -66,7 +66,7 @@ class Strategy(BaseStrategy):
     Args:
         population_size: The number of candidates in a step. Defaults to `128`.
         chunk_size: The most candidates that are scored at once. It changes the result by rounding
-            only. Defaults to `None`, a fixed rule on the network and the batch.
+            only. Defaults to `None`: it follows from the sizes of the network and the batch.
         sigma: The size of the noise on each weight: a number, or a Keras `LearningRateSchedule`
             over steps. Defaults to `None`: it starts at 0.02, and is adapted to the scores.
     """

@@ -34,13 +34,13 @@ class OpenES(Strategy):
         shaping: `"centered_rank"` (the default), `"z_score"`, `"centered_rank_z_score"` for both
             in turn, `"clipped_z_score"`, which limits the effect of far worse scores, or
             `None` for the raw scores less their mean.
-        noise_rank: If set, the noise on Dense kernels has this rank, which is much faster for
-            wide layers. Defaults to `None`, full rank.
+        noise_rank: If set, the noise on Dense kernels has this rank. On wide layers, that makes a
+            step cheaper and its estimate noisier. Defaults to `None`, full rank.
         weight_penalty: Each candidate's score is lowered by this times the mean square of its
             weights, before shaping. Defaults to `0.0`.
         distribution: `"rademacher"` (the default: +1 or -1) or `"gaussian"`.
         chunk_size: The most candidates that are scored at once. It changes the result by rounding
-            only. Defaults to `None`, a fixed rule on the network and the batch.
+            only. Defaults to `None`: it follows from the sizes of the network and the batch.
     """
 
     mirrored: bool = True

@@ -16,7 +16,7 @@ from keras_es.strategies.population import Population, Sampling
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SepCMA(Strategy):
-    """CMA-ES with a diagonal covariance C, so that its time and memory are linear in the weights.
+    """CMA-ES with a diagonal covariance C (Ros and Hansen 2008), for more weights than `CMAES`.
 
     Candidates are `theta + sigma * y_k`, with `y_k` drawn from `N(0, C)`. The better half get
     weights `w_k` that fall with the logarithm of their rank, and the estimate is

@@ -18,12 +18,15 @@ _MOST_STEPS = 1_000_000_000
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Swarm(Settings):
-    """Trains several whole networks, which clone better ones by the fractal rule.
+    """Trains several copies of the network, called walkers, which now and then clone better ones.
 
-    Every walker moves by the model's strategy, with a sigma and a learning rate of its own. Now and
-    then each picks another at random, and may become a clone of it if that one has the higher
-    virtual reward: its reward times its distance from others, both rescaled. That is the fractal
-    rule. `model.network` holds one more walker, the elite, which takes no steps of its own.
+    Every walker moves by the model's strategy, with a sigma and a learning rate of its own. At each
+    cloning it picks another at random, and may become a clone of it if that one has the higher
+    virtual reward: its reward times its distance from others, both rescaled. That is the rule of
+    FractalAI. The result is in `model.network`, and is called the elite.
+
+    The walkers divide the default population of `PerExampleES` among them. Where that is too small
+    to divide, or the strategy has none, walkers that blend divide the batch.
 
     ```python
     swarm = keras_es.Swarm(walkers=4, learning_rate_range=(1e-4, 1e-1))
@@ -42,8 +45,8 @@ class Swarm(Settings):
             to clone by reward alone. Defaults to `"auto"`: predictions on data, and behaviour or
             else weights on a simulator.
         reward: What walkers are compared by: anything that `fitness=` takes. A walker whose reward
-            is NaN or infinite on every example is dead. Defaults to `None`: the objective of the
-            moves.
+            is NaN or infinite on every example always clones. Defaults to `None`: the model's
+            fitness, or else its loss.
         reward_batches: A reward is a running mean over about this many minibatches, at most a
             billion. Defaults to `1`.
         memory: How many past walkers are remembered, at most 100,000. A walker that is far from
@@ -54,10 +57,11 @@ class Swarm(Settings):
         learning_rate_range: The same, for the optimizer's learning rate. Defaults to `None`.
         jitter: The largest factor by which a clone's sigma and learning rate differ from its
             source's. Defaults to `1.5`.
-        cloning: Under `"blend"`, related walkers take their mean at each cloning, and the elite is
-            a running mean of them. Under `"copy"`, the rule as published, a clone only copies its
-            source, and the elite is the best walker so far. Defaults to `"auto"`: `"blend"`, but
-            under `RandomWalk` or with `clone_every=None`.
+        cloning: Under `"blend"`, the walkers also take their mean weights at each cloning, if that
+            mean scores no worse than they do, and the elite is a running mean of them. Under
+            `"copy"`, the rule as published, a clone only copies its source, and the elite is the
+            best walker so far. Defaults to `"auto"`: `"copy"` with `clone_every=None`, `RandomWalk`
+            or a strategy that sizes its own steps, such as `CMAES`, and else `"blend"`.
     """
 
     walkers: int = 8

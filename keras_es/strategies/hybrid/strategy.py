@@ -17,11 +17,15 @@ from keras_es.strategies.hybrid.estimator import HybridEstimator
 class Hybrid(BaseStrategy):
     """Backprop, with seeded noise across the parts that have no derivative.
 
-    The first batch shows which parts those are: an activation such as sign, a `Lambda`, the code of
-    your own layer or model, an operation of a functional model, or a `layers.NumPy`. Each gets its
-    gradient from mirrored probes of its inputs or weights. A gradient that you wrote is kept. A
-    fitness, or a loss that changes in steps, is probed at the last layer's units.
-    `model.summary()` lists what was found.
+    Try it first when only a part of the network, or only the score, lacks a derivative. Unlike the
+    default strategy, it uses automatic differentiation. It cannot train on a simulator.
+
+    The first batch shows where those hard parts are. One may be an activation such as sign, a
+    `Lambda`, the code of your own layer or model, an operation of a functional model, or a
+    `layers.NumPy`. Each gets its gradient from probes: it is run again with noise added to its
+    inputs or weights, and with that noise subtracted. A gradient that you wrote is kept. A fitness,
+    or a loss that changes in steps, is probed at the last layer's units. `model.summary()` lists
+    what was found.
 
     ```python
     signs = keras.Sequential([keras.layers.Dense(16, keras.ops.sign), keras.layers.Dense(3)])
@@ -31,14 +35,14 @@ class Hybrid(BaseStrategy):
     ```
 
     Args:
-        sigma: How far the probes of a score move the last layer's units, over their spread: a
-            number, or a Keras `LearningRateSchedule` over steps. Defaults to `None`: it starts at
+        sigma: How far the probes of a score move the last layer's units, relative to their spread:
+            a number, or a Keras `LearningRateSchedule` over steps. Defaults to `None`: it starts at
             0.3, and is adapted to the scores.
-        width: How far the probes of a hard part move its input, over that input's standard
-            deviation. Weights are moved four times as far. Probes that change next to nothing grow
-            until they do. Defaults to `0.5`.
-        pairs: The most mirrored pairs of probes for a hard part. One serves a part that acts on
-            each unit alone. Defaults to `8`.
+        width: How far the probes of a hard part move its input, relative to that input's standard
+            deviation. Weights are moved further, and probes that hardly change the output are
+            widened until they do. Defaults to `0.5`.
+        pairs: The most mirrored pairs of probes for a hard part. A part that acts on each unit
+            alone needs only one. Defaults to `8`.
         decorrelate: Whether each layer's gradient is preconditioned, as under `PerExampleES`.
             Defaults to `True`.
     """

@@ -17,7 +17,10 @@ _MAX_PROBES = 2**12
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layerwise(BaseStrategy):
-    """A strategy for small networks. It perturbs one layer at a time, and has no population.
+    """Puts noise on one layer at a time. It takes no derivative, and has no population.
+
+    It is an alternative to the default, `PerExampleES`, with no known job on which it is clearly
+    ahead.
 
     A probe perturbs one layer, differently for each example, and reruns only what follows it. A
     stage is a group of consecutive layers that are probed together. Take P mirrored probes
@@ -40,14 +43,12 @@ class Layerwise(BaseStrategy):
     ```
 
     Args:
-        probes: The number of mirrored probes in each stage. Defaults to `None`: a fixed rule gives
-            more to the stages that are cheap to rerun.
+        probes: The number of mirrored probes in each stage. Defaults to `None`: stages that are
+            cheap to rerun get more than the others.
         sigma: How far a probe moves a unit's pre-activation: a number, or a Keras
             `LearningRateSchedule` over steps. Defaults to `None`: it starts at 0.1, and is adapted
-            to the scores. Step activations, such as `sign`, learn faster with `0.5`.
-        decorrelate: Whether the optimizer gets each estimate on units damped along the main
-            directions of that layer's input, which speeds learning. It does not act under SGD,
-            with penalties, or on `estimate_gradient`. Defaults to `True`.
+            to the scores. For activations with steps, such as `sign`, try `0.5`.
+        decorrelate: As in `PerExampleES`. Defaults to `True`.
     """
 
     probes: int | None = None

@@ -15,20 +15,20 @@ from keras_es.strategies.unit_gradients import PROBE_SIGMA, find_simulator_confl
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LocalHeads(BaseStrategy):
-    """A strategy for deep networks, whose step costs a few forward passes at any depth.
+    """For deep convolutional classifiers: each block learns from a small classifier of its own.
 
     A block is a layer with a kernel, and the normalisation, activation, pooling and residual sum
     that follow it. Each block has a head: a linear map from its output, averaged over a coarse
     grid, to predictions like the network's. Mirrored probes of a head's logits show how they should
-    move for each example, and one more pair shows how each activation responds. No gradient
-    passes through a kernel of the network.
+    move for each example, and one more pair shows how each activation responds. No derivative is
+    taken, and no gradient passes through a kernel of the network.
 
     So a block learns what helps its own head, and **the estimate is of these local losses, not of
     the model's**. Only the last layer learns from the model's. The heads are saved with the run,
     and are never part of the network.
 
     The network must put out one vector for each example, and the objective must score each example
-    apart. For anything else, use `Layerwise`.
+    apart. For anything else, use the default strategy or `Layerwise`.
 
     ```python
     strategy = keras_es.strategies.LocalHeads()
@@ -37,11 +37,11 @@ class LocalHeads(BaseStrategy):
     ```
 
     Args:
-        sigma: How far a probe moves a logit; and a unit, over its layer's standard deviation. Step
-            functions, such as `sign` and accuracy, are probed five times as far. It is a number, or
-            a Keras `LearningRateSchedule` over steps. Defaults to `None`: it starts at 0.1, and is
-            adapted to the scores.
-        decorrelate: As in `Layerwise`. Defaults to `True`.
+        sigma: How far a probe moves a logit, and how far it moves a unit relative to its layer's
+            standard deviation. Functions with steps, such as `sign` and accuracy, get wider probes.
+            It is a number, or a Keras `LearningRateSchedule` over steps. Defaults to `None`: it
+            starts at 0.1, and is adapted to the scores.
+        decorrelate: As in `PerExampleES`. Defaults to `True`.
     """
 
     sigma: Sigma | None = None

@@ -27,7 +27,7 @@ _USUAL_POSITIONS = 16  # are assumed where a trace does not know their number
 _ROUNDING = 1e-5  # below this share of the rows' energy, float32 cannot tell a direction from none
 _DAMPING = 0.01  # smoothing halves a direction that holds this share of the rows' energy
 # In a layer with fewer weights for each pair, the error of smoothing costs more than the noise that
-# it removes: on the job `inventory` of the benchmark of breadth, 6.95 against 6.83.
+# it removes: on an inventory problem, 6.95 against 6.83.
 _SMOOTHED_WEIGHTS_PER_PAIR = 16
 
 

@@ -17,25 +17,25 @@ from keras_es.strategies.unit_gradients import find_simulator_conflict
 @keras.saving.register_keras_serializable("keras_es")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PerExampleES(BaseStrategy):
-    """The candidates of `OpenES`, but far more is learnt from each of them.
+    """The default strategy on data. It takes no derivative, and learns from each example's score.
 
-    Example i, with input `x_i` to a Dense layer, meets that layer's noise `E` only through
-    `x_i E`, so it is credited with that part alone. With P mirrored pairs, B examples and `d_pi`
-    half the difference in example i's loss across pair p, the layer's estimate is
+    Its candidates are those of `OpenES`: copies of the network with noise on all weights. But
+    example i, with the input `x_i` to a Dense layer, meets that layer's noise `E` only through
+    `x_i E`, so its score is credited to that part alone. With P mirrored pairs, B examples and
+    `d_pi` half the difference in example i's loss across pair p, the layer's estimate is
 
         1 / (P B) * sum_i x_i^T [sum_p d_pi * x_i E_p] / (sigma_layer * |x_i|^2)
 
-    A layer that an example meets at many positions, as on a sequence, in attention or in an RNN,
-    is credited with the noise within the span of those inputs. A narrow last layer has its units
-    moved one at a time. Every other weight gets `1 / (P sigma_layer) * sum_p mean_i(d_pi) * E_p`.
-    For a score of the whole batch, each example's share is first found by probes of the last units.
+    Embeddings, attention and RNNs are treated in the same way. A weight that cannot be, such as a
+    custom layer's own, gets `1 / (P sigma_layer) * sum_p mean_i(d_pi) * E_p`. For a score of the
+    whole batch, each example's share is first found by moving the last layer's units.
 
-    If a hidden layer has over 16 and over 4P directions to search, as a convolution or a wide Dense
-    layer has, one step's pairs cannot resolve it. The hidden layers then learn partly or mostly
-    from feedback matrices: regressions, kept over many steps, of the last layer's movement on their
-    own. Such a matrix is a mean over examples and so has a bias, which a larger population lessens.
-    A layer whose effect changes sign between examples, as in a product of two branches, gets none.
-    `estimate_gradient` uses no feedback matrices.
+    One step's candidates tell too little about a convolution or a wide layer. Such a layer learns
+    partly or wholly from a feedback matrix: a regression, kept over many steps, of how the last
+    layer moves when this one does. The matrix is a mean over examples and so has a bias, which a
+    larger population lessens. A layer whose effect changes sign between examples, as in a product
+    of two branches, gets none. `estimate_gradient` uses no feedback matrices. `model.summary()`
+    says how each layer learns.
 
     ```python
     strategy = keras_es.strategies.PerExampleES(population_size=32, noise_rank=4)
@@ -44,22 +44,22 @@ class PerExampleES(BaseStrategy):
     ```
 
     Args:
-        population_size: The number of candidates in a step; even. Defaults to `None`: the first
-            batch decides, and `model.strategy` then shows the number. It is 128 for a small
-            network. On a CPU it is 2 to 16 where feedback matrices serve all hidden layers. A
-            `Swarm` divides that number among its walkers.
+        population_size: The number of candidates in a step; even. Defaults to `None`: it is chosen
+            on the first batch, and `model.strategy` then shows it. A small network of Dense layers
+            gets 128, and a very large network at most 16. On a CPU, a network with convolutions
+            gets at most 32, and one with feedback matrices may get as few as 2. A `Swarm` divides
+            the default among its walkers.
         sigma: How far the noise moves a unit's pre-activation: a number, or a Keras
             `LearningRateSchedule` over steps. A layer's weights get a share of this, divided by
             the norm of the layer's input. Defaults to `None`: it starts at 0.3, and is adapted to
             the scores.
-        noise_rank: If set, the noise on Dense kernels has this rank, which is much faster for
-            wide layers. Defaults to `None`, full rank.
+        noise_rank: As in `OpenES`. Defaults to `None`, full rank.
         distribution: `"rademacher"` (the default: +1 or -1) or `"gaussian"`.
-        decorrelate: Whether each layer's estimate is preconditioned: damped along the main
-            directions of the layer's input, which speeds learning. It does not act under SGD,
-            with penalties, or on `estimate_gradient`. Defaults to `True`.
-        chunk_size: The most candidates that are scored at once. It changes the result by rounding
-            only. Defaults to `None`, a fixed rule on the network and the batch.
+        decorrelate: Whether each layer's estimate is preconditioned: damped along the directions
+            in which the layer's inputs vary most, which speeds learning. It does not act under
+            SGD, with `Sparsity` or `add_loss`, on a layer with a regulariser or a constraint, or
+            in `estimate_gradient`. Defaults to `True`.
+        chunk_size: As in `OpenES`. Defaults to `None`.
     """
 
     population_size: int | None = None
