@@ -8,7 +8,7 @@ from keras_es.smoothing import smoothed
 from keras_es.sparsity import Sparsity
 from keras_es.swarm import Swarm
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ESModel",
     "Novelty",

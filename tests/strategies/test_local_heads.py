@@ -292,7 +292,7 @@ class OwnWeight(Tied):
 )
 def test_what_heads_cannot_serve_is_refused_with_a_pointer(make_network, options, cause):
     model = compiled(make_network(), "local_heads", **options)
-    with pytest.raises(ValueError, match=f"{cause}.*Use `Layerwise`"):
+    with pytest.raises(ValueError, match=f"{cause}.*Use the default strategy"):
         model.train_on_batch(*regression_data())
 
 
@@ -302,6 +302,6 @@ def test_other_refusals_change_nothing():
     model = compiled(strategy="local_heads")
     with pytest.raises(ValueError, match="Use `fit` or `train_on_batch`"):
         model.estimate_gradient(*regression_data())
-    with pytest.raises(ValueError, match="Use `Layerwise`"):
+    with pytest.raises(ValueError, match="Use the default strategy"):
         model.fitness = lambda y, p: ops.std(p)
     assert model.fitness is None

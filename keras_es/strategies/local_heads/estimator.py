@@ -146,7 +146,7 @@ class LocalHeadsEstimator(UnitGradientEstimator):
     def unbiased(self) -> Estimator:
         raise ValueError(
             "`LocalHeads` needs its heads to learn along with the network, and `estimate_gradient` "
-            "changes no state. Use `fit` or `train_on_batch`, or else `Layerwise`."
+            "changes no state. Use `fit` or `train_on_batch`, or else the default strategy."
         )
 
     def describe(self, layer: keras.Layer, indices: set[int]) -> str:
@@ -324,6 +324,6 @@ def _score_locally(
 
 def _refuse(cause: str) -> NoReturn:
     raise ValueError(
-        f"`LocalHeads` {cause}. Use `Layerwise`, which needs no heads: wrap the network in a new "
-        "`ESModel` with `strategy='layerwise'`."
+        f"`LocalHeads` {cause}. Use the default strategy, which needs no heads: wrap the network "
+        "in a new `ESModel`, and name no strategy."
     ) from None

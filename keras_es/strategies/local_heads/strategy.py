@@ -28,7 +28,7 @@ class LocalHeads(BaseStrategy):
     and are never part of the network.
 
     The network must put out one vector for each example, and the objective must score each example
-    apart. For anything else, use the default strategy or `Layerwise`.
+    apart. For anything else, use the default strategy.
 
     ```python
     strategy = keras_es.strategies.LocalHeads()
