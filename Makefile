@@ -37,20 +37,20 @@ install-tests: | $(BIN)/python
 	$(INSTALL) --editable ".[examples,test,jax]"
 	touch $(VENV)/.examples $(VENV)/.test $(VENV)/.jax
 
-# docs/results.md says how to make the two files. ARGS may name runs, or be --quick.
-MNIST ?= mnist.npz
-CIFAR10 ?= cifar10.npz
+# Measures what docs/results.json lacks for this commit. ARGS may name cases, such as `images`.
+DATA ?= data
 bench: $(VENV)/.bench
-	$(BIN)/python benchmarks/bench.py $(MNIST) $(CIFAR10) $(ARGS)
+	$(MAKE) VENV=$(VENV)-hub $(VENV)-hub/.hub
+	$(BIN)/python -m benchmarks --data $(DATA) --hub-python $(VENV)-hub/bin/python $(ARGS)
 
 # Checks and times every strategy on the GPU, and writes runs/gpu.md. ARGS=--cpu needs no GPU.
 gpu: $(VENV)/.plot $(BACKEND:%=$(VENV)/.%)
-	$(BIN)/python benchmarks/gpu.py $(ARGS)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-# Writes the parts of the manual that are generated. It measures nothing.
-docs: $(VENV)/.plot
+# Writes the reference, and the tables of the README and the manual. It measures nothing.
+docs: $(VENV)/.examples
 	$(BIN)/python docs/make_reference.py
-	$(BIN)/python benchmarks/report.py
+	$(BIN)/python -m benchmarks.report
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -61,9 +61,9 @@ lint: $(VENV)/.lint
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Of the extra `test`, tests/hub needs only pytest. Ray and MuJoCo are large.
+# tests/hub needs only pytest of the large extra `test`. A benchmark needs scikit-learn.
 $(VENV)/.hub: setup.cfg | $(BIN)/python
-	$(INSTALL) --editable ".[hub]" pytest pytest-xdist
+	$(INSTALL) --editable ".[hub]" pytest pytest-xdist scikit-learn
 	touch $@
 
 # Installs the package with one extra, and leaves a stamp named after it.

@@ -1,16 +1,15 @@
 """Checks and times every strategy on the GPU. Run nothing else meanwhile.
 
-    python benchmarks/gpu.py [--cpu] [--out FILE] [--strategies NAME ...] [--networks NAME ...]
+    python -m benchmarks.gpu [--cpu] [--out FILE] [--strategies NAME ...] [--networks NAME ...]
 
-Its tables name the device, and times are taken as in `speed.py`. It exits with 1 if a check fails,
-or if it finds no GPU and `--cpu` is not given.
+Its tables name the device, and times are taken as in `common/timing.py`. It exits with 1 if a check
+fails, or if it finds no GPU and `--cpu` is not given.
 """
 
 import argparse
 import functools
 import itertools
 import os
-import platform
 import shutil
 import sys
 import time
@@ -21,11 +20,13 @@ from typing import Any
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import keras
-import networks
 import numpy as np
-from speed import fitting, medians, predicting, random_data
 
 import keras_es
+from benchmarks.common import networks
+from benchmarks.common.device import device_name
+from benchmarks.common.job import cross_entropy
+from benchmarks.common.timing import fitting, medians, predicting, random_data
 from keras_es.backends import backend
 
 STRATEGIES = (
@@ -39,19 +40,6 @@ BATCH = 128
 TOLERANCE = 0.05  # a GPU multiplies with fewer bits by default
 SECONDS = 480  # after these, no further row is begun
 Row = Sequence[str]
-
-
-def device_name() -> str:
-    if not backend.on_accelerator():
-        return f"CPU ({platform.machine()}, {os.cpu_count()} cores)"
-    if keras.backend.backend() == "jax":
-        import jax
-
-        return str(jax.devices()[0].device_kind)
-    import tensorflow as tf
-
-    gpu = tf.config.get_visible_devices("GPU")[0]
-    return str(tf.config.experimental.get_device_details(gpu).get("device_name", gpu.name))
 
 
 def why_no_gpu() -> str:
@@ -74,7 +62,7 @@ def three_steps(strategy: str) -> tuple[np.ndarray, set[str]]:
     keras.utils.set_random_seed(0)
     network = networks.mlp(8, activation="tanh")
     model = keras_es.ESModel(network, strategy, seed=0, **features(strategy))
-    model.compile(keras.optimizers.SGD(0.01), networks.cross_entropy())
+    model.compile(keras.optimizers.SGD(0.01), cross_entropy())
     before = network.get_weights()
     model.fit(*random_data(network, 48), batch_size=16, shuffle=False, verbose=0)
     changes = map(np.subtract, network.get_weights(), before)

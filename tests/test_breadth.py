@@ -3,7 +3,7 @@
 import keras
 import pytest
 
-from benchmarks.breadth import architectures, hard_layers, hard_scores
+from benchmarks.experiments.breadth import architectures, hard_layers, hard_scores
 
 pytestmark = pytest.mark.slow
 
@@ -23,4 +23,4 @@ pytestmark = pytest.mark.slow
 def test_the_default_learns(make_job, lowest, highest):
     job = make_job()
     keras.utils.set_random_seed(0)
-    assert lowest <= job.evaluate(job.train("auto", job.rate), job.data.validation) <= highest
+    assert lowest <= job.evaluate(job.train("auto"), job.data.validation) <= highest

@@ -37,6 +37,7 @@ SLOW = (
     "strategies/test_own_strategy.py::test_the_manuals_example",
     "strategies/test_sep_cma.py",
     "swarm/test_blending.py",
+    "test_benchmarks.py",
     "test_changes.py",
     "test_docs.py",
     "test_dtypes.py",
@@ -80,6 +81,7 @@ NOT_ON_JAX = (
     "examples/test_others.py::test_the_trap_stops",
     "scaling/test_gpu_command.py::test_make_installs",
     "test_api.py",
+    "test_benchmarks.py",
     "test_helpers.py",
     "test_layout.py::test_only_the_model",
     # Ray and the workers' plumbing. On JAX, simulation/test_workers.py plays a policy in workers.
@@ -104,6 +106,7 @@ NOT_ON_JAX = (
     "test_docs.py::test_the_programs_on_decisions",
     "test_docs.py::test_the_published_",
     "test_docs.py::test_the_tutorials_program",
+    "test_recipes.py",
     "test_scales.py::test_a_light_head",
     "test_scales.py::test_an_autoencoder",
     "test_scales.py::test_local_heads_reach",

@@ -1,24 +1,18 @@
 """benchmarks/gpu.py, on whichever device there is."""
 
-import importlib
 import os
 import subprocess
 from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import gpu
 from keras_es.backends import backend
 from tests.helpers import BACKEND, ROOT
 
 
-@pytest.fixture
-def gpu(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module("gpu")
-
-
-def test_it_writes_tables_that_name_the_device(gpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu, "BATCH", 4)
+def test_it_writes_tables_that_name_the_device(tmp_path, monkeypatch):
+    monkeypatch.setattr("BATCH", 4)
     file = tmp_path / "new/gpu.md"
     gpu.main(["--cpu", "--out", str(file), "--strategies", "noisy_backprop", "--networks", "mlp"])
     title, *lines = file.read_text().splitlines()
@@ -27,20 +21,21 @@ def test_it_writes_tables_that_name_the_device(gpu, tmp_path, monkeypatch):
     assert check[-1] == "passed" and len(speed) == 5 and float(speed[2]) > 0
 
 
-def test_a_step_that_differs_from_the_cpus_fails_it_and_time_runs_out(gpu, tmp_path, monkeypatch):
+def test_a_step_that_differs_from_the_cpus_fails_it_and_time_runs_out(tmp_path, monkeypatch):
     changes = iter([1.0, 1.2])
 
     def three_steps(strategy):
-        monkeypatch.setattr(gpu, "time", SimpleNamespace(monotonic=lambda: float("inf")))
+        monkeypatch.setattr("time", SimpleNamespace(monotonic=lambda: float("inf")))
         return next(changes), {"GPU" if backend.on_accelerator() else "CPU"}
 
-    monkeypatch.setattr(gpu, "three_steps", three_steps)
+    monkeypatch.setattr("three_steps", three_steps)
     with pytest.raises(SystemExit, match="A check failed"):
         gpu.main(["--cpu", "--out", str(tmp_path / "gpu.md")])
-    assert "no time for the other 9 rows" in (tmp_path / "gpu.md").read_text()
+    others = len(gpu.STRATEGIES) - 1
+    assert f"no time for the other {others} rows" in (tmp_path / "gpu.md").read_text()
 
 
-def test_without_a_gpu_it_fails_and_says_why(gpu, tmp_path, monkeypatch):
+def test_without_a_gpu_it_fails_and_says_why(tmp_path, monkeypatch):
     monkeypatch.setattr(backend, "on_accelerator", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for driver, cause in ((None, "no NVIDIA driver"), ("nvidia-smi", r"pip install .*cuda")):

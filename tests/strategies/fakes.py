@@ -31,7 +31,9 @@ def built(strategy, weights, chunk_size=None):
     """The strategy, built for these weights, and its first state."""
     layout = Layout(chunk_size or strategy.population_size, frozenset())
     pure = SimpleNamespace(weights=list(map(keras.Variable, weights)), network=keras.Layer())
-    estimator = strategy._build(SimpleNamespace(pure=pure, plan=lambda *_: (layout, [])))
+    request = SimpleNamespace(plays_in_python=False)
+    source = SimpleNamespace(pure=pure, request=request, plan=lambda *_: (layout, []))
+    estimator = strategy._build(source)
     return estimator, estimator.init(State(weights, [], [], {}), lambda _, first: first, True)
 
 

@@ -29,7 +29,7 @@ class Hybrid(BaseStrategy):
 
     ```python
     signs = keras.Sequential([keras.layers.Dense(16, keras.ops.sign), keras.layers.Dense(3)])
-    model = keras_es.ESModel(signs, "hybrid")
+    model = keras_es.ESModel(signs, keras_es.strategies.Hybrid())
     model.compile("adam", "mse")
     model.fit(x, y)
     ```

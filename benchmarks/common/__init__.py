@@ -1,0 +1,1 @@
+"""What several experiments share, and the machinery that runs them."""

@@ -1,0 +1,1 @@
+"""What a user would do instead of training with keras_es."""
