@@ -92,7 +92,7 @@ def test_each_line_of_the_readmes_table_makes_a_model():
     assert len(lines) > 5
     for line in lines:
         names = {"keras": keras, "keras_es": keras_es, "ESModel": keras_es.ESModel}
-        names.update(network=make_network(), policy=make_network(), value=np.subtract)
+        names.update(network=make_network(), policy=make_network(), value=np.subtract, play=max)
         assert isinstance(eval(line, names), keras_es.ESModel)
 
 

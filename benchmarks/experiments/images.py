@@ -39,7 +39,7 @@ STEPS_BETWEEN_RATES = 8
 
 
 class Task(NamedTuple):
-    """`settings` has each method's candidates. A lone one was chosen on held-out images."""
+    """`settings` has each method's candidates. What they share was chosen on held-out images."""
 
     label: str
     network: Callable[..., keras.Model]
@@ -52,9 +52,8 @@ class Task(NamedTuple):
 
 OPEN_ES: dict[str, list[Any]] = {"sigma": [0.01], "noise_rank": [1]}
 CONVNET = {
-    "default": grid(batch=[64], rate=[0.003]),
-    "local_heads": grid(batch=[64], rate=[0.01]),
-    "backprop": grid(batch=[64], rate=[0.003]),
+    method: grid(batch=[64], rate=[0.003, 0.01])
+    for method in ("default", "local_heads", "backprop")
 }
 TASKS = {
     "sign": Task(
@@ -66,7 +65,7 @@ TASKS = {
         {
             "default": grid(batch=[128], rate=[0.003, 0.01]),
             "hybrid": grid(batch=[128], rate=[0.003, 0.01]),
-            "layerwise": grid(batch=[256], rate=[0.005], sigma=[0.5]),
+            "layerwise": grid(batch=[256], rate=[0.005, 0.01], sigma=[0.5]),
             "open_es": grid(batch=[64], rate=[0.004, 0.01], population_size=[256], **OPEN_ES),
             "evosax": grid(
                 batch=[256],
@@ -86,13 +85,13 @@ TASKS = {
         CIFAR10,
         30,
         {
-            "default": grid(batch=[64], rate=[0.004], decay=[0.15]),
-            "layerwise": grid(batch=[128], rate=[0.005], decay=[0.15]),
-            "open_es": grid(batch=[32], rate=[0.003], population_size=[64], **OPEN_ES),
+            "default": grid(batch=[64], rate=[0.002, 0.004], decay=[0.15]),
+            "layerwise": grid(batch=[128], rate=[0.002, 0.005], decay=[0.15]),
+            "open_es": grid(batch=[32], rate=[0.003, 0.008], population_size=[64], **OPEN_ES),
             "evosax": grid(
-                batch=[16], rate=[0.01], population_size=[32], sigma=[0.02], use_vmap=[True]
+                batch=[16], rate=[0.004, 0.01], population_size=[32], sigma=[0.02], use_vmap=[True]
             ),
-            "backprop": grid(batch=[128], rate=[0.004], decay=[0.15]),
+            "backprop": grid(batch=[128], rate=[0.002, 0.004], decay=[0.15]),
         },
         ("default", "backprop"),
     ),

@@ -188,7 +188,8 @@ class Alarm:
                 f"All candidates have had the same score for {self._flat_steps} steps, so there is "
                 "nothing to learn from. Unless that score is already the best possible, raise "
                 f"`sigma` (now {read_sigma():.3g}) until the noise changes it, or use larger "
-                "batches."
+                "batches. If you wrote the score yourself, check that it treats its arguments as "
+                "whole batches, with a row for each example."
             )
 
 
