@@ -158,6 +158,8 @@ class AtLeast(Limit):
 class AtMost(Limit):
     """A limit like `AtLeast`, for a score that must not exceed a bound.
 
+    The class attribute `sign` tells the two apart: it is -1 here, and 1 in `AtLeast`.
+
     ```python
     model = keras_es.ESModel(network, subject_to=[keras_es.fitness.AtMost("mae", 0.5)])
     ```

@@ -88,7 +88,7 @@ def test_spo_plus_has_the_slope_of_its_papers_loss():
     import tensorflow as tf
 
     problem = Grid(0)
-    true = problem.data.train.y[:1]
+    true = problem.data.train.y[:1].astype(float)
     predicted = tf.Variable(problem.data.train.y[1:2])
 
     def loss(costs):
@@ -96,13 +96,13 @@ def test_spo_plus_has_the_slope_of_its_papers_loss():
         return problem.value(2 * costs - true, 2 * costs - true) - np.sum((2 * costs - true) * best)
 
     with tf.GradientTape() as tape:
-        value = spo_plus(problem.plan)(true, predicted)
+        value = spo_plus(problem.plan)(np.float32(true), predicted)
     slopes = [
         (loss(predicted.numpy() + step) - loss(predicted.numpy())) / 1e-6
         for step in 1e-6 * np.eye(40)
     ]
     assert np.any(slopes)
-    np.testing.assert_allclose(tape.gradient(value, predicted)[0], np.ravel(slopes), atol=0.2)
+    np.testing.assert_allclose(tape.gradient(value, predicted)[0], np.ravel(slopes), atol=1e-4)
 
 
 def test_the_docs_tables_are_those_of_the_results_of_every_case():

@@ -78,9 +78,11 @@ def smoothed(
     ```python
     sign = keras_es.smoothed(keras.ops.sign)
 
+
     class BinaryDense(keras.layers.Dense):
         def call(self, inputs):
             return inputs @ sign(self.kernel) + self.bias
+
 
     model = keras.Sequential([BinaryDense(3)])
     model.compile("adam", "mse")

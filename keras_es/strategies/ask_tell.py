@@ -47,9 +47,10 @@ class Strategy(BaseStrategy):
 
     A subclass is a frozen dataclass, or has an `__init__` that keeps each argument under its own
     name. Set the class attribute `divides_by_sigma` to `True` if the estimate is a difference of
-    scores over sigma, so that it keeps its size when the default sigma grows. Set
-    `sizes_own_steps` to `True` if the weights must move by exactly minus the estimate, and the
-    strategy controls the size of its noise. `SGD(1.0)` then replaces the optimizer in `compile`.
+    scores over sigma, so that it keeps its size when the default sigma grows. Set the class
+    attribute `sizes_own_steps` to `True` if the weights must move by exactly minus the estimate,
+    and the strategy controls the size of its noise. `SGD(1.0)` then replaces the optimizer in
+    `compile`.
 
     ```python
     class FollowTheBest(keras_es.strategies.Strategy):

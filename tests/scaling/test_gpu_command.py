@@ -12,7 +12,7 @@ from tests.helpers import BACKEND, ROOT
 
 
 def test_it_writes_tables_that_name_the_device(tmp_path, monkeypatch):
-    monkeypatch.setattr("BATCH", 4)
+    monkeypatch.setattr(gpu, "BATCH", 4)
     file = tmp_path / "new/gpu.md"
     gpu.main(["--cpu", "--out", str(file), "--strategies", "noisy_backprop", "--networks", "mlp"])
     title, *lines = file.read_text().splitlines()
@@ -25,10 +25,10 @@ def test_a_step_that_differs_from_the_cpus_fails_it_and_time_runs_out(tmp_path, 
     changes = iter([1.0, 1.2])
 
     def three_steps(strategy):
-        monkeypatch.setattr("time", SimpleNamespace(monotonic=lambda: float("inf")))
+        monkeypatch.setattr(gpu, "time", SimpleNamespace(monotonic=lambda: float("inf")))
         return next(changes), {"GPU" if backend.on_accelerator() else "CPU"}
 
-    monkeypatch.setattr("three_steps", three_steps)
+    monkeypatch.setattr(gpu, "three_steps", three_steps)
     with pytest.raises(SystemExit, match="A check failed"):
         gpu.main(["--cpu", "--out", str(tmp_path / "gpu.md")])
     others = len(gpu.STRATEGIES) - 1
