@@ -43,8 +43,9 @@ def image_rows(results: Results) -> Iterator[Row]:
     straight_through = {"backprop": "straight-through"}
     for name, job, our_methods, rivals in (
         ("sign", "MNIST with signs and no derivative", default, {"evosax": "evosax"}),
+        ("sign", "MNIST with signs", ours, straight_through),
         ("sign_convnet", "CIFAR-10 with signs", ours, straight_through),
-        ("convnet", "CIFAR-10 with ReLUs", ours, {"backprop": "backprop"}),
+        ("convnet", "CIFAR-10 with ReLUs", default, {"backprop": "backprop"}),
     ):
         yield Row(
             f"{job}, in {images.TASKS[name].seconds} s",
