@@ -21,7 +21,9 @@ keras.utils.set_random_seed(0)
 with mock.patch.object(keras.datasets.mnist, "load_data", return_value=sample):
     exec(program, names)
 
-predictions = keras.saving.load_model("network.keras").predict(x[4000:], verbose=0)
+# Keras 3.13 does not find an activation from `keras.ops` by its name.
+network = keras.saving.load_model("network.keras", custom_objects={"sign": keras.ops.sign})
+predictions = network.predict(x[4000:], verbose=0)
 accuracy = np.mean(predictions.argmax(1) == y[4000:])
 assert accuracy > 0.8, accuracy
 print(f"the README's program reached {accuracy:.1%}")
