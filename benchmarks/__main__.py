@@ -46,7 +46,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_intermixed_args(argv)
 
     store = Store(args.results, package_commit())
-    cases = [case for case in select(args.patterns) if not store.has(case.name)]
+    measured = store.measured()
+    cases = [case for case in select(args.patterns) if case.name not in measured]
     if args.list:
         print(*(case.name for case in cases), sep="\n")
         return

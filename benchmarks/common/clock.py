@@ -22,7 +22,7 @@ class Clock:
 
     @property
     def progress(self) -> float:
-        return (self._ends[-1] - self._ends[1]) / self._budget if self._ends[1:] else 0.0
+        return (self._ends[-1] - self._ends[1]) / self._budget if len(self._ends) > 1 else 0.0
 
     @property
     def is_done(self) -> bool:

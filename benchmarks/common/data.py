@@ -71,11 +71,15 @@ def split(x: Tree, y: Tree, sizes: tuple[int, int] | None = None) -> Splits:
     return Splits(*(Split(take(x, rows), take(y, rows)) for rows in parts))
 
 
+def rows_of_epochs(count: int, examples: int, shuffle: bool = True) -> np.ndarray:
+    """The first `examples` rows of repeated passes over `count` rows."""
+    order = np.random.permutation if shuffle else np.arange
+    return np.hstack([order(count) for _ in range(math.ceil(examples / count))])[:examples]
+
+
 def as_one_epoch(data: Split, examples: int, shuffle: bool = True) -> Split:
     """Repeats the data up to this many examples, because TensorFlow is slow to start an epoch."""
-    count = len(keras.tree.flatten(data)[0])
-    order = np.random.permutation if shuffle else np.arange
-    rows = np.hstack([order(count) for _ in range(math.ceil(examples / count))])[:examples]
+    rows = rows_of_epochs(len(keras.tree.flatten(data)[0]), examples, shuffle)
     return Split(take(data.x, rows), take(data.y, rows))
 
 

@@ -34,8 +34,10 @@ class Store:
         self._path = path
         self._commit = commit
 
-    def has(self, name: str) -> bool:
-        return read_entries(self._path).get(name, {}).get("commit") == self._commit
+    def measured(self) -> set[str]:
+        """The names of the cases that have a result for this commit."""
+        entries = read_entries(self._path)
+        return {name for name, entry in entries.items() if entry["commit"] == self._commit}
 
     def add(self, name: str, entry: Entry) -> None:
         entries = read_entries(self._path)

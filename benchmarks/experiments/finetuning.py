@@ -15,7 +15,7 @@ import numpy as np
 import texts
 
 from benchmarks.common.case import WITH_ONEDNN, Case, Result, Seeds
-from benchmarks.common.data import SST2
+from benchmarks.common.data import SST2, rows_of_epochs
 from benchmarks.common.job import cross_entropy
 from benchmarks.common.tables import Results, markdown, spread
 from benchmarks.common.tuning import HIGHER, LOWER, Run, Settings, grid, tune
@@ -71,9 +71,7 @@ class Pretrained:
         loss = None if getattr(model, "fitness", None) else self.loss
         keras.Model.compile(model, optimizer, loss, jit_compile=False)
 
-        count = steps * batch_size
-        epochs = range(math.ceil(count / len(self.train)))
-        rows = np.concatenate([np.random.permutation(self.train) for _ in epochs])[:count]
+        rows = self.train[rows_of_epochs(len(self.train), steps * batch_size)]
         x, y, weights = finetune.rows_of(self.data, rows)
         fit = keras.Model.fit if model is self.network else type(model).fit
         fit(model, x, y, batch_size, sample_weight=weights, shuffle=False, verbose=0)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from keras import ops
+from keras import Layer, ops
 
 Function = Callable[[Any], Any]
 
@@ -15,6 +15,12 @@ Function = Callable[[Any], Any]
 def straight_through(hard: Any, soft: Any) -> Any:
     """The values of `hard`, with the derivative of `soft`."""
     return soft + ops.stop_gradient(hard - soft)
+
+
+def add_codebook_losses(layer: Layer, z: Any, nearest: Any, commitment: float) -> None:
+    """The two terms of van den Oord et al. 2017, for a layer that quantises `z` to `nearest`."""
+    layer.add_loss(ops.mean(ops.square(nearest - ops.stop_gradient(z))))
+    layer.add_loss(commitment * ops.mean(ops.square(z - ops.stop_gradient(nearest))))
 
 
 def identity(x: Any, width: float) -> Any:

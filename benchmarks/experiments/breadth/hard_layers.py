@@ -9,24 +9,18 @@ from keras import layers, ops
 import keras_es
 from benchmarks.common.data import split
 from benchmarks.common.job import Job, accuracy, cross_entropy
+from benchmarks.common.ternary import Ternary, ternarize
 from benchmarks.experiments.breadth.architectures import digits
-from benchmarks.rivals.surrogates import straight_through
-
-
-class Ternary(layers.Dense):
-    """Its weights act as -1, 0 or 1, times their mean size (Ma et al. 2024, BitNet b1.58)."""
-
-    def call(self, x: Any) -> Any:
-        size = ops.mean(ops.abs(self.kernel))
-        rounded = ops.clip(ops.round(self.kernel / size), -1, 1) * size
-        return self.activation(x @ straight_through(rounded, self.kernel) + self.bias)
+from benchmarks.rivals.surrogates import add_codebook_losses, straight_through, with_surrogate
 
 
 def ternary() -> Job:
     """Two layers of ternary weights, on digits."""
+    quantize = with_surrogate(ternarize, "identity", width=1.0)
 
     def network() -> keras.Model:
-        return keras.Sequential([keras.Input((64,)), Ternary(64, "relu"), Ternary(10)])
+        body = [Ternary(64, "relu", quantize), Ternary(10, None, quantize)]
+        return keras.Sequential([keras.Input((64,)), *body])
 
     data = split(*digits())
     loss = cross_entropy()
@@ -46,9 +40,7 @@ class Codebook(layers.Layer):
         nearest = ops.take(self.codes, ops.argmin(distances, -1), axis=0)
         if not self.for_backprop:
             return nearest
-        # The two terms of van den Oord et al. 2017.
-        self.add_loss(ops.mean(ops.square(nearest - ops.stop_gradient(z))))
-        self.add_loss(0.25 * ops.mean(ops.square(z - ops.stop_gradient(nearest))))
+        add_codebook_losses(self, z, nearest, commitment=0.25)
         return straight_through(nearest, z)
 
 

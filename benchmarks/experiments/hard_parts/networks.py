@@ -6,7 +6,14 @@ import keras
 from keras import layers, ops
 
 import keras_es
-from benchmarks.rivals.surrogates import Function, softmax, straight_through, with_surrogate
+from benchmarks.common.ternary import Ternary, ternarize
+from benchmarks.rivals.surrogates import (
+    Function,
+    add_codebook_losses,
+    softmax,
+    straight_through,
+    with_surrogate,
+)
 
 
 class Method(NamedTuple):
@@ -27,21 +34,6 @@ def step(x: Any) -> Any:
 
 def winner(x: Any) -> Any:
     return ops.one_hot(ops.argmax(x, -1), x.shape[-1])
-
-
-def ternarize(kernel: Any) -> Any:
-    """-1, 0 or 1, times the weights' mean size (Ma et al. 2024)."""
-    size = ops.mean(ops.abs(kernel))
-    return ops.clip(ops.round(kernel / size), -1, 1) * size
-
-
-class Ternary(layers.Dense):
-    def __init__(self, units: int, activation: str | None, quantize: Function) -> None:
-        super().__init__(units, activation)
-        self.quantize = quantize
-
-    def call(self, x: Any) -> Any:
-        return self.activation(x @ self.quantize(self.kernel) + self.bias)
 
 
 class Neurons(layers.Layer):
@@ -93,9 +85,7 @@ class Codebook(layers.Layer):
         nearest = ops.take(self.codes, ops.argmin(distances, -1), axis=0)
         if self.method.surrogate is None:
             return nearest
-        commitment = 0.25 * self.method.width**4
-        self.add_loss(ops.mean(ops.square(nearest - ops.stop_gradient(z))))
-        self.add_loss(commitment * ops.mean(ops.square(z - ops.stop_gradient(nearest))))
+        add_codebook_losses(self, z, nearest, commitment=0.25 * self.method.width**4)
         return straight_through(nearest, z)
 
 
