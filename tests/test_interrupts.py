@@ -12,6 +12,7 @@ from tests.helpers import (
     assert_identical,
     compiled,
     every_evaluator,
+    jax_only,
     prepare,
     regression_data,
     sized,
@@ -47,6 +48,32 @@ def test_ctrl_c_while_a_candidate_is_traced_leaves_the_layers_as_they_were(make_
     assert_identical(network.get_weights(), weights)
     network.layers[-1].armed = False
     assert np.isfinite(model.train_on_batch(*data))
+
+
+@jax_only
+@pytest.mark.parametrize("method", ["fit", "train_on_batch"])
+def test_ctrl_c_while_keras_waits_for_the_logs_of_a_step_arrives(method, monkeypatch):
+    import jax
+
+    model, data = compiled(strategy=OpenES(population_size=4)), regression_data(8)
+    model.train_on_batch(*data)
+
+    def interrupt(array):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    def step(state, batches, stock=model.train_function):
+        logs, state = stock(state, batches)
+        # Whichever of the two first reads a log has to wait for the step.
+        monkeypatch.setattr(jax, "device_get", interrupt)
+        monkeypatch.setattr(keras.src.backend.ops, "convert_to_numpy", interrupt)
+        return logs, state
+
+    model.train_function = step
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
+    options = {"callbacks": [callback], "verbose": 0} if method == "fit" else {}
+    with pytest.raises(KeyboardInterrupt):
+        getattr(model, method)(*data, **options)
 
 
 @pytest.fixture

@@ -23,6 +23,22 @@ from keras_es.core import Logs, Tensor, Tree, compat
 from keras_es.core.compat import StepFunction
 
 
+def _fetch_logs(logs: Logs | None) -> Logs | None:
+    """Wait for the step, and copy its logs from the device."""
+
+    def fetch(value: object) -> object:
+        return jax.device_get(value) if isinstance(value, jax.Array) else value
+
+    return jax.tree.map(fetch, logs)
+
+
+@contextlib.contextmanager
+def _running_keras() -> Iterator[None]:
+    """Make Keras's loops heed Ctrl-C, and take a batch that does not divide among the devices."""
+    with compat.fetching_jax_logs(_fetch_logs), accepting_uneven_batches():
+        yield
+
+
 class Trainer(BaseTrainer):
     """The base of `ESModel` on JAX. A step here never leaves the variables empty.
 
@@ -30,13 +46,12 @@ class Trainer(BaseTrainer):
     them.
     """
 
-    # Keras's own methods, each of which also takes a batch that does not divide among the devices.
-    fit = accepting_uneven_batches()(keras.Model.fit)
-    evaluate = accepting_uneven_batches()(keras.Model.evaluate)
-    predict = accepting_uneven_batches()(keras.Model.predict)
-    train_on_batch = accepting_uneven_batches()(keras.Model.train_on_batch)
-    test_on_batch = accepting_uneven_batches()(keras.Model.test_on_batch)
-    predict_on_batch = accepting_uneven_batches()(keras.Model.predict_on_batch)
+    fit = _running_keras()(keras.Model.fit)
+    evaluate = _running_keras()(keras.Model.evaluate)
+    predict = _running_keras()(keras.Model.predict)
+    train_on_batch = _running_keras()(keras.Model.train_on_batch)
+    test_on_batch = _running_keras()(keras.Model.test_on_batch)
+    predict_on_batch = _running_keras()(keras.Model.predict_on_batch)
 
     def __init__(self, network: keras.Model, **options: Any) -> None:
         super().__init__(**options)  # only TensorFlow's trainer needs the network

@@ -16,6 +16,6 @@ def overriding(target: Any, **attributes: Any) -> Iterator[None]:
         namespace.update(attributes)
         yield
     finally:
-        for name in attributes:
+        namespace.update(originals)  # another thread never finds one of these missing
+        for name in attributes.keys() - originals.keys():
             namespace.pop(name, None)
-        namespace.update(originals)

@@ -1,14 +1,16 @@
 """Private parts of Keras's trainer: what `compile` has set, and its loops on each backend."""
 
+import contextlib
 import functools
 import importlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras.src.trainers.data_adapters import data_adapter_utils
 from keras.src.trainers.trainer import model_supports_jit
+from keras.src.utils import python_utils
 
 from keras_es.core import Tensor, Tree
 from keras_es.core.compat.layers import without_cudnn
@@ -149,6 +151,24 @@ def changing_jax_batches(change: Callable[[Tree], Tree]) -> Context:
         return stock_transfer(change(data), *args, **options)
 
     return overriding(module, **{name: transfer})
+
+
+@contextlib.contextmanager
+def fetching_jax_logs(fetch: Callable[[Tree], Tree]) -> Iterator[None]:
+    """Within the block, logs go through `fetch` before Keras turns them into numbers.
+
+    Keras does that under a bare `except`, which drops a Ctrl-C that comes while it waits.
+    """
+    stock_pythonify = python_utils.pythonify_logs
+
+    def pythonify(logs: Tree) -> Tree:
+        return stock_pythonify(fetch(logs))
+
+    with (
+        overriding(python_utils, pythonify_logs=pythonify),
+        overriding(importlib.import_module(_JAX_TRAINER), pythonify_logs=pythonify),
+    ):
+        yield
 
 
 def first_jax_batch(data: Tree, steps_per_execution: int) -> Tree:
