@@ -55,8 +55,6 @@ def draw(keys: Key, shapes: Sequence[tuple[int, ...]], distribution: str) -> lis
     """
     offsets = _word_offsets(shapes, distribution)
     words = _hash_words(keys, offsets[-1])
-    if distribution != "gaussian":
-        words = _prevent_rehashing(words, keys)
     draws = []
     for index, shape in enumerate(shapes):
         stretch = words[:, offsets[index] : offsets[index + 1]]
@@ -74,8 +72,6 @@ def draw_part(key: Key, shapes: Sequence[tuple[int, ...]], index: int, distribut
     keys = _as_vector(key)
     start, end = _word_offsets(shapes, distribution)[index : index + 2]
     words = _hash_words(keys, end - start, start)
-    if distribution != "gaussian":
-        words = _prevent_rehashing(words, keys)
     return ops.squeeze(_decode(words, shapes[index], distribution), 0)
 
 
@@ -134,7 +130,8 @@ def _hash_words(keys: Key, count: int, start: int = 0) -> Tensor:
     # The stride depends on the key, so no stream is a shift of another.
     stride = ops.bitwise_or(high, np.uint32(1))
     words = _mix(index * stride + low)
-    return _mix(ops.bitwise_xor(words, high))
+    words = _mix(ops.bitwise_xor(words, high))
+    return _prevent_rehashing(words, keys)
 
 
 def _mix(word: Tensor) -> Tensor:
@@ -152,7 +149,8 @@ def _prevent_rehashing(words: Tensor, keys: Key) -> Tensor:
     """Divides the words by a 1 that XLA cannot see through.
 
     XLA copies cheap operations into whatever reads them, so it would hash a word anew for each
-    sign, and for each example that the sign meets. It does not copy a division.
+    sign, and for each example that the noise meets. Compiling such a loop can take it minutes.
+    It does not copy a division.
     """
     odd_numbers = ops.bitwise_or(keys.high[:, None], np.uint32(1))
     hidden_ones = ops.bitwise_and(odd_numbers, np.uint32(1))

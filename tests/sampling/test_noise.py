@@ -6,7 +6,7 @@ from scipy import stats
 from keras_es.core import Key
 from keras_es.sampling import noise
 from tests import reference
-from tests.helpers import compiled, numbers
+from tests.helpers import ROOT, compiled, numbers, run_python
 
 every_distribution = pytest.mark.parametrize("distribution", noise.DISTRIBUTIONS)
 
@@ -76,3 +76,14 @@ def test_keys_do_not_collide_in_a_long_run():
     steps = noise.fold_in(key(), ops.arange(20_000)[:, None])
     high, low = numbers(noise.fold_in(steps, ops.arange(64)[None]))
     assert len(np.unique(high.astype("uint64") << np.uint64(32) | low)) == 20_000 * 64
+
+
+@pytest.mark.slow
+def test_gaussian_noise_does_not_stall_xlas_optimiser():
+    """The other tests run without it. This step compiles in seconds, or else not in minutes."""
+    program = (
+        "import faulthandler; from tests.scaling.runs import model_for, outcome;"
+        "faulthandler.dump_traceback_later(120, exit=True);"
+        "print(outcome(model_for('pgpe', jit_compile=True))[-1][0])"
+    )
+    assert float(run_python("-c", program, cwd=ROOT, XLA_FLAGS="")) > 0
