@@ -9,12 +9,17 @@ from typing import Any
 import jax
 import keras
 
-from keras_es.backends.jax.functions import on_accelerator, read
+from keras_es.backends.jax.functions import read
 from keras_es.core import Tensor, Tree, compat
 from keras_es.core.compat import StepFunction
 
-# A step has hundreds of small loops. On a CPU, XLA's older emitters compile them a third sooner.
-_QUICK_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+# Options with which XLA compiles a step sooner, by platform.
+_QUICK_OPTIONS = {
+    # A step has hundreds of small loops, which the older emitters compile a third sooner.
+    "cpu": {"xla_cpu_use_fusion_emitters": False},
+    # It also has dozens of small products, for each of which XLA would try many Triton kernels.
+    "gpu": {"xla_gpu_enable_triton_gemm": False},
+}
 
 
 def jit_without_donation(
@@ -65,7 +70,7 @@ def jit_without_copies(
         return jax.tree.map(lambda leaf: marker_by_id.get(id(leaf), leaf), result)
 
     step_with_markers.__name__ = getattr(step, "__name__", "step")  # for JAX's logs and profiles
-    compiled = jax.jit(step_with_markers, **options, **_choose_compiler_options())
+    compiled = jax.jit(step_with_markers, compiler_options=_choose_compiler_options(), **options)
 
     def run_step(state: Tree, data: Tree) -> Tree:
         state_leaves = jax.tree.leaves(state)
@@ -79,20 +84,13 @@ def jit_without_copies(
     return run_step
 
 
-def _choose_compiler_options() -> dict[str, Any]:
-    """Further arguments of `jax.jit` for a step."""
-    if on_accelerator() or not _knows_quick_options():
-        return {}
-    return {"compiler_options": _QUICK_OPTIONS}
-
-
 @functools.cache
-def _knows_quick_options() -> bool:
-    """XLA refuses an option that its release does not have."""
-    with contextlib.suppress(Exception):
-        jax.jit(lambda: 0, compiler_options=_QUICK_OPTIONS).lower().compile()
-        return True
-    return False
+def _choose_compiler_options() -> dict[str, bool] | None:
+    options = _QUICK_OPTIONS.get(jax.default_backend())
+    with contextlib.suppress(Exception):  # XLA refuses an option that its release does not have
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+        return options
+    return None
 
 
 @contextlib.contextmanager
