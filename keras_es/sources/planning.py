@@ -21,7 +21,7 @@ from keras_es.sources.passes import Problem
 # How many numbers one chunk may hold. On a CPU, a chunk that outgrows the cache only gets slower.
 _CPU_CHUNK = 2**21
 _ACCELERATOR_CHUNK = 2**27
-_AFFORDABLE_CHUNKS = 2  # take a CPU about as long as all that a step does besides
+_AFFORDABLE_CHUNKS = 2  # take about as long as all that a step does besides
 
 # On a CPU, XLA compiles a step for three times as long as graph mode takes to start. Beyond this
 # many variables, as in a transformer of five blocks, that comes to most of a minute.
@@ -168,8 +168,9 @@ def fits_one_chunk(footprint: Footprint, spec: NoiseSpec) -> bool:
 
 
 def count_affordable_directions(footprint: Footprint) -> int:
-    """How many directions a step on a CPU has time for: a power of two, and at least 1."""
-    directions = max(_AFFORDABLE_CHUNKS * _CPU_CHUNK // footprint.per_direction, 1)
+    """How many directions a step has time for: a power of two, and at least 1."""
+    chunk = _ACCELERATOR_CHUNK if backend.on_accelerator() else _CPU_CHUNK
+    directions = max(_AFFORDABLE_CHUNKS * chunk // footprint.per_direction, 1)
     return 1 << (directions.bit_length() - 1)
 
 

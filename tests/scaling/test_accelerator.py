@@ -205,3 +205,12 @@ def test_a_sigma_that_tf32_would_round_away_is_refused(kind, force):
     prepare(compiled(strategy=kind(sigma=1e-2)), *regression_data())
     with pytest.raises(ValueError, match=r"TF32.*smallest that works.*sigma=1e-05"):
         prepare(compiled(strategy=kind(sigma=1e-5)), *regression_data())
+
+
+@pytest.mark.parametrize(("hidden", "population"), [(layers.ReLU, 16), (layers.PReLU, 128)])
+def test_a_gpu_gets_few_candidates_where_feedback_matrices_serve(hidden, population, force):
+    body = [layers.Conv2D(32, 3), hidden(), layers.Flatten(), layers.Dense(1)]
+    body = keras.Sequential([keras.Input((12, 12, 3)), *body])
+    force()
+    model = prepare(compiled(body), RNG.normal(size=(16, 12, 12, 3)), RNG.normal(size=(16, 1)))
+    assert model.strategy.population_size == population

@@ -1,9 +1,8 @@
-"""The default population. Where feedback serves, a CPU's time is better spent on more steps."""
+"""The default population. Where feedback serves, the time is better spent on more steps."""
 
 import math
 from collections.abc import Callable
 
-from keras_es.backends import backend
 from keras_es.graph.records import LayerInfo
 from keras_es.rules.cells import CellRule
 from keras_es.rules.normalization import NormalizationRule
@@ -38,7 +37,7 @@ def choose_population(
     """
     infos = source.analysis.layers
     all_have_rules = sum(len(info.rule.indices) for info in infos) == len(source.pure.weights)
-    if not all_have_rules or source.has_joint_penalty or backend.on_accelerator():
+    if not all_have_rules or source.has_joint_penalty:
         return usual.size
 
     if planning.runs_singly(source.pure.network):

@@ -46,9 +46,9 @@ class PerExampleES(BaseStrategy):
     Args:
         population_size: The number of candidates in a step; even. Defaults to `None`: it is chosen
             on the first batch, and `model.strategy` then shows it. A small network of Dense layers
-            gets 128, and a very large network at most 16. On a CPU, a network with convolutions
-            gets at most 32, and one with feedback matrices may get as few as 2. A `Swarm` divides
-            the default among its walkers.
+            gets 128, and a very large network at most 16. A network with feedback matrices may get
+            as few as 2, and on a CPU, one with convolutions gets at most 32. A `Swarm` divides the
+            default among its walkers.
         sigma: How far the noise moves a unit's pre-activation: a number, or a Keras
             `LearningRateSchedule` over steps. A layer's weights get a share of this, divided by
             the norm of the layer's input. Defaults to `None`: it starts at 0.3, and is adapted to
