@@ -24,17 +24,6 @@ import pytest
 
 from tests import tiers
 
-# Four virtual CPU devices. A test that asks for no distribution runs on the first.
-if keras.backend.backend() == "jax":
-    import jax
-
-    jax.config.update("jax_num_cpu_devices", 4)
-else:
-    import tensorflow as tf
-
-    virtual = [tf.config.LogicalDeviceConfiguration()] * 4
-    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], virtual)
-
 # Tracing is most of the suite's time, and both of these slow it.
 keras.config.disable_traceback_filtering()
 gc.set_threshold(200_000)
@@ -45,7 +34,27 @@ def seeded():
     keras.utils.set_random_seed(0)
 
 
+def choose_devices(wants_gpu):
+    """Four virtual CPUs. A test that asks for no distribution runs on the first.
+
+    The tests expect a CPU's choices and its exact products, so only `-m gpu` gets to see a GPU.
+    """
+    if not wants_gpu:
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
+    if keras.backend.backend() == "jax":
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", 4)
+    else:
+        import tensorflow as tf
+
+        virtual = [tf.config.LogicalDeviceConfiguration()] * 4
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(cpu, virtual)
+
+
 def pytest_configure(config):
+    choose_devices(wants_gpu=config.option.markexpr == "gpu")
     config.addinivalue_line("markers", "once: left out of `make test-jax`: see tests/tiers.py")
     config.option.loadscopereorder = False  # else xdist starts with the files of most tests
 
