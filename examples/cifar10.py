@@ -56,6 +56,8 @@ def make_network(name: str, x: np.ndarray) -> keras.Model:
 def augmented(network: keras.Model) -> keras.Model:
     """In training, it mirrors and shifts the images for the network, whose weights it shares."""
     shift = layers.RandomTranslation(0.08, 0.08, "reflect", "nearest")
+    # Keras turns XLA off for this layer, though JAX can compile it, and is very slow otherwise.
+    shift.supports_jit = keras.backend.backend() == "jax"
     return keras.Sequential([keras.Input(SHAPE), layers.RandomFlip("horizontal"), shift, network])
 
 
