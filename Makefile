@@ -43,8 +43,8 @@ bench: $(VENV)/.bench
 	$(MAKE) VENV=$(VENV)-hub $(VENV)-hub/.hub
 	$(BIN)/python -m benchmarks --data $(DATA) --hub-python $(VENV)-hub/bin/python $(ARGS)
 
-# Checks and times every strategy on the GPU, and writes runs/gpu.md. ARGS=--cpu needs no GPU.
-gpu: $(VENV)/.plot $(BACKEND:%=$(VENV)/.%)
+# Checks and times the strategies on the GPU, and writes runs/gpu.md. ARGS=--cpu needs no GPU.
+gpu: $(VENV)/.examples $(BACKEND:%=$(VENV)/.%)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 # Writes the reference, and the tables of the README and the manual. It measures nothing.

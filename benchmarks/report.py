@@ -6,18 +6,19 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import RESULTS, ROOT, experiments, headline
+from benchmarks import GPU_RESULTS, RESULTS, ROOT, experiments, gpu, headline
 from benchmarks.common.store import Entry, read_entries
 from benchmarks.common.tables import Results
 
 PAGES = ("README.md", "docs/results.md")
+GPU_PAGE = "docs/gpu.md"
 # A page marks each table's place as `<!-- table: NAME -->`, and further down `<!-- end -->`.
 PLACE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 LIBRARIES = {"keras": "Keras", "tensorflow": "TensorFlow", "jax": "JAX"}
 
 
 def all_tables() -> dict[str, Callable[[Results], str]]:
-    tables: dict[str, Callable[[Results], str]] = {"headline": headline.table}
+    tables: dict[str, Callable[[Results], str]] = {"headline": headline.table, **gpu.TABLES}
     for name in experiments.NAMES:
         tables.update(experiments.load(name).TABLES)
     return tables
@@ -31,8 +32,8 @@ def describe_source(entries: dict[str, Entry]) -> str:
         return " or ".join(sorted(found - {None}))
 
     commit = next(iter(entries.values()))["commit"]
-    libraries = ", ".join(f"{label} {join(key)}" for key, label in LIBRARIES.items())
-    return f"All figures are from commit {commit}, on a {join('device')},\nwith {libraries}."
+    libraries = ", ".join(f"{label} {join(key)}" for key, label in LIBRARIES.items() if join(key))
+    return f"All figures are from commit {commit}, on one {join('device')},\nwith {libraries}."
 
 
 def render(name: str, entries: dict[str, Entry]) -> str:
@@ -67,6 +68,7 @@ def main(argv: list[str] | None = None) -> None:
         print(render(args.table, entries))
         return
     pages = {name: with_tables((ROOT / name).read_text("utf-8"), entries) for name in PAGES}
+    pages[GPU_PAGE] = with_tables((ROOT / GPU_PAGE).read_text("utf-8"), read_entries(GPU_RESULTS))
     for name, page in pages.items():
         (ROOT / name).write_text(page, "utf-8")
 

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from benchmarks import RESULTS, report
+from benchmarks import GPU_RESULTS, RESULTS, report
 from benchmarks.__main__ import main, select
 from benchmarks.common import runner
 from benchmarks.common.store import Store, package_commit, read_entries
@@ -113,6 +113,12 @@ def test_the_docs_tables_are_those_of_the_results_of_every_case():
         assert "<!-- table: " in page
         assert page == report.with_tables(page, entries), "Run `make docs`."
     assert len(page.splitlines()) < 300
+
+
+def test_the_gpus_tables_are_those_of_its_results():
+    page = (ROOT / report.GPU_PAGE).read_text(encoding="utf-8")
+    assert page == report.with_tables(page, read_entries(GPU_RESULTS)), "Run `make docs`."
+    assert "| passed |" in page and "FAILED" not in page
 
 
 def test_no_table_is_made_from_two_commits_or_without_a_result():

@@ -1,7 +1,9 @@
-"""The name of the device that Keras computes on."""
+"""The device that Keras computes on, and the versions of the libraries."""
 
 import os
 import platform
+import sys
+from typing import Any
 
 import keras
 
@@ -19,3 +21,13 @@ def device_name() -> str:
 
     gpu = tf.config.get_visible_devices("GPU")[0]
     return str(tf.config.experimental.get_device_details(gpu).get("device_name", gpu.name))
+
+
+def describe_machine() -> dict[str, Any]:
+    library = keras.backend.backend()
+    return {
+        "device": device_name(),
+        "system": platform.system(),
+        "keras": keras.__version__,
+        library: sys.modules[library].__version__,
+    }

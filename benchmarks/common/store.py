@@ -27,6 +27,14 @@ def read_entries(path: Path) -> dict[str, Entry]:
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
 
+def rounded(entry: Entry) -> Entry:
+    """The same, with five digits in each float."""
+    shorter: Entry = json.loads(
+        json.dumps(entry), parse_float=lambda text: float(f"{float(text):.5g}")
+    )
+    return shorter
+
+
 class Store:
     """An entry of another commit stays in the file until its case is measured anew."""
 
@@ -41,7 +49,7 @@ class Store:
 
     def add(self, name: str, entry: Entry) -> None:
         entries = read_entries(self._path)
-        entries[name] = {"commit": self._commit, **entry}
+        entries[name] = {"commit": self._commit, **rounded(entry)}
         lines = [f"{json.dumps(key)}: {json.dumps(entries[key])}" for key in sorted(entries)]
 
         self._path.parent.mkdir(parents=True, exist_ok=True)

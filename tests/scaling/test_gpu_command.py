@@ -2,16 +2,17 @@
 
 import os
 import subprocess
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from benchmarks import gpu
+from benchmarks.common.store import read_entries
 from keras_es.backends import backend
-from tests.helpers import BACKEND, ROOT
+from tests.helpers import BACKEND, ROOT, tensorflow_only
 
 
-def test_it_writes_tables_that_name_the_device(tmp_path, monkeypatch):
+def test_it_writes_tables_and_results_that_name_the_device(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "BATCH", 4)
     file = tmp_path / "new/gpu.md"
     gpu.main(["--cpu", "--out", str(file), "--strategies", "noisy_backprop", "--networks", "mlp"])
@@ -19,20 +20,29 @@ def test_it_writes_tables_that_name_the_device(tmp_path, monkeypatch):
     assert BACKEND in title and ("CPU" in title) != backend.on_accelerator()
     check, speed = (line.strip("| ").split(" | ") for line in lines if "noisy_backprop" in line)
     assert check[-1] == "passed" and len(speed) == 5 and float(speed[2]) > 0
+    entry = read_entries(tmp_path / "new/gpu.json")["speed/mlp/noisy_backprop"]
+    assert entry["machine"]["device"] in title
+    assert entry["result"]["step"] == pytest.approx(float(speed[2]), abs=0.06)
 
 
-def test_a_step_that_differs_from_the_cpus_fails_it_and_time_runs_out(tmp_path, monkeypatch):
-    changes = iter([1.0, 1.2])
-
-    def three_steps(strategy):
-        monkeypatch.setattr(gpu, "time", SimpleNamespace(monotonic=lambda: float("inf")))
-        return next(changes), {"GPU" if backend.on_accelerator() else "CPU"}
-
-    monkeypatch.setattr(gpu, "three_steps", three_steps)
+def test_a_step_that_differs_from_the_cpus_fails_it(tmp_path, monkeypatch):
+    changes, places = iter([1.0, 1.2]), {"GPU" if backend.on_accelerator() else "CPU"}
+    monkeypatch.setattr(gpu, "three_steps", lambda strategy: (next(changes), places))
+    file = tmp_path / "gpu.md"
     with pytest.raises(SystemExit, match="A check failed"):
-        gpu.main(["--cpu", "--out", str(tmp_path / "gpu.md")])
-    others = len(gpu.STRATEGIES) - 1
-    assert f"no time for the other {others} rows" in (tmp_path / "gpu.md").read_text()
+        gpu.main(["--cpu", "--out", str(file), "--strategies", "ars", "--networks", "resnet20"])
+    assert "| 1.7e-01 | FAILED |" in file.read_text()
+
+
+@tensorflow_only
+def test_an_examples_accuracy_and_epochs_are_read_from_what_it_prints(tmp_path):
+    labels = np.arange(200) % 10
+    images = np.broadcast_to(np.eye(28)[labels, None], (200, 28, 28))  # a column for each class
+    np.savez(tmp_path / "mnist.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    result = gpu.run_example("mnist.py --epochs 4", tmp_path)
+    assert result["test"] == 100 and len(result["epochs"]) == 4
+    with pytest.raises(SystemExit, match=r"cifar10\.npz is missing"):
+        gpu.main(["--cpu", "--data", str(tmp_path)])
 
 
 def test_without_a_gpu_it_fails_and_says_why(tmp_path, monkeypatch):
