@@ -67,8 +67,11 @@ def main(argv: list[str] | None = None) -> None:
     if args.table:
         print(render(args.table, entries))
         return
-    pages = {name: with_tables((ROOT / name).read_text("utf-8"), entries) for name in PAGES}
-    pages[GPU_PAGE] = with_tables((ROOT / GPU_PAGE).read_text("utf-8"), read_entries(GPU_RESULTS))
+    entries_by_page = dict.fromkeys(PAGES, entries) | {GPU_PAGE: read_entries(GPU_RESULTS)}
+    pages = {
+        name: with_tables((ROOT / name).read_text("utf-8"), page_entries)
+        for name, page_entries in entries_by_page.items()
+    }
     for name, page in pages.items():
         (ROOT / name).write_text(page, "utf-8")
 

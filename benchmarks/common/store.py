@@ -6,6 +6,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+import keras
+
 from benchmarks import ROOT
 
 Entry = dict[str, Any]
@@ -27,12 +29,8 @@ def read_entries(path: Path) -> dict[str, Entry]:
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
 
-def rounded(entry: Entry) -> Entry:
-    """The same, with five digits in each float."""
-    shorter: Entry = json.loads(
-        json.dumps(entry), parse_float=lambda text: float(f"{float(text):.5g}")
-    )
-    return shorter
+def round_float(value: Any) -> Any:
+    return float(f"{value:.5g}") if isinstance(value, float) else value
 
 
 class Store:
@@ -49,7 +47,7 @@ class Store:
 
     def add(self, name: str, entry: Entry) -> None:
         entries = read_entries(self._path)
-        entries[name] = {"commit": self._commit, **rounded(entry)}
+        entries[name] = {"commit": self._commit, **keras.tree.map_structure(round_float, entry)}
         lines = [f"{json.dumps(key)}: {json.dumps(entries[key])}" for key in sorted(entries)]
 
         self._path.parent.mkdir(parents=True, exist_ok=True)
